@@ -1,0 +1,1 @@
+"""Turns due updates into ADK events, once each. `JobAgent` and `Harness` share all of it."""

@@ -1,0 +1,67 @@
+"""The events that we add to a conversation."""
+
+import re
+from typing import Any
+
+from google.adk.events import Event
+from google.genai import types
+
+from .ledger import FINAL_SPELLINGS, MARK, Call, status_of
+
+_OPEN_SPELLINGS = ("in-progress", "in_progress", "pending", "running", "queued", "started")
+_NOT_A_NAME = re.compile(r"[^\w.-]", re.ASCII)
+_PERCENT = re.compile(r"\d{1,3}(\.\d{1,3})?%", re.ASCII)
+_SPEAKING_TOOLS = {"keep_waiting": "said", "ask_user": "asked"}
+
+
+def beside(origin: Event, role: str, part: types.Part, mark: dict[str, Any]) -> Event:
+    """An event by the same agent, on the same branch, as `origin`."""
+    return Event(
+        author=origin.author,
+        branch=origin.branch,
+        isolation_scope=origin.isolation_scope,
+        content=types.Content(role=role, parts=[part]),
+        custom_metadata={MARK: mark},
+    )
+
+
+def response_part(call: Call, response: dict[str, Any]) -> types.Part:
+    return types.Part(
+        function_response=types.FunctionResponse(id=call.id, name=call.name, response=response)
+    )
+
+
+def response_event(call: Call, response: dict[str, Any], /, **mark: Any) -> Event:
+    # One event per response: ADK copies an event whole beside each call that it answers.
+    return beside(call.event, "user", response_part(call, response), mark)
+
+
+def status_line(name: str, id: str, response: dict[str, Any]) -> str:
+    """The model reads this as the user's text, so it holds nothing that a job could have worded."""
+    status, progress = status_of(response), str(response.get("progress"))
+    facts = [status if status in FINAL_SPELLINGS or status in _OPEN_SPELLINGS else "update"]
+    if _PERCENT.fullmatch(progress) and status != "done":
+        facts.append(progress)
+    if isinstance(elapsed := response.get("elapsed_seconds"), int | float):
+        facts.append(f"{elapsed:.1f} s")
+    name, id = (_NOT_A_NAME.sub("", each)[:64] for each in (name, id))
+    return f"[status] {name} {id}: {', '.join(facts)}"
+
+
+def line_event(origin: Event, lines: list[str], **mark: Any) -> Event:
+    """Status lines. ADK cuts the history after a call when a response is the last event."""
+    return beside(origin, "user", types.Part(text="\n".join(lines)), {"line": True, **mark})
+
+
+def speech(event: Event) -> Event | None:
+    """The words of `keep_waiting` or `ask_user` as the agent's reply, which costs no model call."""
+    said = {
+        response.name: text
+        for response in event.get_function_responses()
+        if response.name in _SPEAKING_TOOLS
+        and (text := (response.response or {}).get(_SPEAKING_TOOLS[response.name]))
+    }
+    if not said or not event.actions.skip_summarization:
+        return None
+    part = types.Part(text="\n".join(said.values()))
+    return beside(event, "model", part, {"hand_back": "ask_user" in said})

@@ -1,0 +1,42 @@
+"""Where an agent stands in its tree, which decides what the end of its turn means."""
+
+from google.adk.agents import BaseAgent, InvocationContext, LlmAgent
+from google.adk.events import Event
+
+from .. import _adk
+
+#: The id of a session that `ask_agent` made begins with this.
+OWN_SESSION = "longrun-"
+
+
+def talks_to_user(agent: object) -> bool:
+    """Whether this agent, and each above it, gives the turn to the user when it is done."""
+    while isinstance(agent, LlmAgent) and agent.mode in (None, "chat"):
+        agent = agent.parent_agent
+    return agent is None
+
+
+def is_step(ctx: InvocationContext) -> bool:
+    """Whether ending the turn passes the reply on as a result: to a next step, or to a caller."""
+    nested = _adk.inside_agent_tool(ctx) or ctx.session.id.startswith(OWN_SESSION + "job-")
+    return nested or not talks_to_user(ctx.agent)
+
+
+def find(node: object, name: str) -> BaseAgent | None:
+    """The agent of this name, among sub-agents and the nodes of workflows."""
+    if isinstance(node, BaseAgent) and node.name == name:
+        return node
+    graph = getattr(node, "graph", None)
+    children = graph.nodes if graph else getattr(node, "sub_agents", ())
+    return next(filter(None, (find(child, name) for child in children)), None)
+
+
+def inline_transfer(event: Event) -> Event:
+    """Hide a transfer from the runner, which would close the run that is passing the event on.
+
+    The model flow acts on its own copy, and runs the target from within that run.
+    """
+    if not event.actions.transfer_to_agent:
+        return event
+    actions = event.actions.model_copy(update={"transfer_to_agent": None})
+    return event.model_copy(update={"actions": actions})

@@ -1,0 +1,95 @@
+"""What one process knows of one session's jobs, and the means to wait for that to change."""
+
+import asyncio
+import math
+import threading
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+from .. import _clock
+from .._record import Record, Scope
+
+boards: "weakref.WeakValueDictionary[Scope, Board]" = weakref.WeakValueDictionary()
+_lock = threading.Lock()
+
+
+class Bell:
+    """Wakes one task, from any thread. A ring while nobody waits is kept for the next wait."""
+
+    def __init__(self) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._rung = asyncio.Event()
+
+    def ring(self) -> None:
+        with suppress(RuntimeError):  # The loop has closed.
+            self._loop.call_soon_threadsafe(self._rung.set)
+
+    async def wait(self, seconds: float = math.inf) -> None:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(None if seconds == math.inf else seconds):
+                await self._rung.wait()
+        self._rung.clear()
+
+
+class Board:
+    """A session's undelivered jobs, kept current by the engine for as long as anyone holds it."""
+
+    def __init__(self, scope: Scope) -> None:
+        self.scope = scope
+        self.loaded = False
+        #: For each job that a tool has shown to the model: the record as shown, and when.
+        self.shown: dict[str, tuple[Record, float]] = {}
+        #: Whether the current turn is a harness's, which will push the updates afterwards.
+        self.pushing = False
+        #: How many of a harness's messages are waiting for the current turn to end.
+        self.queued = 0
+        #: Stands for the newest run of a `JobAgent` on this session, the one that may write.
+        self.newest_run: object = None
+        self._records: dict[str, Record] = {}
+        self._versions: dict[str, int] = {}
+        self._bells: set[Bell] = set()
+
+    @staticmethod
+    def of(scope: Scope) -> "Board":
+        with _lock:
+            return boards.setdefault(scope, Board(scope))
+
+    def records(self) -> list[Record]:
+        with _lock:
+            return sorted(self._records.values(), key=lambda record: record.created_at)
+
+    def post(self, record: Record) -> None:
+        with _lock:
+            if record.version <= self._versions.get(record.id, -1):
+                return
+            self._versions[record.id] = record.version
+            self._records[record.id] = record
+            if record.delivered:
+                del self._records[record.id]
+                self.shown.pop(record.id, None)
+        self.ring()
+
+    def knows(self, job_id: str, version: int) -> bool:
+        return version <= self._versions.get(job_id, -1)
+
+    def show(self, record: Record) -> None:
+        if not record.delivered:
+            self.shown[record.id] = (record, _clock.now())
+
+    def shown_final(self, job_id: str) -> bool:
+        shown = self.shown.get(job_id)
+        return shown is not None and shown[0].final
+
+    def ring(self) -> None:
+        for bell in list(self._bells):
+            bell.ring()
+
+    @contextmanager
+    def bell(self) -> Iterator[Bell]:
+        bell = Bell()
+        self._bells.add(bell)
+        try:
+            yield bell
+        finally:
+            self._bells.discard(bell)

@@ -1,0 +1,136 @@
+"""`JobTools`: what the model can do about its jobs. Each docstring below is a prompt."""
+
+import functools
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from google.adk.agents.readonly_context import ReadonlyContext
+from google.adk.tools import BaseTool, FunctionTool, ToolContext
+from google.adk.tools.base_toolset import BaseToolset, ToolPredicate
+
+from . import _clock, _engine
+from ._delivery import trees
+from ._delivery.ledger import scope_of
+from ._delivery.updates import Delivery
+from ._engine.board import Board
+from ._errors import JobError, StoreUnavailable
+from ._jobs import Jobs
+from ._text import bounded, one_line
+
+Response = dict[str, Any]
+_LISTED = ("job_id", "name", "status", "progress", "elapsed_seconds")
+
+
+async def list_jobs(tool_context: ToolContext) -> Response:
+    """List this conversation's open and recent jobs. Use it to find a job_id, not to poll."""
+    jobs = await Jobs(tool_context).list()
+    brief = [{**{key: job[key] for key in _LISTED}, "args": _args(job)} for job in jobs]
+    return {"jobs": brief}
+
+
+async def check_job(job_id: str, tool_context: ToolContext) -> Response:
+    """Get a job's status, and its result if it has ended.
+
+    Use it when the user asks how a job is going. Do not poll: updates arrive by themselves.
+    """
+    job = await Jobs(tool_context).get(job_id)
+    return {**job, "args": _args(job)}
+
+
+async def cancel_job(job_id: str, tool_context: ToolContext) -> Response:
+    """Stop a job for good. Use it when the user asks, or when the job is no longer worth the wait.
+
+    The job may finish first: `cancelled` says which happened. Work already done is not undone.
+    """
+    job = await Jobs(tool_context).cancel(job_id)
+    won = job["status"] == "cancelled"
+    message = "The job is cancelled." if won else "Too late to cancel: the job had already ended."
+    return {**job, "args": _args(job), "cancelled": won, "message": message}
+
+
+async def nudge_job(job_id: str, message: str, tool_context: ToolContext) -> Response:
+    """Send a follow-up to a job, or to the agent that is doing it: a reminder or a new detail.
+
+    It does not make the work faster, and a job may ignore it. Do not repeat a nudge.
+    """
+    job = await Jobs(tool_context).nudge(job_id, message)
+    sent = job["status"] in ("in-progress", "pending")
+    note = "The nudge is sent." if sent else "Not sent: the job had already ended."
+    return {**job, "args": _args(job), "nudged": sent, "message": note}
+
+
+async def keep_waiting(
+    tool_context: ToolContext, seconds: float | None = None, say: str | None = None
+) -> Response:
+    """End your turn and go on waiting for the open jobs. A result wakes you at once.
+
+    Use it at a check-in when nothing needs doing. Call it alone, and last.
+
+    Args:
+        seconds: When you want the next check-in. Leave it out for the usual interval.
+        say: Words for the user. Leave it out to stay silent.
+    """
+    if seconds is not None:
+        try:
+            seconds = float(seconds)
+        except (TypeError, ValueError, OverflowError):
+            seconds = 0
+        if not 0 < seconds < float("inf"):
+            raise JobError("seconds must be a number above zero, or left out.")
+    delivery = Delivery(tool_context.session, Board.of(scope_of(tool_context.session)))
+    await delivery.load()
+    records = [job.record for job in delivery.followed()]
+    if not records:
+        raise JobError("No job is open, so there is nothing to wait for. Reply to the user.")
+    waiting = [record for record in records if not record.final]
+    response: Response = {"waiting_for": [record.id for record in waiting]}
+    if seconds and (timed := [record for record in waiting if record.check_ins]):
+        engine, at = await _engine.get(), _clock.now() + seconds
+        for record in timed:
+            await engine.call(engine.assign, record.id, {"next_check_in_at": at})
+        response["next_check_in_seconds"] = seconds
+    if say and waiting:  # "Still working" would be untrue of a job that has just ended.
+        response["said"] = str(say)
+    tool_context.actions.skip_summarization = True
+    return response
+
+
+async def ask_user(question: str, tool_context: ToolContext) -> Response:
+    """Ask the user something and give them the turn. Open jobs go on meanwhile.
+
+    Use it when a delay calls for their decision, such as whether to go on waiting or to cancel.
+    Call it alone, and last.
+    """
+    if trees.is_step(tool_context.get_invocation_context()):
+        raise JobError("You are a step of a larger task, and cannot reach the user. Decide alone.")
+    if not str(question).strip():
+        raise JobError("The question is empty.")
+    tool_context.actions.skip_summarization = True
+    return {"asked": str(question)}
+
+
+def _args(job: Response) -> Any:
+    return bounded(job["args"], 300)[0]
+
+
+def _tool(function: Callable[..., Awaitable[Response]]) -> FunctionTool:
+    @functools.wraps(function)
+    async def answering_mistakes(**args: Any) -> Response:
+        try:
+            return await function(**args)
+        except (JobError, StoreUnavailable) as error:
+            return {"error": one_line(str(error))}
+
+    return FunctionTool(answering_mistakes)
+
+
+class JobTools(BaseToolset):
+    """`list_jobs`, `check_job`, `cancel_job`, `nudge_job`, `keep_waiting` and `ask_user`."""
+
+    def __init__(self, *, tool_filter: ToolPredicate | list[str] | None = None) -> None:
+        super().__init__(tool_filter=tool_filter)
+        functions = (list_jobs, check_job, cancel_job, nudge_job, keep_waiting, ask_user)
+        self._tools = [_tool(function) for function in functions]
+
+    async def get_tools(self, readonly_context: ReadonlyContext | None = None) -> list[BaseTool]:
+        return [tool for tool in self._tools if self._is_tool_selected(tool, readonly_context)]

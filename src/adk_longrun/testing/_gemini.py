@@ -1,0 +1,121 @@
+"""A scripted model that is as strict as Gemini about the shape of a request."""
+
+import inspect
+from collections.abc import AsyncGenerator, Awaitable, Callable
+from contextlib import AbstractContextManager
+from http import HTTPStatus
+from typing import Any
+
+from google.adk.models import BaseLlm, LlmRequest, LlmResponse
+from google.genai import errors, types
+from pydantic import PrivateAttr
+
+from ..offline import Reply, _parts
+
+Step = Reply | Exception | Callable[[LlmRequest], Reply | Exception | Awaitable[Reply | Exception]]
+_SIGNATURE = b"signed by MockGemini"
+
+
+def api_error(code: int, message: str = "") -> errors.APIError:
+    """The error that the Gemini client raises for an HTTP status, to use as a step."""
+    status = HTTPStatus(code)
+    body = {"error": {"code": code, "status": status.name, "message": message or status.phrase}}
+    return (errors.ServerError if code >= 500 else errors.ClientError)(code, body)
+
+
+class MockGemini(BaseLlm):
+    """Answers each request with the next step.
+
+    A step is text, a `call(...)`, a list of those, an exception to raise, or a function (sync or
+    async) of the request that returns one of them. `then` answers all requests after the last
+    step. Leaving a `with` block calls `verify`.
+    """
+
+    model: str = "gemini-mock"
+    _steps: list[Step] = PrivateAttr()
+    _then: Step | None = PrivateAttr()
+    _requests: list[LlmRequest] = PrivateAttr(default_factory=list)
+    _problems: list[str] = PrivateAttr(default_factory=list)
+
+    def __init__(self, *steps: Step, then: Step | None = None) -> None:
+        super().__init__(model="gemini-mock")
+        self._steps, self._then = list(steps), then
+
+    @property
+    def requests(self) -> list[LlmRequest]:
+        """Every request so far, in order."""
+        return self._requests
+
+    def responses(self, request: int = -1) -> list[dict[str, Any]]:
+        """The function responses that a request held, in order."""
+        parts = [part for each in self._requests[request].contents for part in each.parts or ()]
+        return [part.function_response.response or {} for part in parts if part.function_response]
+
+    def verify(self) -> None:
+        """Fail if a request was refused, the script ran out, or steps are left."""
+        unused = [f"{len(self._steps)} steps were not used: {self._steps!r}"] if self._steps else []
+        if problems := self._problems + unused:
+            raise AssertionError(f"MockGemini: {problems[0]}")
+
+    def __enter__(self) -> "MockGemini":
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        if kind is None:
+            self.verify()
+
+    def serve(self) -> AbstractContextManager[str]:
+        """Serve the script on loopback. Gives the URL to put in `GOOGLE_GEMINI_BASE_URL`."""
+        from ._server import serve
+
+        return serve(self._answer)
+
+    async def generate_content_async(
+        self, llm_request: LlmRequest, stream: bool = False
+    ) -> AsyncGenerator[LlmResponse, None]:
+        content = await self._answer(llm_request)
+        for part in (content.parts or ()) if stream else ():
+            if part.text:
+                yield LlmResponse(content=types.ModelContent(part.text), partial=True)
+        size = len(llm_request.contents)
+        usage = types.GenerateContentResponseUsageMetadata(prompt_token_count=size)
+        yield LlmResponse(content=content, usage_metadata=usage)
+
+    async def _answer(self, request: LlmRequest) -> types.Content:
+        self._requests.append(request.model_copy(update={"contents": list(request.contents)}))
+        if problem := _refusal(request.contents):
+            self._problems.append(f"request {len(self._requests)} is invalid: {problem}")
+            raise api_error(400, problem)
+        step: Any = self._steps.pop(0) if self._steps else self._then
+        if step is None:
+            last = request.contents[-1].model_dump(exclude_none=True)
+            self._problems.append(f"the script ran out at request {len(self._requests)}: {last}")
+            raise AssertionError(f"MockGemini: {self._problems[-1]}")
+        if callable(step):
+            step = step(request)
+            step = await step if inspect.isawaitable(step) else step
+        if isinstance(step, Exception):
+            raise step
+        parts = [part.model_copy(deep=True) for part in _parts(step)]
+        if first_call := next((part for part in parts if part.function_call), None):
+            first_call.thought_signature = _SIGNATURE
+        return types.Content(role="model", parts=parts)
+
+
+def _refusal(contents: list[types.Content]) -> str | None:
+    if not contents:
+        return "the request has no contents"
+    awaited: list[tuple[str | None, str | None]] = []
+    unsigned = None
+    for content in [*contents, types.Content()]:
+        parts = content.parts or []
+        answers = [each for part in parts if (each := part.function_response)]
+        if (given := [(each.name, each.id) for each in answers]) != awaited:
+            return f"the function calls {awaited} are followed by the responses {given}"
+        calling = [part for part in parts if part.function_call]
+        awaited = [(call.name, call.id) for part in calling if (call := part.function_call)]
+        if calling and calling[0].thought_signature != _SIGNATURE:
+            unsigned = awaited[0][0]
+        elif content.role == "user" and not answers:
+            unsigned = None  # Only the calls since the user last spoke need signatures.
+    return f"the call of {unsigned} is missing its thought signature" if unsigned else None

@@ -1,0 +1,68 @@
+"""An event loop whose clock jumps to the next timer whenever there is nothing else to do."""
+
+import asyncio
+import functools
+import selectors
+import time
+from collections.abc import Callable, Coroutine
+from typing import Any, ParamSpec, TypeVar
+
+from .. import _clock, _engine
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+def virtual_time(test: Callable[P, Coroutine[Any, Any, T]]) -> Callable[P, T]:
+    """Make an async function a sync one that runs in virtual time, with jobs held in memory.
+
+    `asyncio.sleep`, waits, check-ins and deadlines then take no real time, in async job bodies
+    too. While a sync body or `asyncio.to_thread` is at work, time passes at its real speed.
+    Use in-memory sessions, and no sockets or subprocesses: the clock does not wait for those.
+    """
+
+    @functools.wraps(test)
+    def run(*args: P.args, **kwargs: P.kwargs) -> T:
+        from .._engine.memory import MemoryEngine
+
+        loop, began, real = _Loop(), time.time(), _clock.source
+        _clock.source = lambda: began + loop.time()
+        try:
+            with _engine.using(MemoryEngine()), asyncio.Runner(loop_factory=lambda: loop) as runner:
+                return runner.run(test(*args, **kwargs))
+        finally:
+            _clock.source = real
+
+    return run
+
+
+class _Selector(selectors.DefaultSelector):
+    now = 0.0
+    busy_threads = 0
+
+    def select(self, timeout: float | None = None) -> Any:
+        if self.busy_threads or timeout is None:
+            began = time.monotonic()
+            ready = super().select(timeout)
+            self.now += time.monotonic() - began
+        elif not (ready := super().select(0)):
+            self.now += timeout
+        return ready
+
+
+class _Loop(asyncio.SelectorEventLoop):
+    def __init__(self) -> None:
+        self._time = _Selector()
+        super().__init__(self._time)
+
+    def time(self) -> float:
+        return self._time.now
+
+    def run_in_executor(self, executor: Any, func: Any, *args: Any) -> Any:  # type: ignore[override]
+        future = super().run_in_executor(executor, func, *args)
+        self._time.busy_threads += 1
+        future.add_done_callback(self._thread_done)
+        return future
+
+    def _thread_done(self, _: object) -> None:
+        self._time.busy_threads -= 1

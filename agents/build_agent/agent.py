@@ -1,0 +1,41 @@
+from typing import Annotated, Any
+
+from google.adk.tools import LongRunningFunctionTool, ToolContext
+from pydantic import AfterValidator
+
+from adk_longrun import Job, JobAgent, JobError, Jobs, JobTools, WaitTool, long_running
+from adk_longrun.offline import choose_model
+
+from . import build, config, offline
+
+
+@long_running(restartable=True, concurrency=2, deadline_seconds=3600)
+def start_build(
+    target: Annotated[str, AfterValidator(config.known_target)], job: Job
+) -> dict[str, Any]:
+    """Start building a target, such as "app". The job_id that it returns is the build's id."""
+    return build.run(config.load()[target], job)
+
+
+async def check_build_status(build_id: str, tool_context: ToolContext) -> dict[str, Any]:
+    """Say whether a build is queued, running, passed, failed or cancelled."""
+    try:
+        job = await Jobs(tool_context).get(build_id)
+    except JobError as error:
+        return {"error": str(error)}
+    status = {"done": "passed", "orphaned": "queued"}.get(job["state"], job["state"])
+    facts = {key: job[key] for key in job if key in ("progress", "message", "error", "details")}
+    return {"build_id": job["job_id"], "status": status, **facts}
+
+
+root_agent = JobAgent(
+    name="build_agent",
+    model=choose_model(offline.rules),
+    description="Runs a project's builds and reports how they went.",
+    instruction=(
+        "You run builds. Start one with start_build, then call wait: it returns as soon as the "
+        "build ends. Say whether it passed. For a failure, give the step, the exit code and the "
+        "cause that the log shows. Use check_build_status when the user asks about a build."
+    ),
+    tools=[LongRunningFunctionTool(func=start_build), check_build_status, WaitTool(), JobTools()],
+)

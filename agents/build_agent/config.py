@@ -1,0 +1,59 @@
+"""The build targets, from the TOML file that BUILD_CONFIG names."""
+
+import codecs
+import os
+import tomllib
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from adk_longrun import JobError
+
+
+@dataclass
+class Target:
+    name: str
+    folder: Path
+    steps: list[list[str]]
+    config: Path
+
+
+def load() -> dict[str, Target]:
+    named = os.environ.get("BUILD_CONFIG", "").strip()
+    path = Path(named).expanduser().absolute() if named else Path(__file__).with_name("builds.toml")
+    try:
+        data = path.read_bytes()
+        is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        targets = tomllib.loads(data.decode("utf-16" if is_utf16 else "utf-8-sig")).get("targets")
+        if not targets or not isinstance(targets, dict):
+            raise ValueError("it has no [targets.NAME] table")
+        return {name: _target(name, fields, path) for name, fields in targets.items()}
+    except (OSError, ValueError) as error:
+        cause = error.strerror if isinstance(error, OSError) else error
+        raise JobError(f"Cannot use the build config {path}: {cause}.") from error
+
+
+def known_target(wanted: str) -> str:
+    names = list(load())
+    alike = [name for name in names if name.casefold() == wanted.strip().casefold()]
+    if wanted not in names and len(alike) != 1:
+        raise ValueError(f"{wanted[:60]!r} is not a target. The targets are: {', '.join(names)}")
+    return wanted if wanted in names else alike[0]
+
+
+def _target(name: str, fields: Any, path: Path) -> Target:
+    match fields:
+        case {"steps": [_, *_] as steps, **others} if all(map(_is_command, steps)):
+            folder = others.pop("cwd", "")
+        case _:
+            example = 'steps = [["make", "all"], ["make", "test"]]'
+            raise ValueError(f"the target {name!r} needs a list of commands, like {example}")
+    if others:
+        raise ValueError(f"the target {name!r} has the unknown key {next(iter(others))!r}")
+    if not isinstance(folder, str):
+        raise ValueError(f"the cwd of the target {name!r} must be a path in quotes")
+    return Target(name, path.parent / Path(folder).expanduser(), list(steps), path)
+
+
+def _is_command(step: Any) -> bool:
+    return isinstance(step, list) and bool(step) and all(isinstance(word, str) for word in step)

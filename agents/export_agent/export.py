@@ -1,0 +1,103 @@
+"""One export: rows from the source, through a format, into a file that appears only when whole."""
+
+import math
+import os
+import re
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, TextIO
+
+from adk_longrun import Job, JobError
+
+from . import formats, source
+
+BUNDLED_SECONDS = 6
+
+
+def export_table(export_type: str, name: str | None, job: Job) -> dict[str, Any]:
+    location = _setting("EXPORT_SOURCE")
+    folder = Path(_setting("EXPORT_DIR") or "exports").expanduser().absolute()
+    escape_formulas, rate = _escape_formulas(), _rows_per_second()
+    with source.connect(location) as connection:
+        table = source.Table(connection, name or _setting("EXPORT_TABLE"))
+        if rate is None:
+            rate = 0 if location else table.count / BUNDLED_SECONDS
+        stem = re.sub(r"[^\w-]+", "_", table.name).strip("_-")[:40] or "table"
+        # The job's id makes the name unique, and lets a rerun find what its first try published.
+        path = folder / f"{stem}-{job.id}.{export_type}"
+        try:
+            with _whole_file(path) as file:
+                columns, batches = table.read(rate)
+                batches = _paced(batches, table.count, rate, job)
+                rows = formats.write(export_type, file, columns, batches, escape_formulas)
+                job.report(rows, rows)  # The last chance to notice a cancel.
+        except OSError as error:
+            raise JobError(f"Cannot write the export to {folder}: {error.strerror}.") from error
+    job.attach(path)
+    return {"table": table.name, "format": export_type, "rows": rows, "path": str(path)}
+
+
+def _paced(
+    batches: Iterable[formats.Batch], total: int, rate: float, job: Job
+) -> Iterator[formats.Batch]:
+    done, began = 0, time.monotonic()
+    for batch in batches:
+        while rate and (early := began + (done + len(batch)) / rate - time.monotonic()) > 0:
+            time.sleep(min(early, 0.2))
+            job.report(done, total)
+        yield batch
+        done += len(batch)
+        job.report(done, total)
+
+
+@contextmanager
+def _whole_file(path: Path) -> Iterator[TextIO]:
+    """Write a file with no name, so that not even `kill -9` leaves a part of it behind.
+
+    Where the system cannot do that, the file has a hidden name, which a rerun uses again.
+    """
+    path.parent.mkdir(parents=True, exist_ok=True)
+    hidden = path.with_name(f".{path.name}.partial")
+    try:
+        descriptor, nameless = os.open(path.parent, os.O_TMPFILE | os.O_WRONLY, 0o666), True
+    except (AttributeError, OSError):
+        descriptor = os.open(hidden, os.O_CREAT | os.O_TRUNC | os.O_WRONLY, 0o666)
+        nameless = False
+    try:
+        with os.fdopen(descriptor, "w", encoding="utf-8", newline="") as file:
+            yield file
+            file.flush()
+            os.fsync(descriptor)
+            if nameless:
+                path.unlink(missing_ok=True)
+                # With a folder descriptor, which an absolute path ignores, link() follows /proc.
+                os.link(f"/proc/self/fd/{descriptor}", path, src_dir_fd=descriptor)
+            else:
+                hidden.replace(path)
+    finally:
+        hidden.unlink(missing_ok=True)
+
+
+def _setting(name: str) -> str:
+    return os.environ.get(name, "").strip()
+
+
+def _escape_formulas() -> bool:
+    value = _setting("EXPORT_ESCAPE_FORMULAS").lower()
+    if value not in ("", "1", "true", "yes", "on", "0", "false", "no", "off"):
+        raise JobError(f"EXPORT_ESCAPE_FORMULAS must be true or false, not {value!r}.")
+    return value not in ("0", "false", "no", "off")
+
+
+def _rows_per_second() -> float | None:
+    if not (value := _setting("EXPORT_ROWS_PER_SECOND")):
+        return None
+    try:
+        rate = float(value)
+    except ValueError:
+        rate = math.nan
+    if not 0 <= rate < math.inf:
+        raise JobError(f"EXPORT_ROWS_PER_SECOND must be a number, 0 or more, not {value!r}.")
+    return rate

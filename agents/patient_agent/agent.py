@@ -1,0 +1,30 @@
+from google.adk.tools import LongRunningFunctionTool
+
+from adk_longrun import CheckIns, Job, JobAgent, JobTools, ask_agent, long_running
+from adk_longrun.offline import choose_model
+
+from . import offline
+from .colleague import colleague
+
+
+@long_running(
+    check_ins=CheckIns(every=5, backoff=1),
+    restartable=True,
+    hint="The colleague usually takes about 30 seconds, and always answers in the end.",
+)
+async def ask_colleague(question: str, job: Job) -> str:
+    """Put a question to your colleague, who is wise but slow. The result is the answer."""
+    return await ask_agent(colleague, question, job)
+
+
+root_agent = JobAgent(
+    name="patient_agent",
+    model=choose_model(offline.rules),
+    description="Asks a slow colleague, and keeps the user company meanwhile.",
+    instruction=(
+        "Put the user's question to your colleague with ask_colleague; do not answer it yourself. "
+        "At each check-in, keep the user company with one short, friendly sentence that you have "
+        "not used before. When the answer arrives, pass it on."
+    ),
+    tools=[LongRunningFunctionTool(func=ask_colleague), JobTools()],
+)

@@ -1,6 +1,7 @@
 """What the agent does when there is no API key."""
 
 import re
+from pathlib import Path
 
 from adk_longrun.offline import Exchange, Reply, Situation, call
 
@@ -36,7 +37,8 @@ def _report(exchange: Exchange) -> str:
     export = f"The {str(args.get('export_type', '')).strip().upper()} export"
     match response:
         case {"status": "done", "result": {"rows": rows, "path": path}}:
-            return f"{export} is done: {rows:,} rows in {path}"
+            nearby = path.removeprefix(f"{Path.cwd()}/")
+            return f"{export} is done: {rows:,} rows in {nearby}"
         case {"status": "failed", "error": error}:
             return f"{export} failed. {error}"
         case {"error": error}:

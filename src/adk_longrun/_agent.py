@@ -251,21 +251,25 @@ class _Run:
         return self._line([*lines, f"[status] This turn has used its model calls. {note}"], True)
 
     def _line(self, lines: list[str], hand_back: bool = False) -> Event:
-        origin = Event(author=self.agent.name, branch=self.ctx.branch)
-        return line_event(origin, lines, hand_back=hand_back)
+        return line_event(self._origin(), lines, hand_back=hand_back)
+
+    def _origin(self) -> Event:
+        return Event(author=self.agent.name, branch=self.ctx.branch)
 
     def _progress(self) -> list[Event]:
         """Partial events are shown to the user, but are not stored and cost no model call."""
-        events, now = [], _clock.now()
+        lines, now = [], _clock.now()
         for job in self._followed():
             record = job.record
             percent, at = self._shown.get(record.id, (0, 0.0))
             gained = record.percent - max(percent, job.told.milestone)
             if gained >= _SHOW_EVERY_PERCENT and now - max(at, job.told.at) >= _SHOW_EVERY_SECONDS:
                 self._shown[record.id] = (record.percent, now)
-                events.append(job.line())
-        if not events:
+                lines.append(job.line())
+        if not lines:
             return []
-        event = beside(self._line([]), "model", types.Part(text="\n".join(events)), {"line": True})
+        # `adk web` runs partial texts together, hence the space.
+        part = types.Part(text="\n".join(lines) + " ")
+        event = beside(self._origin(), "model", part, {"line": True})
         event.partial = True
         return [event]

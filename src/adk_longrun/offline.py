@@ -8,7 +8,7 @@ from typing import Any
 from google.adk.models import BaseLlm, LlmRequest, LlmResponse
 from google.genai import types
 
-from ._record import JOB_ID
+from ._delivery.events import STATUS_LINE
 
 __all__ = ["Exchange", "OfflineModel", "Reply", "Situation", "call", "choose_model"]
 
@@ -22,7 +22,7 @@ def call(name: str, /, **args: Any) -> types.Part:
     return types.Part(function_call=types.FunctionCall(name=name, args=args))
 
 
-@dataclass
+@dataclass(eq=False)
 class Exchange:
     """A tool call and its latest response."""
 
@@ -46,7 +46,7 @@ class Situation:
     def of(cls, request: LlmRequest) -> "Situation":
         calls: list[Exchange] = []
         answered: list[Exchange] = []
-        said, announced = "", list[str]()
+        said, announced = "", list[tuple[str, str]]()
         for content in request.contents:
             parts = content.parts or []
             if content.role == "model":
@@ -60,21 +60,30 @@ class Situation:
                 exchange.response = response.response or {}
             for text in (part.text for part in parts if part.text):
                 if text.startswith("[status]"):
-                    announced += JOB_ID.findall(text)
+                    announced += STATUS_LINE.findall(text)
                 else:
                     said, answered, announced = text, [], []
         # ADK puts an update beside its call; the status line is what says that it is new.
-        first = {each.response.get("job_id"): each for each in reversed(calls)}
-        updated = [first[job_id] for job_id in dict.fromkeys(announced) if job_id in first]
-        starts = {id(each) for each in first.values() if each.response.get("job_id")}
-        tools = [each for each in answered if not (updated and id(each) in starts)]
-        return cls(said, tools + updated, calls)
+        starts = _starts(calls)
+        # A response that was sent by hand need not hold the id, so there the name must do.
+        by_name = {each.name: each for each in calls if "job_id" not in each.response}
+        found = (starts.get(id) or by_name.get(name) for name, id in dict.fromkeys(announced))
+        updated = [each for each in found if each]
+        old = [*starts.values(), *updated] if updated else []
+        return cls(said, [each for each in answered if each not in old] + updated, calls)
 
     def open_jobs(self) -> list[Exchange]:
         """The calls that started a job that has not ended."""
-        first = {each.response.get("job_id"): each for each in reversed(self.calls)}
-        jobs = [each for job_id, each in reversed(first.items()) if job_id]
+        jobs = _starts(self.calls).values()
         return [each for each in jobs if each.response.get("status") in ("in-progress", "pending")]
+
+
+def _starts(calls: list[Exchange]) -> dict[str, Exchange]:
+    starts: dict[str, Exchange] = {}
+    for each in calls:
+        if job_id := each.response.get("job_id"):
+            starts.setdefault(str(job_id), each)
+    return starts
 
 
 class OfflineModel(BaseLlm):

@@ -8,6 +8,9 @@ from google.genai import types
 
 from .ledger import FINAL_SPELLINGS, MARK, Call, status_of
 
+#: Finds the tool's name and the id in each status line of a text.
+STATUS_LINE = re.compile(r"^\[status\] (\S+) (\S+): ", re.MULTILINE)
+
 _OPEN_SPELLINGS = ("in-progress", "in_progress", "pending", "running", "queued", "started")
 _NOT_A_NAME = re.compile(r"[^\w.-]", re.ASCII)
 _PERCENT = re.compile(r"\d{1,3}(\.\d{1,3})?%", re.ASCII)

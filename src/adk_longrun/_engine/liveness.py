@@ -71,10 +71,19 @@ class AdvisoryLocks:
 
     @contextmanager
     def setting_up(self) -> Iterator[None]:
-        with self._store.connect() as connection:
-            connection.exec_driver_sql("SET LOCAL idle_in_transaction_session_timeout = 0")
-            connection.execute(sa.select(sa.func.pg_advisory_xact_lock(self._SETUP_KEY)))
+        # DBOS builds indexes concurrently, which waits for every open transaction and statement.
+        with self._own_connection() as connection:
+            while not _try_lock(connection, self._SETUP_KEY):
+                time.sleep(0.05)
             yield
+
+    @contextmanager
+    def _own_connection(self) -> Iterator[sa.Connection]:
+        with self._store.connect() as connection:
+            try:
+                yield connection.execution_options(isolation_level="AUTOCOMMIT")
+            finally:
+                connection.invalidate()  # Its lock must not go back into the pool.
 
     def hold(self) -> bool:
         if self._connection is not None:
@@ -85,13 +94,11 @@ class AdvisoryLocks:
                 self.release()
         self._free_since.clear()
         with ExitStack() as stack:
-            connection = stack.enter_context(self._store.connect())
-            connection.execution_options(isolation_level="AUTOCOMMIT")
-            stack.callback(connection.invalidate)  # The lock must not go back into the pool.
+            connection = stack.enter_context(self._own_connection())
             # These make the server notice a machine that vanished without closing its socket.
             for name, value in (("idle", 5), ("interval", 2), ("count", 5)):
                 connection.exec_driver_sql(f"SET tcp_keepalives_{name} = {value}")
-            if not connection.scalar(sa.select(sa.func.pg_try_advisory_lock(self._key))):
+            if not _try_lock(connection, self._key):
                 raise StoreUnavailable(f"The job store {self._store.name} still has our old lock.")
             self._connection, self._stack = connection, stack.pop_all()
         return True
@@ -110,6 +117,10 @@ class AdvisoryLocks:
     def release(self) -> None:
         self._connection = None
         self._stack.close()
+
+
+def _try_lock(connection: sa.Connection, key: int) -> bool:
+    return bool(connection.scalar(sa.select(sa.func.pg_try_advisory_lock(key))))
 
 
 def locks_for(store: Store, process_id: str) -> FileLocks | AdvisoryLocks:

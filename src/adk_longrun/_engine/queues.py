@@ -90,13 +90,18 @@ class Queues:
             )
         self.run, Queues.launched = run, self
         _register_workflow()
-        for function in functions:
-            self.register(function)
-        if self._for_workers:
-            DBOS.listen_queues(list(self._registered))
-        else:
-            self._register(_UNLIMITED, None)
-        DBOS.launch()
+        try:
+            for function in functions:
+                self.register(function)
+            if self._for_workers:
+                DBOS.listen_queues(list(self._registered))
+            else:
+                self._register(_UNLIMITED, None)
+            with self._store.translating_errors():
+                DBOS.launch()
+        except BaseException:
+            self.close(0)  # DBOS counts a failed launch as done, and would ignore the next one.
+            raise
 
     def enqueue(self, connection: sa.Connection, record: Record, ticket: str) -> None:
         record.worker = None if self._for_workers else self._process_id

@@ -269,7 +269,7 @@ class Conversation:
         with self._board.bell() as bell:
             async with self._writing:
                 await self._push(self._take_missed_turn)
-            while True:
+            while not self._closed:  # ADK can swallow a cancellation while it cleans up a run.
                 if self._writing.locked() or self._is_asking():
                     await bell.wait()
                     continue
@@ -291,7 +291,7 @@ class Conversation:
 
     async def _take_missed_turn(self, turn: Turn) -> None:
         """A crash can fall between storing an update and the model's turn on it."""
-        events = self._delivery.ledger.events[-2:]
+        events = [event for event in self._delivery.ledger.events if event.content][-2:]
         marks = [mark_of(event) for event in events]
         if marks and "final" in marks[-1]:
             [answer] = events[-1].get_function_responses()

@@ -62,7 +62,8 @@ class _Resume(LlmAgent):
 
     async def _run_async_impl(self, ctx: InvocationContext) -> AsyncGenerator[Event, None]:
         place = {"branch": self.origin.branch, "isolation_scope": self.origin.isolation_scope}
-        ctx = ctx.model_copy(update=place)
+        # With this run's own node path, a workflow's node would see none of its earlier events.
+        ctx = ctx.model_copy(update={**place, "node_path": None})
         for step in self.steps:
             paused = False
             async with aclosing(step.run_async(ctx)) as events:

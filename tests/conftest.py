@@ -1,0 +1,53 @@
+import asyncio
+import os
+import re
+
+import pytest
+from support.postgres import Postgres
+from support.processes import Processes, need
+
+from adk_longrun.testing import virtual_time
+
+pytest_plugins = ["adk_longrun.testing.plugin", "pytester"]
+
+SETTINGS = re.compile(r"(GOOGLE|GEMINI|MODEL|LONGRUN|EXPORT|BUILD|VERIFY|COLLEAGUE|SUPPORT)_")
+
+
+def pytest_configure(config):
+    """The agents pick their model on import, so a developer's key must be gone before that."""
+    if config.getoption("markexpr") != "live":
+        os.environ["PYTHON_DOTENV_DISABLED"] = "1"
+        for name in filter(SETTINGS.match, list(os.environ)):
+            del os.environ[name]
+
+
+@pytest.fixture(autouse=True)
+def isolated(request, tmp_path, monkeypatch, job_store):
+    monkeypatch.chdir(tmp_path)
+    if not request.node.get_closest_marker("live"):
+        request.getfixturevalue("no_real_models")
+
+
+@pytest.fixture(params=["dbos", "memory"])
+def on_each_engine(request):
+    """Runs an async function on the real engine, and on the one that virtual time uses."""
+    return lambda test: asyncio.run(test()) if request.param == "dbos" else virtual_time(test)()
+
+
+@pytest.fixture
+def processes(tmp_path):
+    with Processes(tmp_path) as started:
+        yield started
+
+
+@pytest.fixture
+def postgres():
+    with Postgres(need("initdb", Postgres.search_path())) as server:
+        yield server
+
+
+@pytest.fixture(params=["sqlite", "postgresql"])
+def each_database(request, monkeypatch):
+    if request.param == "postgresql":
+        monkeypatch.setenv("LONGRUN_DATABASE_URL", request.getfixturevalue("postgres").url)
+    return request.param

@@ -1,0 +1,99 @@
+"""An agent whose jobs leave evidence of each run. Tests copy this file into an agent folder.
+
+Its message is a JSON list of [tool, label, seconds]. As a script it is a host: it opens the
+sessions that it is given, asks for whatever jobs they still lack, and ends when all have ended.
+"""
+
+import asyncio
+import json
+import os
+import sys
+import time
+from pathlib import Path
+
+from google.adk.runners import Runner
+from google.adk.sessions.sqlite_session_service import SqliteSessionService
+from google.adk.tools import LongRunningFunctionTool
+
+from adk_longrun import CheckIns, Harness, Job, JobAgent, long_running
+from adk_longrun.offline import OfflineModel, call
+
+
+def note(what, label):
+    with Path("runs.log").open("a") as log:
+        log.write(f"{what} {label} {os.getpid()} {time.time()}\n")
+
+
+def work(label, seconds, job):
+    """Takes `seconds`, or if that is negative lasts until the file `release` exists."""
+    note("began", label)
+    began = time.monotonic()
+    while (time.monotonic() < began + seconds) if seconds >= 0 else not Path("release").exists():
+        job.report(1, 10)
+        time.sleep(0.02)
+    note("ended", label)
+    return label
+
+
+@long_running(restartable=True, check_ins=None)
+def again(label: str, seconds: float, job: Job):
+    return work(label, seconds, job)
+
+
+@long_running(check_ins=None)
+def once(label: str, seconds: float, job: Job):
+    return work(label, seconds, job)
+
+
+@long_running(restartable=True, concurrency=2, check_ins=CheckIns(every=1, backoff=1))
+def limited(label: str, seconds: float, job: Job):
+    return work(label, seconds, job)
+
+
+@long_running(restartable=True, check_ins=None)
+def fatal(label: str, seconds: float):
+    note("began", label)
+    os._exit(9)
+
+
+def rules(now):
+    if now.said.startswith("["):
+        return [call(tool, label=label, seconds=s) for tool, label, s in json.loads(now.said)]
+    return json.dumps([each.response for each in now.news])
+
+
+root_agent = JobAgent(
+    name="faulty",
+    model=OfflineModel(rules=rules, announce=False),
+    tools=[LongRunningFunctionTool(each) for each in (again, once, limited, fatal)],
+)
+
+
+async def host(plans):
+    sessions = SqliteSessionService("sessions.db")
+
+    async def see_through(harness, session_id, plan):
+        chat = await harness.open(user_id="u", session_id=session_id)
+        for job in plan:
+            session = await sessions.get_session(app_name="app", user_id="u", session_id=session_id)
+            answers = [each for event in session.events for each in event.get_function_responses()]
+            answered = {each.id for each in answers if "job_id" in each.response}
+            answered |= {each.id for each in await chat.pending()}
+            asked = [each for event in session.events for each in event.get_function_calls()]
+            if not any(each.args["label"] == job[1] and each.id in answered for each in asked):
+                await chat.send(json.dumps([job]))
+                while await chat.pending():
+                    await asyncio.sleep(0.2)
+        while await chat.pending():
+            await asyncio.sleep(0.2)
+
+    async with Harness(
+        Runner(app_name="app", agent=root_agent, session_service=sessions)
+    ) as harness:
+        await asyncio.gather(*(see_through(harness, *each) for each in plans.items()))
+
+
+if __name__ == "__main__":
+    from faulty.agent import host as imported_as_a_worker_does
+
+    asyncio.run(imported_as_a_worker_does(json.loads(sys.argv[1])))

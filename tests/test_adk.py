@@ -1,0 +1,89 @@
+"""The behaviour of stock ADK that the library works around, so that an upgrade fails loudly."""
+
+import pytest
+from google.adk.agents import Agent
+from google.adk.errors import StaleSessionError
+from google.adk.events import Event
+from google.adk.flows.llm_flows import functions
+from google.adk.sessions import DatabaseSessionService
+from google.adk.sessions.sqlite_session_service import SqliteSessionService
+from google.adk.tools import AgentTool, LongRunningFunctionTool, ToolContext
+from support.talk import Talk, by_hand, calls, words
+
+from adk_longrun import _adk
+from adk_longrun.testing import MockGemini, call
+
+
+def ticket() -> dict:
+    return {"status": "pending"}
+
+
+def stock(model):
+    return Talk(Agent(name="stock", model=model, tools=[LongRunningFunctionTool(ticket)]))
+
+
+async def test_a_response_as_the_last_event_cuts_the_history_after_its_call():
+    talk = stock(model := MockGemini(call("ticket"), then="ok"))
+    [started] = calls(await talk.say("go"))
+    await talk.say("call it Q3")
+    await talk.say(by_hand(started.id, "ticket", {"status": "done"}))
+    assert words(model.requests[-1]) == ["go"]
+
+
+async def test_responses_are_sent_in_finishing_order_with_their_ids_stripped():
+    talk = stock(model := MockGemini([call("ticket")] * 2, then="ok"))
+    first, second = calls(await talk.say("go"))
+    await talk.say(by_hand(second.id, "ticket", {"n": 2}))
+    await talk.say(by_hand(first.id, "ticket", {"n": 1}))
+    await talk.say("so?")
+    assert model.responses() == [{"n": 2}, {"n": 1}]
+    assert [part.function_response.id for part in model.requests[-1].contents[2].parts] == [
+        None
+    ] * 2
+
+
+@pytest.mark.parametrize("kind", ["sqlite", "database"])
+async def test_catching_up_makes_a_stale_snapshot_writable(kind):
+    url = "sqlite+aiosqlite:///s.db"
+    service = SqliteSessionService("s.db") if kind == "sqlite" else DatabaseSessionService(url)
+    mine = await service.create_session(app_name="app", user_id="u")
+    theirs = await service.get_session(app_name="app", user_id="u", session_id=mine.id)
+    await service.append_event(theirs, Event(author="them"))
+    with pytest.raises(StaleSessionError):
+        await service.append_event(mine, Event(author="me"))
+    await _adk.catch_up(service, mine)
+    await service.append_event(mine, Event(author="me"))
+    assert [event.author for event in mine.events] == ["them", "me"]
+    if kind == "database":
+        await service.close()
+
+
+async def test_a_run_inside_an_agent_tool_is_recognised():
+    seen = []
+
+    def look(tool_context: ToolContext) -> None:
+        seen.append(_adk.inside_agent_tool(tool_context.get_invocation_context()))
+
+    inner = Agent(name="inner", model=MockGemini(call("look"), "ok"), tools=[look])
+    model = MockGemini(call("look"), call("inner", request="go"), "ok")
+    await Talk(Agent(name="outer", model=model, tools=[look, AgentTool(inner)])).say("go")
+    assert seen == [False, True]
+
+
+async def test_the_active_events_are_those_that_the_model_still_sees():
+    talk = stock(model := MockGemini(then="ok"))
+    await talk.say("one")
+    [reply] = await talk.say("two")
+    await talk.runner.rewind_async(**talk.ids, rewind_before_invocation_id=reply.invocation_id)
+    await talk.say("three")
+    session = await talk.runner.session_service.get_session(app_name="app", **talk.ids)
+    active = [event.content.parts[0].text for event in _adk.active_events(session)]
+    assert active[:-1] == words(model.requests[-1]) == ["one", "ok", "three"]
+
+
+def test_the_names_of_adks_requests_to_the_client():
+    assert _adk.CLIENT_REQUESTS == (
+        functions.REQUEST_CONFIRMATION_FUNCTION_CALL_NAME,
+        functions.REQUEST_EUC_FUNCTION_CALL_NAME,
+        functions.REQUEST_INPUT_FUNCTION_CALL_NAME,
+    )

@@ -1,0 +1,227 @@
+"""When check-ins come, what they say, and the five decisions."""
+
+import asyncio
+
+import pytest
+from google.adk.agents import Agent, RunConfig
+from support.talk import (
+    Talk,
+    agent_with,
+    check_ins,
+    finals,
+    lines,
+    now,
+    on_job,
+    responses,
+    runner_of,
+    sleeper,
+    texts,
+    words,
+)
+
+from adk_longrun import CheckIns, Harness, Job, Jobs, ask_agent, long_running
+from adk_longrun.testing import MockGemini, api_error, call, virtual_time
+
+BEAT = CheckIns(every=5, backoff=1)
+
+
+def times(events, name="work"):
+    return [round(each["elapsed_seconds"]) for each in check_ins(events, name)]
+
+
+@pytest.mark.parametrize("reply", ["ok", call("keep_waiting")])
+@pytest.mark.parametrize(
+    ("seconds", "reports", "expected", "model_calls"),
+    [(600, True, None, 4), (600, False, None, 9), (600, False, 600, 3), (7200, False, None, 13)],
+)
+@virtual_time
+async def test_what_waiting_costs_in_model_calls(seconds, reports, expected, model_calls, reply):
+    model = MockGemini(
+        call("work", seconds=seconds, reports=reports),
+        then=lambda _: "done" if model.responses()[0]["status"] == "done" else reply,
+    )
+    await Talk(agent_with(model, sleeper(check_ins=CheckIns(), expected_seconds=expected))).say(
+        "go"
+    )
+    assert (len(model.requests), round(now())) == (model_calls, seconds)
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ({"check_ins": BEAT}, [5, 10, 15, 20, 25, 30, 35, 40]),
+        ({"check_ins": CheckIns()}, [5, 15, 35]),
+        ({"check_ins": CheckIns(every=2, backoff=3, longest=10)}, [2, 8, 18, 28, 38]),
+        ({"check_ins": BEAT, "expected_seconds": 30}, [33, 38]),
+        ({"check_ins": None}, []),
+    ],
+)
+@virtual_time
+async def test_the_schedule(options, expected):
+    model = MockGemini(call("work", seconds=42), then="ok")
+    assert times(await Talk(agent_with(model, sleeper(**options))).say("go")) == expected
+
+
+@virtual_time
+async def test_news_restarts_the_quiet_timer_but_does_not_shrink_the_interval():
+    @long_running(hint="Usually quick.", expected_seconds=2)
+    async def work(job: Job):
+        await asyncio.sleep(12)
+        job.report(1, 4)
+        await asyncio.sleep(75)
+
+    events = await Talk(agent_with(MockGemini(call("work"), then="ok"), work)).say("go")
+    assert times(events) == [5, 22, 42, 82]
+    first, second, _, last = (each["check_in"] for each in check_ins(events, "work"))
+    assert (first["state"], first["eta_seconds"], last["state"]) == ("slow", None, "stalled")
+    assert second == {
+        "number": 2,
+        "state": "slow",
+        "quiet_seconds": 10,
+        "expected_seconds": 2,
+        "eta_seconds": 66,
+        "hint": "Usually quick.",
+        "tried": [],
+        "meanwhile": [],
+    }
+
+
+@virtual_time
+async def test_a_check_in_says_that_a_job_is_queued():
+    model = MockGemini(call("work", seconds=7), call("work", seconds=1), then="ok")
+    events = await Talk(agent_with(model, sleeper(check_ins=BEAT, concurrency=1))).say("go")
+    assert [each["check_in"]["state"] for each in check_ins(events, "work")] == ["slow", "queued"]
+
+
+@virtual_time
+async def test_keep_waiting_speaks_and_sets_the_next_check_in_with_no_further_call():
+    steps = [call("keep_waiting", seconds=20, say="Soon."), call("keep_waiting")]
+    with MockGemini(call("work", seconds=28), "started", *steps, "done") as model:
+        events = await Talk(agent_with(model, sleeper(check_ins=BEAT))).say("go")
+    assert (times(events), texts(events)) == ([5, 25], ["started", "Soon.", "done"])
+
+
+@virtual_time
+async def test_a_result_that_lands_during_a_check_in_turn_is_next_and_silences_the_stale_words():
+    async def slowly(request):
+        await asyncio.sleep(3)
+        return call("keep_waiting", seconds=600, say="Still working.")
+
+    with MockGemini(call("work", seconds=6), "started", slowly, "done") as model:
+        events = await Talk(agent_with(model, sleeper(check_ins=BEAT))).say("go")
+    assert (texts(events), round(now())) == (["started", "done"], 8)
+
+
+@virtual_time
+async def test_a_nudge_is_remembered_at_the_next_check_in():
+    steps = [on_job("nudge_job", message="Any news?"), "nudged", "waiting", "done"]
+    with MockGemini(call("work", seconds=12), "started", *steps) as model:
+        events = await Talk(agent_with(model, sleeper(check_ins=BEAT))).say("go")
+    [tried] = check_ins(events, "work")[1]["check_in"]["tried"]
+    assert (tried["tool"], tried["args"]["message"]) == ("nudge_job", "Any news?")
+    assert model.responses(4)[1]["nudged"] is True
+
+
+@virtual_time
+async def test_something_else_can_be_tried_while_the_first_job_stays_open():
+    steps = [call("work", seconds=1), "trying", "that worked", "waiting", "done"]
+    with MockGemini(call("work", seconds=12), "started", *steps) as model:
+        events = await Talk(agent_with(model, sleeper(check_ins=BEAT))).say("go")
+    assert [each["result"]["slept"] for each in finals(events, "work")] == [1, 12]
+    [arrived] = check_ins(events, "work")[1]["check_in"]["meanwhile"]
+    assert (arrived["tool"], arrived["status"]) == ("work", "done")
+
+
+@virtual_time
+async def test_under_the_harness_a_check_in_has_the_users_messages():
+    with MockGemini(call("work", seconds=7), "started", "noted", "waiting", "done") as model:
+        async with Harness(runner_of(agent_with(model, sleeper(check_ins=BEAT)))) as harness:
+            chat = await harness.open(user_id="u")
+            await chat.send("go")
+            await chat.send("I am in a hurry")
+            await asyncio.sleep(10)
+    assert model.responses(3)[0]["check_in"]["meanwhile"] == [{"user": "I am in a hurry"}]
+
+
+@virtual_time
+async def test_ask_user_hands_the_turn_back_while_the_job_goes_on():
+    steps = [call("ask_user", question="Keep going?"), "fine", "done"]
+    with MockGemini(call("work", seconds=9), "started", *steps) as model:
+        talk = Talk(agent_with(model, sleeper(check_ins=BEAT)))
+        assert (texts(await talk.say("go"))[-1], round(now())) == ("Keep going?", 5)
+        assert len(finals(await talk.say("yes"), "work")) == 1
+
+
+@pytest.mark.parametrize(("seconds", "status"), [(60, "cancelled"), (6, "done")])
+@virtual_time
+async def test_cancel_says_whether_it_or_the_finish_won(seconds, status):
+    async def give_up(request):
+        await asyncio.sleep(2)
+        return on_job("cancel_job")(request)
+
+    with MockGemini(call("work", seconds=seconds), "started", give_up, "over") as model:
+        events = await Talk(agent_with(model, sleeper(check_ins=BEAT))).say("go")
+    assert responses(events, "cancel_job")[0]["cancelled"] is (status == "cancelled")
+    assert [each["status"] for each in finals(events, "work")] == [status]
+
+
+@pytest.mark.parametrize("reply", ["ok", call("list_jobs")])
+@virtual_time
+async def test_the_turn_is_handed_back_before_max_llm_calls_runs_out(reply):
+    model = MockGemini(call("work", seconds=600), then=lambda _: reply if now() < 600 else "done")
+    talk = Talk(agent_with(model, sleeper(check_ins=BEAT)))
+    events = await talk.say("go", run_config=RunConfig(max_llm_calls=10))
+    assert "The job goes on" in lines(events)[-1]
+    assert len(model.requests) <= 10
+    await asyncio.sleep(600)
+    assert len(finals(await talk.say("and?"), "work")) == 1
+
+
+def asking(other):
+    @long_running(check_ins=BEAT)
+    async def ask(question: str, job: Job) -> str:
+        return await ask_agent(other, question, job)
+
+    return ask
+
+
+@virtual_time
+async def test_an_agent_runs_as_a_job_in_its_own_session_and_hears_a_nudge():
+    theirs = MockGemini(call("wait", seconds=8), "42")
+    steps = [on_job("nudge_job", message="In digits, please."), "nudged", "done"]
+    with theirs, MockGemini(call("ask", question="Six sevens?"), "asked", *steps) as model:
+        other = agent_with(theirs, kind=Agent, name="other")
+        events = await Talk(agent_with(model, asking(other))).say("my private words")
+    assert finals(events, "ask")[0]["result"] == "42"
+    assert words(theirs.requests[-1]) == ["Six sevens?", "In digits, please."]
+
+
+@virtual_time
+async def test_a_nudge_that_comes_during_the_other_agents_reply_gets_a_turn():
+    async def slowly(request):
+        await asyncio.sleep(8)
+        return "forty-two"
+
+    model = MockGemini(
+        call("ask", question="?"), "asked", on_job("nudge_job", message="Digits!"), then="ok"
+    )
+    with MockGemini(slowly, "42") as theirs:
+        events = await Talk(agent_with(model, asking(Agent(name="other", model=theirs)))).say("go")
+    assert finals(events, "ask")[0]["result"] == "forty-two\n\n42"
+
+
+@virtual_time
+async def test_the_other_agents_failure_fails_the_job():
+    other = Agent(name="other", model=MockGemini(api_error(403)))
+    events = await Talk(
+        agent_with(MockGemini(call("ask", question="?"), then="ok"), asking(other))
+    ).say("go")
+    assert "403" in finals(events, "ask")[0]["error"]
+
+
+@virtual_time
+async def test_cancelling_an_agents_job_cancels_the_jobs_that_it_started():
+    other = agent_with(MockGemini(call("work", seconds=600), "started"), sleeper(), name="other")
+    with MockGemini(call("ask", question="?"), "asked", on_job("cancel_job"), "over") as model:
+        await Talk(agent_with(model, asking(other))).say("go")
+    assert [job["status"] for job in await Jobs().list()] == ["cancelled"] * 2

@@ -1,0 +1,80 @@
+"""A seeded run of many jobs, with agent processes and workers killed at random moments.
+
+`make faults` runs the long form.
+"""
+
+import asyncio
+import json
+import os
+import random
+import sys
+import time
+from collections import Counter
+
+from google.adk.sessions.sqlite_session_service import SqliteSessionService
+from support.faults import ENQUEUE_ONLY, install, runs, worker
+from support.processes import until
+from support.talk import FINAL
+
+JOBS = int(os.environ.get("FAULT_JOBS", 30))
+KILLS = int(os.environ.get("FAULT_KILLS", 3))
+
+
+def test_no_result_is_lost_or_repeated_and_no_unsafe_body_runs_twice(processes, each_database):
+    chance = random.Random(6)
+    jobs = [
+        [tool := chance.choice(["again", "once", "limited"]), f"{tool}-{n}", chance.uniform(0, 1)]
+        for n in range(JOBS)
+    ]
+    plans = {f"s{n}": jobs[n::6] for n in range(6)}
+    agent = install() / "agent.py"
+
+    def host(sessions, **settings):
+        plan = json.dumps(dict(sessions))
+        return lambda: processes.start(
+            sys.executable, agent, plan, PYTHONPATH=str(agent.parents[1]), **settings
+        )
+
+    halves = list(plans.items())
+    starters = [
+        host(halves[:3]),
+        host(halves[3:], **ENQUEUE_ONLY),
+        *[lambda: worker(processes)] * 2,
+    ]
+    running = [start() for start in starters]
+    for kill in range(KILLS):
+        share = (kill + 1) * JOBS * 0.8 / KILLS
+        until(lambda share=share: len(runs()) >= share)
+        time.sleep(chance.uniform(0, 0.3))
+        victim = chance.choice([n for n, process in enumerate(running) if process.poll() is None])
+        running[victim].kill()
+        running[victim].wait()
+        running[victim] = starters[victim]()
+    for process in running[:2]:
+        process.finish()
+
+    stored = processes.jobs()
+    delivered = asyncio.run(final_responses(plans))
+    began = Counter(label for label, *_ in runs())
+    print(
+        f"\n{each_database}: {KILLS} kills, {dict(Counter(job['state'] for job in stored))},",
+        end=" ",
+    )
+    print(f"{began.total() - len(began)} reruns")
+    assert sorted(job["args"]["label"] for job in stored) == sorted(label for _, label, _ in jobs)
+    assert delivered == {(job["job_id"], job["state"]): 1 for job in stored}
+    assert [label for label, count in began.items() if label.startswith("once") and count > 1] == []
+    assert all(job["state"] == "done" or "interrupted" in job["error"] for job in stored)
+
+
+async def final_responses(session_ids):
+    service, found = SqliteSessionService("sessions.db"), Counter()
+    for session_id in session_ids:
+        session = await service.get_session(app_name="app", user_id="u", session_id=session_id)
+        answers = [
+            each.response for event in session.events for each in event.get_function_responses()
+        ]
+        found.update(
+            (each["job_id"], each["status"]) for each in answers if each.get("status") in FINAL
+        )
+    return found

@@ -1,0 +1,114 @@
+"""The stories of support_agent and patient_agent, offline and in virtual time."""
+
+import asyncio
+import sqlite3
+from contextlib import closing
+
+import pytest
+from patient_agent.agent import root_agent as patient_agent
+from support.talk import Talk, calls, check_ins, now, responses, texts
+from support_agent import orders
+from support_agent.agent import root_agent as support_agent
+
+from adk_longrun import Jobs
+from adk_longrun.testing import MockGemini, call, virtual_time
+
+
+def rows(table):
+    with closing(sqlite3.connect(".adk/support.db")) as book:
+        return book.execute(f"SELECT * FROM {table}").fetchall()
+
+
+async def timeline(talk, message):
+    """What the agent said, and when, less the offline notice."""
+    said = [(int(now()), text) async for event in talk.stream(message) for text in texts([event])]
+    return [(at, text) for at, text in said if "offline rules" not in text]
+
+
+@virtual_time
+async def test_it_asks_for_the_order_id_and_refunds_a_verified_order_once():
+    talk = Talk(support_agent)
+    assert "order id" in texts(await talk.say("I want a refund"))[-1]
+    assert (await timeline(talk, "it is a1001"))[-1] == (
+        4,
+        "I have refunded $79.99 for the headphones of order A1001.",
+    )
+    assert "already been refunded" in texts(await talk.say("Refund A1001"))[-1]
+    assert rows("refunds") == [("A1001", 7999, "verification")]
+
+
+@pytest.mark.parametrize(("order", "why"), [("Z9999", "no order Z9999"), ("A1003", "final sale")])
+@virtual_time
+async def test_it_explains_why_not(order, why):
+    assert why in texts(await Talk(support_agent).say(f"Refund {order}"))[-1]
+    assert rows("refunds") == []
+
+
+@pytest.mark.parametrize(
+    ("answer", "reply"),
+    [("approve", "refunded"), ("deny", "no supervisor"), (None, "no supervisor")],
+)
+@virtual_time
+async def test_the_5_10_15_30_story(monkeypatch, answer, reply):
+    monkeypatch.setenv("VERIFY_DELAY_SECONDS", "800")
+    talk = Talk(support_agent)
+    (_, _), (reassured, _), (offered, offer) = await timeline(talk, "Refund A1002")
+    events = await talk.stored()
+    assert [int(each["elapsed_seconds"]) for each in check_ins(events, "verify_order")] == [
+        5,
+        10,
+        15,
+        20,
+        25,
+        30,
+    ]
+    assert (reassured, offered, "supervisor" in offer) == (15, 30, True)
+    assert len(calls(events, "status_agent")) == 1
+
+    waiting = asyncio.create_task(talk.say("yes"))
+    await asyncio.sleep(22)
+    if answer:
+        await Jobs().resolve((await Jobs().list())[-1]["job_id"], answer)
+    assert any(reply in text for text in texts(await waiting))
+    assert [job["status"] for job in await Jobs().list()] == ["cancelled", "done"]
+    assert [row[2] for row in orders.verify("A1001") and rows("refunds")] == ["supervisor"] * (
+        answer == "approve"
+    )
+
+
+@virtual_time
+async def test_when_the_service_is_down_it_says_so_and_records_a_ticket(monkeypatch):
+    monkeypatch.setenv("VERIFY_SERVICE_STATUS", "down")
+    talk = Talk(support_agent)
+    at, offer = (await timeline(talk, "Refund A1001"))[-1]
+    assert (at, "down" in offer, "ticket" in offer) == (10, True, True)
+    assert any("ticket T-1" in text for text in texts(await talk.say("yes please")))
+    assert ([row[1] for row in rows("tickets")], rows("refunds")) == (["A1001"], [])
+
+
+@virtual_time
+async def test_code_refuses_a_refund_that_the_model_is_not_entitled_to():
+    async def approve(request):
+        await Jobs().resolve((await Jobs().list())[0]["job_id"], "approve")
+        return [refund("A1002"), refund("A1001"), refund(" a1001")]
+
+    def refund(order):
+        return call("refund_order", order_id=order)
+
+    steps = [call("ask_supervisor", order_id="A1001", reason="x"), refund("A1001"), approve, "ok"]
+    with MockGemini(refund("' OR 1=1 --"), *steps) as model:
+        events = await Talk(support_agent.clone({"model": model})).say("go")
+    assert sum("refunded" in each for each in responses(events, "refund_order")) == 1
+    assert rows("refunds") == [("A1001", 7999, "supervisor")]
+
+
+@pytest.mark.parametrize("delay", [31, 101])
+@virtual_time
+async def test_the_patient_agent_keeps_the_user_company_without_repeating_itself(
+    monkeypatch, delay
+):
+    monkeypatch.setenv("COLLEAGUE_DELAY_SECONDS", str(delay))
+    said = await timeline(Talk(patient_agent), "What is the meaning of life?")
+    assert [at for at, _ in said] == [*range(0, delay, 5), delay]
+    assert len({text for _, text in said}) == len(said)
+    assert said[-1][1].endswith("42")

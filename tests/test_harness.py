@@ -1,6 +1,7 @@
 """Each way in which injecting a response into stock ADK goes wrong, with the right outcome."""
 
 import asyncio
+import gc
 
 import pytest
 from google.adk.agents import Agent, SequentialAgent
@@ -11,6 +12,7 @@ from google.adk.sessions.sqlite_session_service import SqliteSessionService
 from google.adk.tools import AgentTool
 from google.adk.workflow import Workflow
 from support.talk import (
+    Talk,
     agent_with,
     finals,
     lines,
@@ -383,3 +385,15 @@ async def test_closing_leaves_no_task_behind_and_the_runner_as_it_was():
     async with Harness(runner) as harness:
         await (await harness.open(user_id="u")).send("hello")
     assert (asyncio.all_tasks(), runner.plugin_manager.plugins) == (before, [])
+
+
+@virtual_time
+async def test_a_job_is_pushed_though_its_call_never_got_a_first_response():
+    with MockGemini([call("work", seconds=9), call("wait", seconds=60)], "done") as model:
+        talk = Talk(agent_with(model, sleeper()))
+        with pytest.raises(TimeoutError):
+            await asyncio.wait_for(talk.say("go"), 5)
+        gc.collect()  # Nothing of the first run is left in memory, as after a restart.
+        async with Harness(talk.runner) as harness:
+            chat = await harness.open(**talk.ids)
+            assert (await asyncio.wait_for(anext(chat.updates()), 60)).text == "done"

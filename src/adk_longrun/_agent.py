@@ -11,6 +11,7 @@ from google.adk.agents.invocation_context import LlmCallsLimitExceededError
 from google.adk.events import Event
 from google.adk.models import LlmRequest
 from google.genai import types
+from pydantic import ConfigDict
 
 from . import _adk, _clock, _engine
 from ._decorators import starts_job
@@ -37,6 +38,8 @@ _SHOW_EVERY_SECONDS = 1.0
 
 class JobAgent(LlmAgent):
     """A drop-in `LlmAgent` that gives the model a turn for each update of its jobs."""
+
+    model_config = ConfigDict(defer_build=True)  # Those who only import us do not pay for it.
 
     @property
     def canonical_before_model_callbacks(self) -> list[Any]:

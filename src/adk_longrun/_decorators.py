@@ -3,6 +3,7 @@
 import asyncio
 import functools
 import inspect
+import json
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, overload
 
@@ -94,6 +95,7 @@ def person_task(
     """
     if isinstance(choices, str):
         raise TypeError(f"choices must be a list of answers, not the string {choices!r}.")
+    json.dumps(default, allow_nan=False)  # It is stored, so refuse now what cannot be.
     if default is not None and expires_seconds is None:
         raise ValueError("A default is the answer on expiry, so it needs expires_seconds.")
     if default is not None and choices and default not in choices:

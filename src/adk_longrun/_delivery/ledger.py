@@ -71,6 +71,7 @@ class Call:
     event: Event = field(repr=False)
     position: int = field(repr=False)
     responses: list[dict[str, Any]] = field(default_factory=list, repr=False)
+    answered: bool = field(default=False, repr=False)
     closed: bool = field(default=False, repr=False)
     job_id: str | None = field(default=None, repr=False)
 
@@ -81,6 +82,7 @@ class Call:
     def note(self, response: dict[str, Any], event: Event) -> None:
         first, mark = not self.responses, mark_of(event)
         self.responses.append(response)
+        self.answered |= not event.error_code
         if first and not self.job_id:
             self.job_id = job_id_in(response)
         self.job_id = mark.get("job", self.job_id)
@@ -121,9 +123,12 @@ class Ledger:
             elif mark.get("closes") in self.calls:
                 self.calls[mark["closes"]].closed = True
 
-    @property
-    def has_jobs(self) -> bool:
-        return any(call.job_id for call in self.calls.values())
+    def may_have_jobs(self, job_tools: set[str]) -> bool:
+        """A crash or Stop can come between the start of a job and its call's first response."""
+        return any(
+            call.job_id or (call.name in job_tools and not call.answered)
+            for call in self.calls.values()
+        )
 
     def told(self, job_id: str) -> Told:
         told = Told()

@@ -14,6 +14,7 @@ from google.adk.sessions import Session
 from .. import _clock, _engine, _policy
 from .._engine.board import Bell, Board
 from .._errors import JobError, StoreError
+from .._function import registry
 from .._policy import Reason, Told
 from .._record import Record
 from .._text import bounded
@@ -65,7 +66,9 @@ class Delivery:
 
     async def load(self) -> None:
         """Read the store, but do not open it for a session that has never had a job."""
-        if not self.board.loaded and self.ledger.has_jobs:
+        if self.board.loaded:
+            return
+        if self.ledger.may_have_jobs({function.name for function in list(registry.values())}):
             await _engine.serving(self.board)
 
     def followed(self) -> list[Followed]:

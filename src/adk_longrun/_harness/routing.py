@@ -7,6 +7,7 @@ from typing import Any
 from google.adk.agents import BaseAgent, InvocationContext, LlmAgent, SequentialAgent
 from google.adk.events import Event
 from google.adk.runners import Runner
+from pydantic import ConfigDict
 
 from .._agent import JobAgent
 from .._delivery import trees
@@ -53,6 +54,8 @@ def _steps_after(agent: BaseAgent) -> list[BaseAgent]:
 
 class _Resume(LlmAgent):
     """Runs steps in order. It is an `LlmAgent` because only those can run with no new message."""
+
+    model_config = ConfigDict(defer_build=True)
 
     steps: list[BaseAgent]
     origin: Event

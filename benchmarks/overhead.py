@@ -1,0 +1,129 @@
+"""What the library adds to a report, an export and a start-up."""
+
+import asyncio
+import csv
+import itertools
+import os
+import sqlite3
+import statistics
+import subprocess
+import sys
+import time
+import timeit
+from contextlib import closing
+from pathlib import Path
+
+import airportsdata
+from google.adk.runners import InMemoryRunner
+from google.adk.tools import LongRunningFunctionTool
+
+from adk_longrun import Job, JobAgent, long_running
+from adk_longrun.testing import MockGemini, call
+
+from .common import drain, memory_mb, message, new_session, row
+
+
+async def result_of(agent, tool, **args):
+    runner = InMemoryRunner(agent.clone({"model": MockGemini(call(tool, **args), then="ok")}))
+    events = await drain(runner, (await new_session(runner)).id, message("go"))
+    return [each for event in events for each in event.get_function_responses()][-1].response[
+        "result"
+    ]
+
+
+class Empty:
+    def report(self, done, total, message=None):
+        pass
+
+
+def nanoseconds(job, count=2_000_000):
+    """The time of one call, less that of the loop around it."""
+    loops = ("for n in range(count): job.report(n, count)", "for n in range(count): pass")
+    names = {"job": job, "count": count}
+    calls, loop = (min(timeit.repeat(each, globals=names, number=1, repeat=7)) for each in loops)
+    return (calls - loop) / count * 1e9
+
+
+def report():
+    @long_running(check_ins=None)
+    def count(job: Job) -> list:
+        """Report in a tight loop."""
+        return [nanoseconds(job), nanoseconds(Empty())]
+
+    agent = JobAgent(name="agent", tools=[LongRunningFunctionTool(count)])
+    ours, empty = asyncio.run(result_of(agent, "count"))
+    result = f"{ours:.0f} ns; an empty method {empty:.0f} ns: {ours / empty:.1f}x"
+    return [row("`job.report` in a tight loop", result, "5x", ours <= 5 * empty)]
+
+
+def export():
+    from agents.export_agent.agent import root_agent
+
+    airports = [tuple(each.values()) for each in airportsdata.load().values()]
+    with closing(sqlite3.connect("source.db")) as database, database:
+        for table, rows in (("small", 100_000), ("large", 1_000_000)):
+            database.execute(f"CREATE TABLE {table} (a, b, c, d, e, f, g, h, i, j, k)")
+            repeated = itertools.islice(itertools.cycle(airports), rows)
+            database.executemany(f"INSERT INTO {table} VALUES ({','.join('?' * 11)})", repeated)
+    os.environ["EXPORT_SOURCE"] = "source.db"
+
+    def ours(table):
+        began = time.perf_counter()
+        result = asyncio.run(result_of(root_agent, "export_data", export_type="csv", table=table))
+        seconds = time.perf_counter() - began
+        Path(result["path"]).unlink()
+        return seconds
+
+    def bare():
+        began = time.perf_counter()
+        with (
+            closing(sqlite3.connect("source.db")) as database,
+            Path("bare.csv").open("w", newline="") as file,
+        ):
+            csv.writer(file).writerows(database.execute("SELECT * FROM large"))
+        return time.perf_counter() - began
+
+    ours("small")
+    small = memory_mb("VmHWM")
+    mine, floor = map(
+        statistics.median, zip(*[(ours("large"), bare()) for _ in range(5)], strict=True)
+    )
+    large = memory_mb("VmHWM")
+    return [
+        row(
+            "Exporting 1 million rows to CSV",
+            f"{mine:.2f} s; a bare loop {floor:.2f} s: {mine / floor:.2f}x",
+            "1.5x",
+            mine <= 1.5 * floor,
+        ),
+        row(
+            "Its peak memory",
+            f"{large:.0f} MiB; {small:.0f} MiB at 100,000 rows",
+            "flat",
+            large <= small * 1.1,
+        ),
+    ]
+
+
+STOCK = """
+from google.adk.agents import Agent
+from google.adk.runners import InMemoryRunner
+def wait(seconds: float): pass
+InMemoryRunner(Agent(name="agent", tools=[wait]))
+"""
+
+
+def start_up():
+    ours = STOCK.replace(
+        "def wait(seconds: float): pass", "import adk_longrun; wait = adk_longrun.WaitTool()"
+    )
+
+    def seconds(script):
+        return timeit.timeit(
+            lambda: subprocess.run([sys.executable, "-c", script], check=True), number=1
+        )
+
+    pairs = [(seconds(ours), seconds(STOCK)) for _ in range(21)]
+    mine, stock = map(statistics.median, zip(*pairs, strict=True))
+    result = f"{mine:.2f} s; ADK alone {stock:.2f} s: {mine / stock - 1:+.1%}"
+    return [row("Start-up of a `WaitTool`-only agent", result, "+10%", mine < 1.1 * stock)]

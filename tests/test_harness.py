@@ -133,6 +133,21 @@ async def test_what_closes_a_call(response, final, closes):
         assert len(await chat.pending()) == (not closes)
 
 
+@pytest.mark.parametrize(
+    ("first", "stays_open"),
+    [({"status": "success"}, True), (DONE, False), ({"error": "no"}, False)],
+)
+async def test_whether_a_tools_own_response_closes_its_call(first, stays_open):
+    def start() -> dict:
+        return first
+
+    agent = agent_with(MockGemini(call("start"), "ok"), start, kind=Agent)
+    async with Harness(runner_of(agent)) as harness:
+        chat = await harness.open(user_id="u")
+        await chat.send("go")
+        assert len(await chat.pending()) == stays_open
+
+
 async def test_bad_input_raises_a_clear_error_and_changes_nothing():
     runner = runner_of(plain(MockGemini(call("ticket"), "started")))
     async with Harness(runner) as harness:

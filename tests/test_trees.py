@@ -23,7 +23,7 @@ from support.talk import (
 )
 
 from adk_longrun import CheckIns, Harness, JobAgent
-from adk_longrun.testing import MockGemini, call, virtual_time
+from adk_longrun.testing import MockGemini, api_error, call, virtual_time
 
 START = call("work", seconds=10, reports=True)
 
@@ -140,6 +140,7 @@ def pipeline(kind, first, second):
     [
         ["started", "half", "all done"],
         [call("wait", seconds=60), "all done"],
+        [*[api_error(503)] * 5, "all done"],
         [call("keep_waiting", say="soon"), call("keep_waiting"), "all done"],
     ],
 )
@@ -154,6 +155,32 @@ async def test_as_a_step_the_next_one_runs_once_on_the_final_reply(run, kind, st
     assert "<all done>" in second.requests[0].config.system_instruction
     assert first.responses()[0]["status"] == "done"
     assert texts(events)[-1] == "published"
+
+
+@pytest.mark.parametrize("kind", [Workflow, SequentialAgent])
+@virtual_time
+async def test_the_next_step_does_not_run_if_the_final_reply_never_comes(kind):
+    first = MockGemini(call("work", seconds=5), "started", then=api_error(503))
+    with MockGemini() as second:
+        talk = Talk(pipeline(kind, agent_with(first, sleeper()), Agent(name="next", model=second)))
+        with pytest.raises(RuntimeError, match="result, but no reply: 503"):
+            await talk.say("go")
+    assert len(finals(await talk.stored(), "work")) == 1
+
+
+@pytest.mark.parametrize("kind", [Workflow, SequentialAgent])
+@virtual_time
+async def test_a_step_that_is_left_picks_up_its_job_with_the_next_message(kind):
+    work = call("work", seconds=60)
+    # A workflow's node starts with no memory, so it calls again, and joins the job.
+    again = [work] if kind is Workflow else []
+    with MockGemini(work, "started", *again, "still on it", "all done") as first:
+        second = MockGemini("published")
+        talk = Talk(pipeline(kind, agent_with(first, sleeper()), Agent(name="next", model=second)))
+        await talk.say_then_stop("go", at="started")
+        events = await talk.say("go on")
+    assert (texts(events)[-1], first.responses()[0]["status"]) == ("published", "done")
+    assert round(now()) == 60
 
 
 @virtual_time

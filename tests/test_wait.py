@@ -81,6 +81,12 @@ print(model.responses(), "dbos" in sys.modules)
     assert not list(tmp_path.glob("*.db"))
 
 
+async def test_a_job_agent_with_no_jobs_opens_no_store(job_store):
+    with MockGemini(call("wait", seconds=0), "ok") as model:
+        await Talk(agent_with(model)).say("go")
+    assert not job_store.exists()
+
+
 @virtual_time
 async def test_a_wait_can_be_cancelled():
     talk = Talk(Agent(name="a", model=MockGemini(call("wait", seconds=300)), tools=[WaitTool()]))

@@ -52,7 +52,9 @@ class JobAgent(LlmAgent):
     async def _run_async_impl(self, ctx: InvocationContext) -> Events:
         board = Board.of(scope_of(ctx.session))
         run = _Run(self, ctx, board)
-        await _engine.serving(board)
+        if any(map(starts_job, self.tools)):
+            await _engine.serving(board)  # From now on this process also takes over orphans.
+        await run.delivery.load()
         async with aclosing(run.events()) as events:
             async for event in events:
                 if run.superseded:

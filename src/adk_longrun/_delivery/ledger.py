@@ -90,8 +90,10 @@ class Call:
             self.closed |= bool(mark["final"])
         elif not self.job_id and not event.error_code:  # Stop answers for a call, and ends nothing.
             refused = first and "error" in response and "status" not in response
-            asked = self.name in _adk.CLIENT_REQUESTS
-            self.closed |= asked or refused or status_of(response) in FINAL_SPELLINGS
+            # ADK's tools say "success" by convention, even of work that has only begun.
+            began = first and event.author != "user" and status_of(response) == "success"
+            ended = status_of(response) in FINAL_SPELLINGS and not began
+            self.closed |= ended or refused or self.name in _adk.CLIENT_REQUESTS
 
 
 class Ledger:

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from .. import _clock
-from .._errors import JobError, StoreUnavailable
+from .._errors import JobError, StoreError, StoreUnavailable
 from .._function import JobFunction, registry
 from .._record import JOB_ID, Record, Scope
 from .board import Board, boards
@@ -64,8 +64,9 @@ class Engine(ABC):
         while True:
             try:
                 return await self.offload(lambda: method(*args))
-            except StoreUnavailable:
-                if loop.time() >= give_up:
+            except StoreError as error:
+                may_pass = isinstance(error, StoreUnavailable) or patience == math.inf
+                if not may_pass or loop.time() >= give_up:
                     raise
             await asyncio.sleep(pause := min(pause * 2, 1))
 

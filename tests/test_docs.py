@@ -1,0 +1,100 @@
+"""The manual's code runs, and its links and lists are true."""
+
+import ast
+import re
+import sys
+from pathlib import Path
+
+import pytest
+from support.processes import ROOT
+
+import adk_longrun
+from adk_longrun._delivery.ledger import FINAL_SPELLINGS
+
+PAGES = [
+    ROOT / "README.md",
+    *sorted(ROOT.glob("docs/*.md")),
+    *sorted(ROOT.glob("agents/*/README.md")),
+]
+SAMPLES = {
+    "inject_progress.py": r"at 0%.*at 50%.*done, at 100%.*was dropped",
+    "wait_for_outside_job.py": r"start_rollout.*Waited 2 seconds.*check_rollout.*has finished",
+}
+
+
+def snippets(page):
+    return re.findall(r"(?ms)^```python\n(.*?)^```", page.read_text())
+
+
+@pytest.mark.parametrize("page", filter(snippets, PAGES), ids=lambda page: page.name)
+def test_a_pages_snippets_run(page, processes):
+    Path("page.py").write_text(code := "\n".join(snippets(page)))
+    if "def test_" in code:
+        assert "passed" in processes.run("pytest", "page.py", "-p", "no:asyncio")
+    else:
+        assert "Traceback" not in processes.run(sys.executable, "page.py")
+
+
+def test_the_guides_agent_does_its_job_in_adk_run(processes):
+    Path("counter").mkdir()
+    Path("counter/agent.py").write_text("\n".join(snippets(ROOT / "docs/jobs.md")))
+    Path("counter/a.txt").write_text("one two three")
+    assert "'words': 3" in processes.run("adk", "run", "counter", "counter")
+
+
+@pytest.mark.parametrize("script", sorted(ROOT.glob("samples/*.py")), ids=lambda path: path.name)
+def test_a_sample_runs(script, processes):
+    assert re.search(SAMPLES[script.name], processes.run(sys.executable, script), re.DOTALL)
+
+
+def test_links_lead_somewhere():
+    links = [
+        (page, to) for page in PAGES for to in re.findall(r"\]\((?!http)([^)#]+)", page.read_text())
+    ]
+    assert [link for link in links if not (link[0].parent / link[1]).exists()] == []
+
+
+def test_the_lists_are_complete():
+    reference, harness = (
+        (ROOT / "docs" / name).read_text() for name in ("reference.md", "harness.md")
+    )
+    assert [name for name in adk_longrun.__all__ if name not in reference] == []
+    assert [word for word in FINAL_SPELLINGS if f"`{word}`" not in harness] == []
+    code = "".join(
+        path.read_text() for part in ("src", "agents") for path in (ROOT / part).rglob("*.py")
+    )
+    settings = set(
+        re.findall(r'"((?:LONGRUN|EXPORT|BUILD|VERIFY|COLLEAGUE|SUPPORT)_[A-Z_]+)"', code)
+    )
+    assert {
+        name for name in settings if f"\n{name}=" not in (ROOT / ".env.example").read_text()
+    } == set()
+
+
+def imports(path):
+    """The first part of each name that a module imports, from outside or from the package's top."""
+    inside = path.relative_to(ROOT / "src/adk_longrun").parts[:-1]
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (each.name.split(".")[0] for each in node.names)
+        elif isinstance(node, ast.ImportFrom) and node.level in (0, len(inside) + 1):
+            yield from [node.module.split(".")[0]] if node.module else [e.name for e in node.names]
+
+
+def test_imports_point_down_as_the_architecture_says():
+    layers = [
+        {"_clock", "_errors", "_text", "_adk"},
+        {"_record"},
+        {"_policy", "_job"},
+        {"_function"},
+        {"_engine"},
+        {"_delivery"},
+        {"_agent", "_ask_agent", "_decorators", "_harness", "_jobs", "_tools", "_wait", "offline"},
+        {"__init__", "_cli", "testing"},
+    ]
+    level = {name: n for n, names in enumerate(layers) for name in names}
+    for path in (package := ROOT / "src/adk_longrun").rglob("*.py"):
+        part, used = path.relative_to(package).parts[0].removesuffix(".py"), set(imports(path))
+        assert max((level.get(name, 0) for name in used), default=0) <= level[part], path
+        assert ("dbos" in used) == (path.name == "queues.py"), path
+        assert "google" not in used or level[part] >= level["_delivery"] or part == "_adk", path

@@ -29,6 +29,7 @@ from support.talk import (
 )
 
 from adk_longrun import Job, Jobs, long_running, person_task
+from adk_longrun._text import scrub
 from adk_longrun.testing import MockGemini, api_error, call, virtual_time
 
 
@@ -181,6 +182,18 @@ async def test_no_key_or_password_reaches_a_payload_or_a_traceback(monkeypatch):
         await Talk(agent_with(model, leak)).say("go")
     assert model.responses()[0]["error"] == "OSError: postgresql://me:***@db/x refused ***"
     assert "me:hunter2" not in json.dumps(await Jobs().list())
+
+
+@pytest.mark.parametrize(
+    ("text", "shown"),
+    [
+        ("postgresql://me:a/b@c@db/x", "postgresql://me:***@db/x"),
+        ("https://example.com/x?a=1&api_key=abc", "https://example.com/x?a=1&api_key=***"),
+        ("https://example.com:8443/@someone", "https://example.com:8443/@someone"),
+    ],
+)
+def test_masking_hides_the_whole_password_and_leaves_json_valid(text, shown):
+    assert json.loads(scrub(json.dumps([text, f'"{text}"']))) == [shown, f'"{shown}"']
 
 
 @virtual_time

@@ -26,7 +26,7 @@ def snippets(page):
     return re.findall(r"(?ms)^```python\n(.*?)^```", page.read_text())
 
 
-@pytest.mark.parametrize("page", filter(snippets, PAGES), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", list(filter(snippets, PAGES)), ids=lambda page: page.name)
 def test_a_pages_snippets_run(page, processes):
     Path("page.py").write_text(code := "\n".join(snippets(page)))
     if "def test_" in code:

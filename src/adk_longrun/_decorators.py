@@ -4,8 +4,8 @@ import asyncio
 import functools
 import inspect
 import json
-from collections.abc import Awaitable, Callable, Sequence
-from typing import Any, overload
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol, overload
 
 from google.adk.tools import ToolContext
 
@@ -19,8 +19,16 @@ from ._record import Progress, Record
 from ._text import one_line
 
 Body = Callable[..., Any]
-Tool = Callable[..., Awaitable[dict[str, Any]]]
 _CHECK_INS = CheckIns()
+
+
+class Tool(Protocol):
+    """A decorated function. Calling it starts a job; `__wrapped__` is the bare body."""
+
+    __name__: str
+    __wrapped__: Body
+
+    async def __call__(self, *args: Any, **kwargs: Any) -> dict[str, Any]: ...
 
 
 @overload

@@ -9,8 +9,11 @@ from urllib.parse import unquote
 MAX_SHOWN_CHARS = 16_000
 _MAX_DEPTH = 20
 _SECRET_NAME = re.compile(r"(KEY|TOKEN|SECRET|PASSWORD|PASSWD)$", re.IGNORECASE)
-_URL_PASSWORD = re.compile(r"(://[^\s/:@]{0,200}:)([^\s/]{1,500})(?=@)")
-_QUERY_SECRET = re.compile(r"([?&](?:password|pwd|api_?key|access_token)=)[^\s&]+", re.IGNORECASE)
+# These two stop at quotes and backslashes, so that scrubbed JSON is still JSON.
+_URL_PASSWORD = re.compile(r'(://[^\s/:@"\\]{0,200}:)(?!\d+/)([^\s"\\]{1,500})(?=@)')
+_QUERY_SECRET = re.compile(
+    r'([?&](?:password|pwd|api_?key|access_token)=)[^\s&"\\]+', re.IGNORECASE
+)
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 _UNENCODABLE = re.compile("[\x00\ud800-\udfff]")
 

@@ -17,7 +17,6 @@ class FileLocks:
 
     def __init__(self, store: Store, process_id: str) -> None:
         self._folder = Path(f"{store.database.url.database}-locks")
-        self._id = process_id
         self._mine = self._lock(process_id)
 
     def _lock(self, name: str) -> FileLock:

@@ -64,5 +64,9 @@ class _Loop(asyncio.SelectorEventLoop):
         future.add_done_callback(self._thread_done)
         return future
 
+    async def shutdown_default_executor(self, *timeout: Any) -> None:
+        self._time.busy_threads += 1  # Or its timeout would pass before the threads could end.
+        await super().shutdown_default_executor(*timeout)
+
     def _thread_done(self, _: object) -> None:
         self._time.busy_threads -= 1

@@ -219,6 +219,19 @@ async def test_attached_files_become_artifacts_unless_too_big_or_gone(tmp_path):
     assert saved.inline_data.data == b"xxx"
 
 
+@pytest.mark.parametrize("name", ["Q3  report.csv", "Q3\u00a0report.csv", "Q3\treport.csv "])
+@virtual_time
+async def test_an_attached_path_keeps_its_whitespace(tmp_path, name):
+    @long_running
+    async def make(job: Job):
+        (tmp_path / name).write_text("x")
+        job.attach(name)
+
+    events = await Talk(agent_with(MockGemini(call("make"), then="ok"), make)).say("go")
+    [file] = finals(events, "make")[0]["files"]
+    assert file == {"path": str(tmp_path / name), "artifact": "Q3 report.csv"}
+
+
 @virtual_time
 async def test_a_model_failure_on_an_update_turn_is_retried_with_backoff():
     steps = [call("work", seconds=10), "started", api_error(429), api_error(503), "done"]

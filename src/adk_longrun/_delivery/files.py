@@ -9,7 +9,7 @@ from google.adk.artifacts import BaseArtifactService
 from google.genai import types
 
 from .._record import Record
-from .._text import one_line
+from .._text import bounded, one_line
 
 MAX_ARTIFACT_BYTES = 20 << 20
 MAX_FILES = 20
@@ -23,7 +23,7 @@ async def save(
     files: list[dict[str, Any]] = []
     versions: dict[str, int] = {}
     for path in map(Path, record.files[:MAX_FILES]):
-        files.append(entry := {"path": one_line(str(path))})
+        files.append(entry := {"path": bounded(str(path), 1000)[0]})
         name = one_line(path.name).replace(":", "_")  # "user:" would widen an artifact's scope.
         if name in versions:
             name = f"{len(files)}-{name}"

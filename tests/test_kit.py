@@ -1,4 +1,5 @@
 import asyncio
+import threading
 import time
 
 import pytest
@@ -78,9 +79,16 @@ async def test_the_whole_flow_through_the_real_client_on_loopback(monkeypatch, s
 
 @virtual_time
 async def test_virtual_time_jumps_but_not_past_a_busy_thread():
-    await asyncio.wait_for(asyncio.to_thread(time.sleep, 0.05), 60)
-    await asyncio.sleep(7200)
-    assert 7200.05 <= now() < 7260
+    release = threading.Event()
+    thread = asyncio.create_task(asyncio.to_thread(release.wait, 60))
+    hour = asyncio.create_task(asyncio.sleep(3600))
+    await asyncio.sleep(0.05)  # Timers still fire meanwhile, in real time.
+    assert (thread.done(), hour.done()) == (False, False)
+    release.set()
+    assert await thread
+    assert now() < 3600
+    await hour
+    assert now() == pytest.approx(3600)
 
 
 def test_the_fixtures_are_opt_in_and_the_guard_catches_even_a_swallowed_call(pytester):

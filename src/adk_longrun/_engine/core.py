@@ -57,22 +57,27 @@ class Engine(ABC):
     def close(self, drain_seconds: float = 0) -> None:
         """Stop, after giving running jobs this long to end."""
 
-    async def call(self, method: Callable[..., T], *args: Any, patience: float = 10) -> T:
+    async def call(
+        self,
+        method: Callable[..., T],
+        *args: Any,
+        patience: float = 10,
+        retry_on: type[StoreError] = StoreUnavailable,
+    ) -> T:
         """Call a blocking method, and keep trying for `patience` seconds if the store is down."""
         loop = asyncio.get_running_loop()
         give_up, pause = loop.time() + patience, 0.05
         while True:
             try:
                 return await self.offload(lambda: method(*args))
-            except StoreError as error:
-                may_pass = isinstance(error, StoreUnavailable) or patience == math.inf
-                if not may_pass or loop.time() >= give_up:
+            except retry_on:
+                if loop.time() >= give_up:
                     raise
             await asyncio.sleep(pause := min(pause * 2, 1))
 
     async def persist(self, method: Callable[..., T], *args: Any) -> T:
         """`call`, for what must not be lost however long the store is down."""
-        return await self.call(method, *args, patience=math.inf)
+        return await self.call(method, *args, patience=math.inf, retry_on=StoreError)
 
     def start(self, new: Record) -> Record:
         """Store and queue a job, or join its call to the same job if that is still open."""

@@ -7,7 +7,6 @@ from contextlib import closing
 from pathlib import Path
 
 import pytest
-import sqlalchemy as sa
 from export_agent import export
 from export_agent.agent import root_agent
 from support.talk import Talk, finals, responses, texts
@@ -84,13 +83,11 @@ def test_a_table_with_no_rows(source):
 
 
 def test_postgresql_types(postgres, monkeypatch):
-    engine = sa.create_engine(postgres.url.replace("://", "+psycopg://"), poolclass=sa.NullPool)
-    with engine.begin() as connection:
-        connection.exec_driver_sql(
-            """CREATE TABLE "Mixed %% case" AS SELECT -12345678901234567890.10 AS money,
+    postgres.execute(
+        """CREATE TABLE "Mixed %% case" AS SELECT -12345678901234567890.10 AS money,
             'NaN'::float AS nan, DATE '2031-02-03' AS day, TIMESTAMP '2031-02-03 04:05' AS at,
             '\\x00ff'::bytea AS raw, true AS yes, '{"a": [1]}'::jsonb AS doc, ARRAY[1.5] AS list"""
-        )
+    )
     monkeypatch.setenv("EXPORT_SOURCE", postgres.url)
     plain = ["-12345678901234567890.10", "NaN", "2031-02-03", "2031-02-03T04:05:00", "AP8="]
     assert list(read("jsonl")[0].values()) == [*plain, True, {"a": [1]}, ["1.5"]]

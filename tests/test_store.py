@@ -6,7 +6,6 @@ from contextlib import closing
 from pathlib import Path
 
 import pytest
-import sqlalchemy as sa
 from support.faults import ask, install, runs, worker
 from support.postgres import free_port
 
@@ -87,9 +86,7 @@ async def test_a_damaged_record_is_named(job_store):
 def test_a_newer_store_on_postgresql_is_refused(processes, postgres, monkeypatch):
     monkeypatch.setenv("LONGRUN_DATABASE_URL", postgres.url)
     assert processes.jobs() == []
-    engine = sa.create_engine(postgres.url.replace("://", "+psycopg://"), poolclass=sa.NullPool)
-    with engine.begin() as connection:
-        connection.exec_driver_sql("UPDATE longrun_meta SET format = 2")
+    postgres.execute("UPDATE longrun_meta SET format = 2")
     assert "longrun:***@127.0.0.1" in processes.run("adk-longrun", "jobs", code=1)
 
 

@@ -71,9 +71,8 @@ async def test_the_5_10_15_30_story(monkeypatch, answer, reply):
         await Jobs().resolve((await Jobs().list())[-1]["job_id"], answer)
     assert any(reply in text for text in texts(await waiting))
     assert [job["status"] for job in await Jobs().list()] == ["cancelled", "done"]
-    assert [row[2] for row in orders.verify("A1001") and rows("refunds")] == ["supervisor"] * (
-        answer == "approve"
-    )
+    orders.verify("A1001")  # Unless there was a refund, nothing has created the order book yet.
+    assert [row[2] for row in rows("refunds")] == (["supervisor"] if answer == "approve" else [])
 
 
 @virtual_time

@@ -7,6 +7,8 @@ import subprocess
 import tempfile
 from pathlib import Path
 
+import sqlalchemy as sa
+
 PASSWORD = "correct-horse-battery"
 
 
@@ -58,6 +60,11 @@ class Postgres:
 
     def stop(self):
         self._run("pg_ctl", "stop", "-w", "-m", "fast")
+
+    def execute(self, sql):
+        engine = sa.create_engine(self.url.replace("://", "+psycopg://"), poolclass=sa.NullPool)
+        with engine.begin() as connection:
+            connection.exec_driver_sql(sql)
 
     def _run(self, program, *args):
         command = [self.programs / program, "-D", "data", *args]

@@ -10,7 +10,7 @@ from google.adk.sessions.sqlite_session_service import SqliteSessionService
 from google.adk.tools import AgentTool, LongRunningFunctionTool, ToolContext
 from support.talk import Talk, by_hand, calls, words
 
-from adk_longrun import _adk
+from adk_longrun._delivery import adk
 from adk_longrun.testing import MockGemini, call
 
 
@@ -51,7 +51,7 @@ async def test_catching_up_makes_a_stale_snapshot_writable(kind):
     await service.append_event(theirs, Event(author="them"))
     with pytest.raises(StaleSessionError):
         await service.append_event(mine, Event(author="me"))
-    await _adk.catch_up(service, mine)
+    await adk.catch_up(service, mine)
     await service.append_event(mine, Event(author="me"))
     assert [event.author for event in mine.events] == ["them", "me"]
     if kind == "database":
@@ -62,7 +62,7 @@ async def test_a_run_inside_an_agent_tool_is_recognised():
     seen = []
 
     def look(tool_context: ToolContext) -> None:
-        seen.append(_adk.inside_agent_tool(tool_context.get_invocation_context()))
+        seen.append(adk.inside_agent_tool(tool_context.get_invocation_context()))
 
     inner = Agent(name="inner", model=MockGemini(call("look"), "ok"), tools=[look])
     model = MockGemini(call("look"), call("inner", request="go"), "ok")
@@ -77,12 +77,12 @@ async def test_the_active_events_are_those_that_the_model_still_sees():
     await talk.runner.rewind_async(**talk.ids, rewind_before_invocation_id=reply.invocation_id)
     await talk.say("three")
     session = await talk.runner.session_service.get_session(app_name="app", **talk.ids)
-    active = [event.content.parts[0].text for event in _adk.active_events(session)]
+    active = [event.content.parts[0].text for event in adk.active_events(session)]
     assert active[:-1] == words(model.requests[-1]) == ["one", "ok", "three"]
 
 
 def test_the_names_of_adks_requests_to_the_client():
-    assert _adk.CLIENT_REQUESTS == (
+    assert adk.CLIENT_REQUESTS == (
         functions.REQUEST_CONFIRMATION_FUNCTION_CALL_NAME,
         functions.REQUEST_EUC_FUNCTION_CALL_NAME,
         functions.REQUEST_INPUT_FUNCTION_CALL_NAME,

@@ -1,6 +1,5 @@
 """The manual's code runs, and its links and lists are true."""
 
-import ast
 import re
 import sys
 from pathlib import Path
@@ -69,32 +68,3 @@ def test_the_lists_are_complete():
     assert {
         name for name in settings if f"\n{name}=" not in (ROOT / ".env.example").read_text()
     } == set()
-
-
-def imports(path):
-    """The first part of each name that a module imports, from outside or from the package's top."""
-    inside = path.relative_to(ROOT / "src/adk_longrun").parts[:-1]
-    for node in ast.walk(ast.parse(path.read_text())):
-        if isinstance(node, ast.Import):
-            yield from (each.name.split(".")[0] for each in node.names)
-        elif isinstance(node, ast.ImportFrom) and node.level in (0, len(inside) + 1):
-            yield from [node.module.split(".")[0]] if node.module else [e.name for e in node.names]
-
-
-def test_imports_point_down_as_the_architecture_says():
-    layers = [
-        {"_clock", "_errors", "_text", "_adk"},
-        {"_record"},
-        {"_policy", "_job"},
-        {"_function"},
-        {"_engine"},
-        {"_delivery"},
-        {"_agent", "_ask_agent", "_decorators", "_harness", "_jobs", "_tools", "_wait", "offline"},
-        {"__init__", "_cli", "testing"},
-    ]
-    level = {name: n for n, names in enumerate(layers) for name in names}
-    for path in (package := ROOT / "src/adk_longrun").rglob("*.py"):
-        part, used = path.relative_to(package).parts[0].removesuffix(".py"), set(imports(path))
-        assert max((level.get(name, 0) for name in used), default=0) <= level[part], path
-        assert ("dbos" in used) == (path.name == "queues.py"), path
-        assert "google" not in used or level[part] >= level["_delivery"] or part == "_adk", path

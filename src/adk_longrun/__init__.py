@@ -1,15 +1,15 @@
 """Google ADK agents that handle slow work well."""
 
-from ._agent import JobAgent
-from ._ask_agent import ask_agent
-from ._decorators import long_running, person_task
-from ._errors import JobError, StoreError
-from ._harness import Conversation, Harness, Turn
-from ._job import Job
-from ._jobs import Jobs
-from ._policy import CheckIns
-from ._tools import JobTools
-from ._wait import WaitTool
+from ._agents.agent import JobAgent
+from ._agents.ask_agent import ask_agent
+from ._agents.decorators import long_running, person_task
+from ._agents.harness import Conversation, Harness, Turn
+from ._agents.jobs import Jobs
+from ._agents.tools import JobTools
+from ._agents.wait import WaitTool
+from ._model.errors import JobError, StoreError
+from ._model.policy import CheckIns
+from ._runtime.job import Job
 
 __all__ = [
     "CheckIns",

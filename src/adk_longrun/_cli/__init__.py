@@ -4,8 +4,8 @@ from typing import Any
 
 import click
 
-from .._errors import JobError, StoreError
-from .._text import one_line
+from .._model.errors import JobError, StoreError
+from .._model.text import one_line
 from . import chat, init, operate, worker
 
 

@@ -15,7 +15,7 @@ from google.adk.apps import App
 from google.adk.runners import Runner
 
 from .. import Conversation, Harness, Turn
-from .._text import one_line, printable
+from .._model.text import one_line, printable
 from .loading import FOLDER, load_agents
 
 _BAR_WIDTH = 24

@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from .._text import one_line
+from .._model.text import one_line
 
 FOLDER = click.Path(exists=True, file_okay=False, resolve_path=True, path_type=Path)
 

@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from .._errors import StoreError
-from .._jobs import Jobs
-from .._text import one_line, printable, scrub
+from .._agents.jobs import Jobs
+from .._model.errors import StoreError
+from .._model.text import one_line, printable, scrub
 
 if TYPE_CHECKING:
     from rich.table import Table
@@ -23,7 +23,7 @@ _as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 
 def _missing_store() -> Path | None:
     """Run in the wrong folder, a command should say so, and not create a store there."""
-    from .._engine.database import location
+    from .._store.database import location
 
     url = location()
     path = Path(str(url.database))

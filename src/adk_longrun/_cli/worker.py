@@ -6,7 +6,7 @@ from pathlib import Path
 
 import click
 
-from .. import _engine
+from .. import _runtime
 from .loading import FOLDER, load_agents
 
 
@@ -21,8 +21,8 @@ from .loading import FOLDER, load_agents
 )
 def worker(folder: Path, drain_seconds: int) -> None:
     """Run the jobs that enqueue-only processes start, and those of processes that died."""
-    from .._engine.core import runnable
-    from .._engine.durable import DurableEngine
+    from .._runtime.core import runnable
+    from .._runtime.durable import DurableEngine
 
     load_agents(folder)
     if not (functions := runnable()):
@@ -37,7 +37,7 @@ def worker(folder: Path, drain_seconds: int) -> None:
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, stop)
     engine = DurableEngine(worker=True)
-    with _engine.using(engine, drain_seconds):
+    with _runtime.using(engine, drain_seconds):
         engine.serve()
         click.echo(f"Worker {engine.process_id} is ready on {engine.store.name}, for:")
         click.echo("\n".join(f"  {function.key}" for function in functions))

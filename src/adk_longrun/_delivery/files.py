@@ -8,8 +8,8 @@ from typing import Any
 from google.adk.artifacts import BaseArtifactService
 from google.genai import types
 
-from .._record import Record
-from .._text import bounded, one_line
+from .._model.record import Record
+from .._model.text import bounded, one_line
 
 MAX_ARTIFACT_BYTES = 20 << 20
 MAX_FILES = 20

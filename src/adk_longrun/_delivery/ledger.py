@@ -10,9 +10,9 @@ from typing import Any
 from google.adk.events import Event
 from google.adk.sessions import Session
 
-from .. import _adk
-from .._policy import Told
-from .._record import FINAL, JOB_ID, Scope
+from .._model.policy import Told
+from .._model.record import FINAL, JOB_ID, Scope
+from . import adk
 
 MARK = "longrun"
 FINAL_SPELLINGS = frozenset(
@@ -93,12 +93,12 @@ class Call:
             # ADK's tools say "success" by convention, even of work that has only begun.
             began = first and event.author != "user" and status_of(response) == "success"
             ended = status_of(response) in FINAL_SPELLINGS and not began
-            self.closed |= ended or refused or self.name in _adk.CLIENT_REQUESTS
+            self.closed |= ended or refused or self.name in adk.CLIENT_REQUESTS
 
 
 class Ledger:
     def __init__(self, session: Session) -> None:
-        self.events = _adk.active_events(session)
+        self.events = adk.active_events(session)
         self.calls: dict[str, Call] = {}
         #: For each job, the marks of its delivered updates, each with its position.
         self.marks: dict[str, list[tuple[int, dict[str, Any]]]] = {}

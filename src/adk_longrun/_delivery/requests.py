@@ -11,7 +11,7 @@ from google.adk.models import LlmRequest, LlmResponse
 from google.adk.sessions import Session
 from google.genai import types
 
-from .._text import one_line
+from .._model.text import one_line
 from .ledger import Ledger, from_user, job_id_in, mark_of
 
 _RETRY_PAUSES = (1, 2, 4, 8)

@@ -3,7 +3,7 @@
 from google.adk.agents import BaseAgent, InvocationContext, LlmAgent
 from google.adk.events import Event
 
-from .. import _adk
+from . import adk
 
 #: The id of a session that `ask_agent` made begins with this.
 OWN_SESSION = "ask_agent-"
@@ -18,7 +18,7 @@ def talks_to_user(agent: object) -> bool:
 
 def is_step(ctx: InvocationContext) -> bool:
     """Whether ending the turn passes the reply on as a result: to a next step, or to a caller."""
-    nested = _adk.inside_agent_tool(ctx) or ctx.session.id.startswith(OWN_SESSION)
+    nested = adk.inside_agent_tool(ctx) or ctx.session.id.startswith(OWN_SESSION)
     return nested or not talks_to_user(ctx.agent)
 
 

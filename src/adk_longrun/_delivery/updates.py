@@ -11,13 +11,14 @@ from google.adk.artifacts import BaseArtifactService
 from google.adk.events import Event
 from google.adk.sessions import Session
 
-from .. import _clock, _engine, _policy
-from .._engine.board import Bell, Board
-from .._errors import JobError, StoreError
-from .._function import registry
-from .._policy import Reason, Told
-from .._record import Record
-from .._text import bounded
+from .. import _runtime
+from .._model import clock, policy
+from .._model.errors import JobError, StoreError
+from .._model.policy import Reason, Told
+from .._model.record import Record
+from .._model.text import bounded
+from .._runtime.board import Bell, Board
+from .._runtime.function import registry
 from . import files
 from .events import line_event, response_event, status_line
 from .ledger import Call, Ledger, from_user, text_of
@@ -39,7 +40,7 @@ class Followed:
 
     def line(self, payload: dict[str, Any] | None = None) -> str:
         record = self.record
-        return status_line(record.name, record.id, payload or record.payload(_clock.now()))
+        return status_line(record.name, record.id, payload or record.payload(clock.now()))
 
 
 class Delivery:
@@ -69,17 +70,17 @@ class Delivery:
         if self.board.loaded:
             return
         if self.ledger.may_have_jobs({function.name for function in list(registry.values())}):
-            await _engine.serving(self.board)
+            await _runtime.serving(self.board)
 
     def followed(self) -> list[Followed]:
-        found, now = [], _clock.now()
+        found, now = [], clock.now()
         for record in self.board.records():
             known = filter(None, map(self.ledger.calls.get, record.calls))
             calls = [call for call in known if self._owed(record, call) and self._mine(call)]
             if calls:
                 told = self._told(record)
                 quiet = self.finals_only and not record.final
-                reason = None if quiet else _policy.due(record, told, now)
+                reason = None if quiet else policy.due(record, told, now)
                 found.append(Followed(record, calls, told, reason))
         return sorted(found, key=lambda job: job.calls[0].position)
 
@@ -111,9 +112,9 @@ class Delivery:
     async def wait(self, bell: Bell) -> None:
         """Wait for any change or the next check-in, and then for updates that are close behind."""
         if not self.due():
-            times = [_policy.next_check_in(job.record, job.told) for job in self.followed()]
+            times = [policy.next_check_in(job.record, job.told) for job in self.followed()]
             soonest = math.inf if self.finals_only else min(times, default=math.inf)
-            await bell.wait(soonest - _clock.now())
+            await bell.wait(soonest - clock.now())
         loop, count, until = asyncio.get_running_loop(), 0, 0.0
         while 0 < len(due := self.due()) < len(self.followed()):
             if len(due) > count:
@@ -124,14 +125,14 @@ class Delivery:
 
     async def events(self, updates: list[Followed], **mark: Any) -> list[Event]:
         """One event per response, then one with the status lines."""
-        events, lines, now = [], [], _clock.now()
+        events, lines, now = [], [], clock.now()
         for job in updates:
             record, artifacts = job.record, dict[str, int]()
             payload = record.payload(now)
             if job.reason == "milestone":
                 payload["progress"] = f"{record.progress.milestone:g}%"
             elif job.reason == "check_in":
-                payload["check_in"] = _policy.evidence(record, job.told, now) | self._context(job)
+                payload["check_in"] = policy.evidence(record, job.told, now) | self._context(job)
             elif record.files:
                 payload["files"], artifacts = await files.save(record, self._artifacts)
             for call in job.calls if record.final else job.calls[-1:]:
@@ -181,7 +182,7 @@ class Delivery:
         for record in self.board.records():
             calls = list(filter(None, map(self.ledger.calls.get, record.calls)))
             if record.final and calls and not any(self._owed(record, call) for call in calls):
-                engine = await _engine.get()
+                engine = await _runtime.get()
                 try:
                     await engine.call(engine.assign, record.id, {"delivered": True}, patience=0)
                 except (StoreError, JobError) as error:  # The session has the proof; next time.
@@ -192,7 +193,7 @@ class Delivery:
         for job in self.followed():
             if job.record.state == "pending" and call_id in job.record.calls:
                 keys = [key for key in ("answer", "result", "response") if key in response]
-                engine = await _engine.get()
+                engine = await _runtime.get()
                 await engine.call(
                     engine.resolve, job.record.id, response[keys[0]] if keys else response
                 )

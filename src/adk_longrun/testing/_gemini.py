@@ -10,7 +10,7 @@ from google.adk.models import BaseLlm, LlmRequest, LlmResponse
 from google.genai import errors, types
 from pydantic import PrivateAttr
 
-from ..offline import Reply, _parts
+from ..offline._rules import Reply, _parts
 
 Step = Reply | Exception | Callable[[LlmRequest], Reply | Exception | Awaitable[Reply | Exception]]
 _SIGNATURE = b"signed by MockGemini"

@@ -7,7 +7,8 @@ import time
 from collections.abc import Callable, Coroutine
 from typing import Any, ParamSpec, TypeVar
 
-from .. import _clock, _engine
+from .. import _runtime
+from .._model import clock
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -23,15 +24,18 @@ def virtual_time(test: Callable[P, Coroutine[Any, Any, T]]) -> Callable[P, T]:
 
     @functools.wraps(test)
     def run(*args: P.args, **kwargs: P.kwargs) -> T:
-        from .._engine.memory import MemoryEngine
+        from .._runtime.memory import MemoryEngine
 
-        loop, began, real = _Loop(), time.time(), _clock.source
-        _clock.source = lambda: began + loop.time()
+        loop, began, real = _Loop(), time.time(), clock.source
+        clock.source = lambda: began + loop.time()
         try:
-            with _engine.using(MemoryEngine()), asyncio.Runner(loop_factory=lambda: loop) as runner:
+            with (
+                _runtime.using(MemoryEngine()),
+                asyncio.Runner(loop_factory=lambda: loop) as runner,
+            ):
                 return runner.run(test(*args, **kwargs))
         finally:
-            _clock.source = real
+            clock.source = real
 
     return run
 

@@ -10,7 +10,7 @@ import pytest
 from google import genai
 from google.adk.models import BaseLlm, Gemini
 
-from .. import _engine
+from .. import _runtime
 from ._gemini import MockGemini
 
 
@@ -32,11 +32,11 @@ def mock_gemini() -> Iterator[Callable[..., MockGemini]]:
 def job_store(tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> Iterator[Path]:
     """A real, empty job store for this test alone. Gives the path of its SQLite file."""
     path = tmp_path / "longrun.db"
-    _engine.close()
+    _runtime.close()
     monkeypatch.setenv("LONGRUN_DATABASE_URL", str(path))
     monkeypatch.setenv("LONGRUN_ENQUEUE_ONLY", "false")
     yield path
-    _engine.close()
+    _runtime.close()
 
 
 @pytest.fixture

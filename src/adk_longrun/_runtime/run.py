@@ -9,12 +9,12 @@ import traceback
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
-from .. import _clock
-from .._errors import JobError
-from .._function import JobFunction
-from .._job import Job
-from .._record import Record, State
-from .._text import one_line, scrub
+from .._model import clock
+from .._model.errors import JobError
+from .._model.record import Record, State
+from .._model.text import one_line, scrub
+from .function import JobFunction
+from .job import Job
 
 if TYPE_CHECKING:
     from .core import Engine
@@ -63,12 +63,12 @@ class Run:
             if not record.held_by(self.ticket):
                 return False
             record.progress, record.files = job._take_progress(), job._files
-            return record.end(state, _clock.now(), **outcome)
+            return record.end(state, clock.now(), **outcome)
 
         await engine.persist(engine.update, job.id, finish)
 
     def _claim(self, record: Record) -> bool:
-        return record.claim(self.ticket, self._engine.process_id, _clock.now())
+        return record.claim(self.ticket, self._engine.process_id, clock.now())
 
     def observe(self, record: Record) -> None:
         """Take in a change to the record. Safe from any thread."""
@@ -128,7 +128,7 @@ class Run:
 
         def report(record: Record) -> bool:
             progress = self._job._take_progress()
-            return record.held_by(self.ticket) and record.report(progress, _clock.now())
+            return record.held_by(self.ticket) and record.report(progress, clock.now())
 
         while self._has_news:
             self._has_news = False

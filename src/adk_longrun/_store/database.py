@@ -6,8 +6,8 @@ from pathlib import Path
 import sqlalchemy as sa
 from dotenv import dotenv_values, find_dotenv
 
-from .._errors import StoreError
-from .._text import scrub
+from .._model.errors import StoreError
+from .._model.text import scrub
 from .store import Store
 
 _EXPECTED = "a SQLite path, sqlite:///path or postgresql://user:password@host/database"

@@ -12,10 +12,10 @@ from typing import Any
 
 import pydantic
 
-from ._errors import JobError
-from ._job import Job
-from ._policy import CheckIns, require_positive
-from ._record import Record, Scope, new_job_id
+from .._model.errors import JobError
+from .._model.policy import CheckIns, require_positive
+from .._model.record import Record, Scope, new_job_id
+from .job import Job
 
 MAX_ARGS_BYTES = 1 << 20
 

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from ._record import Record
+from .record import Record
 
 Reason = Literal["final", "milestone", "check_in"]
 

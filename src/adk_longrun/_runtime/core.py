@@ -7,13 +7,13 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from .. import _clock
-from .._errors import JobError, StoreError, StoreUnavailable
-from .._function import JobFunction, registry
-from .._record import JOB_ID, Record, Scope
+from .._model import clock
+from .._model.errors import JobError, StoreError, StoreUnavailable
+from .._model.record import JOB_ID, Record, Scope
+from .._store.store import OPEN, Store, Transaction, in_scope, jobs
 from .board import Board, boards
+from .function import JobFunction, registry
 from .run import Run, as_json
-from .store import OPEN, Store, Transaction, in_scope, jobs
 
 MAX_OPEN_JOBS = 100
 MAX_NUDGES = 100
@@ -140,14 +140,14 @@ class Engine(ABC):
             record = self.store.read(transaction.connection, job_id)
             if record is None:
                 raise JobError(f"There is no job {job_id!r}.")
-            expired = record.expire(_clock.now())
+            expired = record.expire(clock.now())
             if move(record) or expired:
                 transaction.save(record)
         self.publish(record)
         return record
 
     def cancel(self, job_id: str) -> Record:
-        return self.update(job_id, lambda record: record.end("cancelled", _clock.now()))
+        return self.update(job_id, lambda record: record.end("cancelled", clock.now()))
 
     def resolve(self, job_id: str, answer: Any) -> Record:
         answer = as_json(answer, "answer")
@@ -156,10 +156,10 @@ class Engine(ABC):
             if record.state != "pending":
                 raise JobError(f"{job_id} is {record.state}, not waiting for a person's answer.")
             if not record.choices:
-                return record.answer(answer, _clock.now())
+                return record.answer(answer, clock.now())
             for choice in record.choices:
                 if choice.casefold() == str(answer).strip().casefold():
-                    return record.answer(choice, _clock.now())
+                    return record.answer(choice, clock.now())
             raise JobError(f"The answer must be one of: {', '.join(record.choices)}.")
 
         return self.update(job_id, move)
@@ -171,7 +171,7 @@ class Engine(ABC):
             if len(record.nudges) >= MAX_NUDGES:
                 raise JobError(f"{job_id} has had {MAX_NUDGES} nudges, which is the limit.")
             record.nudges.append(message)
-            record.history.append((_clock.now(), "nudged"))
+            record.history.append((clock.now(), "nudged"))
             return True
 
         return self.update(job_id, move)
@@ -186,11 +186,11 @@ class Engine(ABC):
         self.update(job_id, move)
 
     def expire(self) -> None:
-        for job_id in self.store.ids(jobs.c.expires_at <= _clock.now()):
+        for job_id in self.store.ids(jobs.c.expires_at <= clock.now()):
             self.update(job_id, lambda record: False)
 
     def prune(self, older_than_seconds: float, scope: Scope | None) -> int:
-        ended = jobs.c.ended_at <= _clock.now() - older_than_seconds
+        ended = jobs.c.ended_at <= clock.now() - older_than_seconds
         old = self.store.ids(in_scope(scope), jobs.c.delivered, ended)
         for start in range(0, len(old), 200):
             batch = list(old[start : start + 200])

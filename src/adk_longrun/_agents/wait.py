@@ -10,13 +10,13 @@ from typing import Any
 from google.adk.tools import BaseTool, ToolContext
 from google.genai import types
 
-from . import _clock
-from ._delivery import trees
-from ._delivery.ledger import scope_of
-from ._delivery.updates import Delivery
-from ._engine.board import Board
-from ._policy import require_positive
-from ._text import one_line
+from .._delivery import trees
+from .._delivery.ledger import scope_of
+from .._delivery.updates import Delivery
+from .._model import clock
+from .._model.policy import require_positive
+from .._model.text import one_line
+from .._runtime.board import Board
 
 _DESCRIPTION = """\
 Let time pass, for at most {cap} per call. A longer request is capped; call again if you need more.
@@ -89,7 +89,7 @@ class WaitTool(BaseTool):
             if (record := job.record).id not in old_news:
                 board.show(record)
                 listed = response.setdefault("ended" if record.final else "still_running", [])
-                listed.append({"name": record.name, **record.payload(_clock.now())})
+                listed.append({"name": record.name, **record.payload(clock.now())})
         if "ended" in response:
             response["message"] += " A job has ended: see `ended`."
         if "still_running" in response:

@@ -12,16 +12,17 @@ from typing import TypeVar
 
 import sqlalchemy as sa
 
-from .. import _clock
-from .._errors import StoreError, StoreUnavailable
-from .._function import registry
-from .._record import Record
-from .._text import one_line
-from . import database, queues
+from .._model import clock
+from .._model.errors import StoreError, StoreUnavailable
+from .._model.record import Record
+from .._model.text import one_line
+from .._store import database
+from .._store.liveness import locks_for
+from .._store.store import OPEN, Transaction, jobs, processes
+from . import queues
 from .board import boards
 from .core import Engine, runnable
-from .liveness import locks_for
-from .store import OPEN, Transaction, jobs, processes
+from .function import registry
 
 _WATCH_SECONDS = 0.05
 _SWEEP_SECONDS = 0.25
@@ -172,7 +173,7 @@ class DurableEngine(Engine):
 
         def orphan(record: Record) -> bool:
             was_its = record.worker == process_id or record.ticket in tickets
-            return was_its and record.orphan(_clock.now())
+            return was_its and record.orphan(clock.now())
 
         named = jobs.c.id.in_([ticket.partition("-")[2] for ticket in tickets])
         for job_id in self.store.ids(OPEN, (jobs.c.worker == process_id) | named):
@@ -190,7 +191,7 @@ class DurableEngine(Engine):
                 record = self.store.read(transaction.connection, job_id)
                 if record is None or record.state != "orphaned":
                     continue
-                record.enter("queued", _clock.now())
+                record.enter("queued", clock.now())
                 self.dispatch(transaction, record)
                 transaction.save(record)
             self.publish(record)

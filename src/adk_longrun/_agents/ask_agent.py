@@ -14,12 +14,12 @@ from google.adk.sessions import Session
 from google.adk.workflow import BaseNode
 from google.genai import types
 
-from . import _engine
-from ._delivery import trees
-from ._delivery.ledger import from_model, scope_of, text_of
-from ._engine.board import Board
-from ._errors import JobError
-from ._job import Job
+from .. import _runtime
+from .._delivery import trees
+from .._delivery.ledger import from_model, scope_of, text_of
+from .._model.errors import JobError
+from .._runtime.board import Board
+from .._runtime.job import Job
 
 
 async def ask_agent(agent: BaseAgent | BaseNode, request: str, job: Job) -> str:
@@ -43,7 +43,7 @@ async def ask_agent(agent: BaseAgent | BaseNode, request: str, job: Job) -> str:
         # The session ends here, so nobody is left to hear from jobs that it started. The runner
         # stays open: closing it would close toolsets that other jobs of this agent are using.
         for record in board.records():
-            engine = await _engine.get()
+            engine = await _runtime.get()
             await engine.call(engine.cancel, record.id)
             await engine.call(engine.assign, record.id, {"delivered": True})
     if not any(replies):

@@ -9,12 +9,11 @@ from google.adk.models import LlmRequest, LlmResponse
 from google.adk.plugins import BasePlugin
 from google.adk.tools import BaseTool, ToolContext
 
-from .. import _adk
-from .._agent import JobAgent
-from .._decorators import starts_job
-from .._delivery import requests
-from .._delivery.ledger import scope_of
-from .._record import Scope
+from ..._delivery import adk, requests
+from ..._delivery.ledger import scope_of
+from ..._model.record import Scope
+from ..agent import JobAgent
+from ..decorators import starts_job
 
 
 class HarnessPlugin(BasePlugin):
@@ -47,7 +46,7 @@ class HarnessPlugin(BasePlugin):
         if not tool.is_long_running:
             return
         ctx = tool_context.get_invocation_context()
-        if _adk.inside_agent_tool(ctx) and not (
+        if adk.inside_agent_tool(ctx) and not (
             isinstance(ctx.agent, JobAgent) and starts_job(tool)
         ):
             raise RuntimeError(

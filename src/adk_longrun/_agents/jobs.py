@@ -6,11 +6,12 @@ from typing import Any
 
 from google.adk.agents.readonly_context import ReadonlyContext
 
-from . import _clock, _engine
-from ._delivery.ledger import scope_of
-from ._engine.board import Board
-from ._errors import JobError
-from ._record import Record
+from .. import _runtime
+from .._delivery.ledger import scope_of
+from .._model import clock
+from .._model.errors import JobError
+from .._model.record import Record
+from .._runtime.board import Board
 
 _STOP_SECONDS = 1.0
 _MAX_NUDGE_CHARS = 4000
@@ -30,7 +31,7 @@ class Jobs:
 
     async def list(self, finished: int | None = 20) -> builtins.list[dict[str, Any]]:
         """Every open job, and the newest `finished` others (None: all), oldest first."""
-        engine = await _engine.get()
+        engine = await _runtime.get()
         records = await engine.call(engine.list_jobs, self._scope, finished)
         return [self._describe(record) for record in records]
 
@@ -39,7 +40,7 @@ class Jobs:
 
     async def cancel(self, job_id: str) -> dict[str, Any]:
         """Cancel a job. If it has ended first, it stays as it is: look at `status`."""
-        engine = await _engine.get()
+        engine = await _runtime.get()
         record = await engine.call(engine.cancel, (await self._find(job_id)).id)
         if run := engine.runs.get(record.id):  # Give the body a moment to clean up.
             loop = asyncio.get_running_loop()
@@ -52,14 +53,14 @@ class Jobs:
         """Send a message that the job's body reads with `Job.nudges`."""
         if not isinstance(message, str) or not 0 < len(message.strip()) <= _MAX_NUDGE_CHARS:
             raise JobError(f"A nudge must be text of 1 to {_MAX_NUDGE_CHARS} characters.")
-        engine = await _engine.get()
+        engine = await _runtime.get()
         return self._describe(
             await engine.call(engine.nudge, (await self._find(job_id)).id, message)
         )
 
     async def resolve(self, job_id: str, answer: Any) -> dict[str, Any]:
         """Answer a person's task. Only the first answer counts."""
-        engine = await _engine.get()
+        engine = await _runtime.get()
         record = await engine.call(engine.resolve, (await self._find(job_id)).id, answer)
         return self._describe(record)
 
@@ -67,15 +68,15 @@ class Jobs:
         """Delete delivered jobs that ended at least this long ago. Returns how many."""
         if not older_than_seconds >= 0:
             raise ValueError(f"older_than_seconds must be 0 or more, not {older_than_seconds!r}.")
-        engine = await _engine.get()
+        engine = await _runtime.get()
         return await engine.call(engine.prune, older_than_seconds, self._scope)
 
     async def _find(self, job_id: str) -> Record:
-        engine = await _engine.get()
+        engine = await _runtime.get()
         return await engine.call(engine.get, str(job_id).strip(), self._scope)
 
     def _describe(self, record: Record) -> dict[str, Any]:
-        job = record.payload(_clock.now())
+        job = record.payload(clock.now())
         job.update(name=record.name, args=record.args, state=record.state)
         if self._board:
             self._board.show(record)

@@ -7,7 +7,7 @@ import threading
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from ._record import Progress
+from .._model.record import Progress
 
 _NEXT_REPORT = -math.inf
 

@@ -16,9 +16,9 @@ from google.adk.runners import Runner
 from google.adk.sessions import Session
 from google.genai import types
 
-from .. import _adk, _clock
-from .._delivery.events import line_event, response_event, response_part, speech, status_line
-from .._delivery.ledger import (
+from ..._delivery import adk
+from ..._delivery.events import line_event, response_event, response_part, speech, status_line
+from ..._delivery.ledger import (
     FINAL_SPELLINGS,
     Call,
     from_model,
@@ -27,9 +27,10 @@ from .._delivery.ledger import (
     status_of,
     text_of,
 )
-from .._delivery.updates import Delivery, Followed
-from .._engine.board import Board
-from .._text import one_line
+from ..._delivery.updates import Delivery, Followed
+from ..._model import clock
+from ..._model.text import one_line
+from ..._runtime.board import Board
 from .plugin import HarnessPlugin
 from .routing import runner_for
 
@@ -93,7 +94,7 @@ class Conversation:
     def jobs(self) -> list[dict[str, Any]]:
         """The payload and `name` of each open job, from memory. Poll it to draw progress."""
         records = [record for record in self._board.records() if not record.final]
-        return [{"name": record.name, **record.payload(_clock.now())} for record in records]
+        return [{"name": record.name, **record.payload(clock.now())} for record in records]
 
     async def inject(
         self, call_id: str, response: dict[str, Any], final: bool | None = None
@@ -158,7 +159,7 @@ class Conversation:
         return Delivery(session, self._board, self._runner.artifact_service)
 
     async def _catch_up(self) -> None:
-        await _adk.catch_up(self._runner.session_service, self._delivery.session)
+        await adk.catch_up(self._runner.session_service, self._delivery.session)
 
     @asynccontextmanager
     async def _next_in_line(self) -> AsyncIterator[None]:
@@ -179,7 +180,7 @@ class Conversation:
             self._board.ring()
 
     async def _inject(self, call: Call, response: dict[str, Any], closes: bool) -> Turn:
-        if call.name in _adk.CLIENT_REQUESTS:
+        if call.name in adk.CLIENT_REQUESTS:
             return await self._run(Turn(), message=response_part(call, response))
         if results := await self._delivery.answer(call.id, response):
             return await self._deliver(Turn(), results)
@@ -282,7 +283,7 @@ class Conversation:
 
     def _is_asking(self) -> bool:
         """Answering a confirmation makes ADK forget, for that turn, whatever came in between."""
-        return any(call.name in _adk.CLIENT_REQUESTS for call in self._delivery.ledger.unanswered())
+        return any(call.name in adk.CLIENT_REQUESTS for call in self._delivery.ledger.unanswered())
 
     async def _push_due(self, turn: Turn) -> None:
         await self._catch_up()

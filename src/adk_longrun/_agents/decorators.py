@@ -9,14 +9,15 @@ from typing import Any, Protocol, overload
 
 from google.adk.tools import ToolContext
 
-from . import _clock, _engine
-from ._delivery.ledger import scope_of
-from ._engine.board import Board
-from ._errors import JobError, StoreUnavailable
-from ._function import JobFunction
-from ._policy import CheckIns
-from ._record import Progress, Record
-from ._text import one_line
+from .. import _runtime
+from .._delivery.ledger import scope_of
+from .._model import clock
+from .._model.errors import JobError, StoreUnavailable
+from .._model.policy import CheckIns
+from .._model.record import Progress, Record
+from .._model.text import one_line
+from .._runtime.board import Board
+from .._runtime.function import JobFunction
 
 Body = Callable[..., Any]
 _CHECK_INS = CheckIns()
@@ -162,13 +163,13 @@ async def _start(
         for name, value in _as_called(context).items()
         if name not in function.parameters
     }
-    new = function.new_record(scope, call_id, unknown | args, _clock.now())
+    new = function.new_record(scope, call_id, unknown | args, clock.now())
     if function.for_person:
         new.state, new.progress = "pending", Progress(message=await _question(function, new))
     board = Board.of(scope)
-    engine = await _engine.serving(board)
+    engine = await _runtime.serving(board)
     record = await engine.call(engine.start, new)
-    payload = record.payload(_clock.now())
+    payload = record.payload(clock.now())
     if record.id != new.id:
         payload["message"] = (
             f"The same job was open already; this call joined it. {payload['message']}"

@@ -8,7 +8,7 @@ from pathlib import Path
 import sqlalchemy as sa
 from filelock import FileLock, Timeout
 
-from .._errors import StoreUnavailable
+from .._model.errors import StoreUnavailable
 from .store import Store
 
 

@@ -7,8 +7,8 @@ import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from .. import _clock
-from .._record import Record, Scope
+from .._model import clock
+from .._model.record import Record, Scope
 
 boards: "weakref.WeakValueDictionary[Scope, Board]" = weakref.WeakValueDictionary()
 _lock = threading.Lock()
@@ -75,7 +75,7 @@ class Board:
 
     def show(self, record: Record) -> None:
         if not record.delivered:
-            self.shown[record.id] = (record, _clock.now())
+            self.shown[record.id] = (record, clock.now())
 
     def shown_final(self, job_id: str) -> bool:
         shown = self.shown.get(job_id)

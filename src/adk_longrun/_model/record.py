@@ -8,7 +8,7 @@ import secrets
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
-from ._text import bounded, one_line
+from .text import bounded, one_line
 
 State = Literal["queued", "running", "orphaned", "pending", "done", "failed", "cancelled"]
 FINAL = ("done", "failed", "cancelled")

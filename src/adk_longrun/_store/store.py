@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
-from .._errors import StoreError, StoreUnavailable
-from .._record import Progress, Record, Scope
-from .._text import one_line
+from .._model.errors import StoreError, StoreUnavailable
+from .._model.record import Progress, Record, Scope
+from .._model.text import one_line
 
 FORMAT = 1
 

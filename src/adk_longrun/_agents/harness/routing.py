@@ -9,8 +9,8 @@ from google.adk.events import Event
 from google.adk.runners import Runner
 from pydantic import ConfigDict
 
-from .._agent import JobAgent
-from .._delivery import trees
+from ..._delivery import trees
+from ..agent import JobAgent
 
 
 def runner_for(runner: Runner, origin: Event, final: bool) -> Runner:

@@ -16,10 +16,10 @@ import sqlalchemy as sa
 from dbos import DBOS, DBOSClient, DBOSPortableJSONSerializer, WorkflowSerializationFormat
 from dbos import error as dbos_error
 
-from .._errors import StoreError
-from .._function import JobFunction, registry
-from .._record import Record
-from .store import Store
+from .._model.errors import StoreError
+from .._model.record import Record
+from .._store.store import Store
+from .function import JobFunction, registry
 
 _APP = "adk-longrun"
 _SCHEMA = "longrun_dbos"

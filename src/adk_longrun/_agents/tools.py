@@ -8,14 +8,15 @@ from google.adk.agents.readonly_context import ReadonlyContext
 from google.adk.tools import BaseTool, FunctionTool, ToolContext
 from google.adk.tools.base_toolset import BaseToolset, ToolPredicate
 
-from . import _clock, _engine
-from ._delivery import trees
-from ._delivery.ledger import scope_of
-from ._delivery.updates import Delivery
-from ._engine.board import Board
-from ._errors import JobError, StoreUnavailable
-from ._jobs import Jobs
-from ._text import bounded, one_line
+from .. import _runtime
+from .._delivery import trees
+from .._delivery.ledger import scope_of
+from .._delivery.updates import Delivery
+from .._model import clock
+from .._model.errors import JobError, StoreUnavailable
+from .._model.text import bounded, one_line
+from .._runtime.board import Board
+from .jobs import Jobs
 
 Response = dict[str, Any]
 _LISTED = ("job_id", "name", "status", "progress", "elapsed_seconds")
@@ -85,7 +86,7 @@ async def keep_waiting(
     waiting = [record for record in records if not record.final]
     response: Response = {"waiting_for": [record.id for record in waiting]}
     if seconds and (timed := [record for record in waiting if record.check_ins]):
-        engine, at = await _engine.get(), _clock.now() + seconds
+        engine, at = await _runtime.get(), clock.now() + seconds
         for record in timed:
             await engine.call(engine.assign, record.id, {"next_check_in_at": at})
         response["next_check_in_seconds"] = seconds

@@ -13,14 +13,15 @@ from google.adk.models import LlmRequest
 from google.genai import types
 from pydantic import ConfigDict
 
-from . import _adk, _clock, _engine
-from ._decorators import starts_job
-from ._delivery import requests, trees
-from ._delivery.events import beside, line_event, speech, status_line
-from ._delivery.ledger import MARK, Call, from_model, mark_of, scope_of
-from ._delivery.updates import Delivery, Followed
-from ._engine.board import Board
-from ._errors import JobError
+from .. import _runtime
+from .._delivery import adk, requests, trees
+from .._delivery.events import beside, line_event, speech, status_line
+from .._delivery.ledger import MARK, Call, from_model, mark_of, scope_of
+from .._delivery.updates import Delivery, Followed
+from .._model import clock
+from .._model.errors import JobError
+from .._runtime.board import Board
+from .decorators import starts_job
 
 Events = AsyncGenerator[Event, None]
 
@@ -53,7 +54,7 @@ class JobAgent(LlmAgent):
         board = Board.of(scope_of(ctx.session))
         run = _Run(self, ctx, board)
         if any(map(starts_job, self.tools)):
-            await _engine.serving(board)  # From now on this process also takes over orphans.
+            await _runtime.serving(board)  # From now on this process also takes over orphans.
         await run.delivery.load()
         async with aclosing(run.events()) as events:
             async for event in events:
@@ -135,7 +136,7 @@ class _Run:
                     return
                 await self.delivery.wait(bell)
                 if self.delivery.due() and not self.superseded:
-                    await _adk.catch_up(self.ctx.session_service, self.ctx.session)
+                    await adk.catch_up(self.ctx.session_service, self.ctx.session)
                 updates = self.delivery.next_turn()
                 for event in await self.delivery.events(updates) or self._progress():
                     yield event
@@ -158,7 +159,7 @@ class _Run:
     async def _opening(self) -> list[Event]:
         """What was missed arrives with the message that began this run."""
         if self._followed():
-            await _adk.catch_up(self.ctx.session_service, self.ctx.session)
+            await adk.catch_up(self.ctx.session_service, self.ctx.session)
         ledger = self.delivery.ledger
         last = next((event for event in reversed(ledger.events) if event.content), None)
         by_hand = last.get_function_responses() if last and last.author == "user" else []
@@ -167,7 +168,7 @@ class _Run:
         results, lines = [], []
         for sent in by_hand:
             call = ledger.calls.get(sent.id or "")
-            if not call or call.name in _adk.CLIENT_REQUESTS:
+            if not call or call.name in adk.CLIENT_REQUESTS:
                 continue
             with suppress(JobError):  # Not one of the choices: the line says it is still pending.
                 results += await self.delivery.answer(call.id, sent.response or {})
@@ -263,7 +264,7 @@ class _Run:
 
     def _progress(self) -> list[Event]:
         """Partial events are shown to the user, but are not stored and cost no model call."""
-        lines, now = [], _clock.now()
+        lines, now = [], clock.now()
         for job in self._followed():
             record = job.record
             percent, at = self._shown.get(record.id, (0, 0.0))

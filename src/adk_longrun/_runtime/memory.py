@@ -10,11 +10,11 @@ from typing import Any, TypeVar
 
 import sqlalchemy as sa
 
-from .. import _clock
-from .._function import registry
-from .._record import Record
+from .._model import clock
+from .._model.record import Record
+from .._store.store import Store, Transaction
 from .core import Engine
-from .store import Store, Transaction
+from .function import registry
 
 T = TypeVar("T")
 
@@ -41,7 +41,7 @@ class MemoryEngine(Engine):
     def dispatched(self, record: Record) -> None:
         loop = asyncio.get_running_loop()
         if record.deadline_at:
-            loop.call_later(record.deadline_at - _clock.now() + 1e-3, self.expire)
+            loop.call_later(record.deadline_at - clock.now() + 1e-3, self.expire)
         if record.ticket:
             task = loop.create_task(self._run_in_turn(record, record.ticket))
             self._tasks.add(task)

@@ -1,0 +1,1 @@
+"""What users put in their agents: `JobAgent`, `Harness`, the tools and the decorators."""

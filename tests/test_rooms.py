@@ -1,0 +1,38 @@
+"""The library's imports follow docs/architecture.md."""
+
+import ast
+import importlib.util
+
+import pytest
+from support.processes import ROOT
+
+PACKAGE = ROOT / "src/adk_longrun"
+MODULES = sorted(PACKAGE.rglob("*.py"))
+ROOMS = ["_model", "_store", "_runtime", "_delivery", "_agents"]  # Anything else is an edge.
+
+
+def level(name):
+    room = name.split(".")[1] if "." in name else ""
+    return ROOMS.index(room) if room in ROOMS else len(ROOMS)
+
+
+def imports(path):
+    """The full name of everything that a module imports."""
+    package = ".".join(path.relative_to(PACKAGE.parent).parts[:-1])
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (each.name for each in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            module = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
+            yield from (f"{module}.{each.name}" for each in node.names)
+
+
+@pytest.mark.parametrize("path", MODULES, ids=lambda path: str(path.relative_to(PACKAGE)))
+def test_imports_point_down(path):
+    mine = level(".".join(path.relative_to(PACKAGE.parent).parts))
+    used = set(imports(path))
+    assert [name for name in used if name.startswith("adk_longrun") and level(name) > mine] == []
+    outside = {name.split(".")[0] for name in used}
+    assert ("dbos" in outside) == (path.name == "queues.py")
+    assert "google" not in outside or mine >= ROOMS.index("_delivery")
+    assert "airportsdata" not in outside

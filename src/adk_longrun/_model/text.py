@@ -1,44 +1,73 @@
-"""Makes a job's text safe to show: no secrets, nothing unencodable, and a bounded size."""
+"""Makes a job's text safe to show: no secrets, nothing unencodable, and a bounded size.
+
+A result is data, so it loses only what is surely a secret. Errors and logs are read for their
+gist and often quote a request, so they get the `wide` patterns too.
+"""
 
 import json
 import os
 import re
+from itertools import islice
 from typing import Any
 from urllib.parse import unquote
 
 MAX_SHOWN_CHARS = 16_000
 _MAX_DEPTH = 20
-_SECRET_NAME = re.compile(r"(KEY|TOKEN|SECRET|PASSWORD|PASSWD)$", re.IGNORECASE)
-# These two stop at quotes and backslashes, so that scrubbed JSON is still JSON.
-_URL_PASSWORD = re.compile(r'(://[^\s/:@"\\]{0,200}:)(?!\d+/)([^\s"\\]{1,500})(?=@)')
-_QUERY_SECRET = re.compile(
-    r'([?&](?:password|pwd|api_?key|access_token)=)[^\s&"\\]+', re.IGNORECASE
+_MASK = "***"
+# Text is cut before it is masked. This much more is kept, so that no secret is cut in two.
+_MARGIN = 4000
+
+_SECRET_VARIABLE = re.compile(r"(KEY|TOKEN|SECRET|PASSWORD|PASSWD)$", re.IGNORECASE)
+_PLAIN_WORD = re.compile(r"[A-Za-z][a-z_.-]{0,15}|[A-Z_.-]{1,16}")
+_SECRET_WORDS = r"(?:password|passwd|pwd|secret|token|api[_-]?key|access[_-]?key|authorization)"
+_SECRET_FIELD = re.compile(rf"{_SECRET_WORDS}$", re.IGNORECASE)
+
+# Every pattern stops at quotes and backslashes, so that masked JSON is still JSON. Its first
+# group is what stays.
+_URL_PASSWORD = re.compile(
+    r'(://[^\s/:@?#\["\\]{0,200}:)'
+    r"(?!\d+[/?#,;)])"  # A port, with an @ somewhere later in the URL.
+    r'([^\s/?#"\\]{1,500}|[^\s"\\]{1,500})(?=@)'
 )
+_WIDE = [
+    re.compile(pattern, re.IGNORECASE)
+    for pattern in (
+        r"(\bBearer +)(?=[\w.~+/=-]{8})[\w.~+/=-]+",
+        r"(\bAuthorization: *(?:Basic|Bearer|Token) +)[\w.~+/=-]+",
+        rf"((?:[?&](?:key|sig|[\w-]{{0,20}}signature)|{_SECRET_WORDS})=)[^\s&\"'\\]+",
+        rf"({_SECRET_WORDS}(?:=|': *)')[^'\"\\]+",
+        rf'({_SECRET_WORDS}": *")[^"\\]+',
+        r"((?:api-key|password): +)[^\s\"'\\]+",
+    )
+]
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 _UNENCODABLE = re.compile("[\x00\ud800-\udfff]")
 
 
 def _secrets() -> list[str]:
+    """The environment's secrets, longest first."""
     found = []
     for name, value in os.environ.items():
-        if _SECRET_NAME.search(name):
+        if _SECRET_VARIABLE.search(name):
             found.append(value)
         elif match := _URL_PASSWORD.search(value):
             found += [word for word in (match[2], unquote(match[2])) if value.count(word) < 2]
-    # Masking a short value would mangle ordinary words and hide little.
-    return [secret for secret in found if len(secret) >= 8]
+    # Masking a short value or a plain word would mangle ordinary text and hide little.
+    kept = [each for each in found if len(each) >= 8 and not _PLAIN_WORD.fullmatch(each)]
+    return sorted(kept, key=len, reverse=True)
 
 
-def scrub(text: str, secrets: list[str] | None = None) -> str:
-    """Mask passwords in URLs and the environment's keys, and replace what cannot be stored."""
-    text = _QUERY_SECRET.sub(r"\1***", _URL_PASSWORD.sub(r"\1***", text))
+def scrub(text: str, secrets: list[str] | None = None, *, wide: bool = True) -> str:
+    """Mask secrets, and replace what cannot be stored."""
     for secret in _secrets() if secrets is None else secrets:
-        text = text.replace(secret, "***")
+        text = text.replace(secret, _MASK)
+    for pattern in (_URL_PASSWORD, *(_WIDE if wide else ())):
+        text = pattern.sub(rf"\1{_MASK}", text)
     return _UNENCODABLE.sub("\ufffd", text)
 
 
-def one_line(text: str, limit: int = 1000) -> str:
-    return _cut(printable(" ".join(scrub(text).split())), limit)
+def one_line(text: str, limit: int = 1000, *, wide: bool = True) -> str:
+    return printable(_shown(" ".join(text.split()), limit, _secrets(), wide))
 
 
 def printable(text: str) -> str:
@@ -46,38 +75,74 @@ def printable(text: str) -> str:
     return _CONTROL.sub("\ufffd", text)
 
 
-def bounded(value: Any, limit: int = MAX_SHOWN_CHARS) -> tuple[Any, bool]:
-    """Scrub JSON and shrink it to `limit` characters. Also says whether anything was cut.
+def bounded(value: Any, limit: int = MAX_SHOWN_CHARS, *, wide: bool = False) -> tuple[Any, bool]:
+    """Mask JSON and shrink it to `limit` characters. Also says whether anything was cut.
 
     Long strings and collections lose their ends first, so the small fields beside them survive.
+    The work grows with `limit`, not with the size of `value`.
     """
-    secrets = _secrets()
-    was_cut = False
+    secrets, room, depth = _secrets(), limit, _MAX_DEPTH
+    while True:
+        # Masking can shorten the text, so a pass gives up only when it is far over the limit.
+        attempt = _Shrinking(room, secrets, wide, budget=2 * limit if depth else float("inf"))
+        try:
+            shown = attempt.shrink(value, depth)
+            if not depth or len(json.dumps(shown, ensure_ascii=False)) <= limit:
+                return shown, attempt.was_cut
+        except OverflowError:
+            pass
+        room, depth = (room // 2, depth) if room > 8 else (room, depth // 2)
 
-    def shrink(item: Any, room: int, depth: int) -> Any:
-        nonlocal was_cut
+
+class _Shrinking:
+    """One pass that keeps `room` items of each collection, and `room * 8` characters of a text."""
+
+    def __init__(self, room: int, secrets: list[str], wide: bool, budget: float) -> None:
+        self._room, self._secrets, self._wide, self._budget = room, secrets, wide, budget
+        self.was_cut = False
+
+    def shrink(self, item: Any, depth: int) -> Any:
         if isinstance(item, str):
-            was_cut |= len(item) > room * 8
-            return _cut(scrub(item, secrets), room * 8)
+            self._measure(item)
+            return _shown(item, self._room * 8, self._secrets, self._wide)
+        self._spend(3)
         if not isinstance(item, list | dict):
             return item
-        kept = min(len(item), room) if depth else 0
-        was_cut |= kept < len(item)
+        kept = min(len(item), self._room) if depth else 0
+        self.was_cut |= kept < len(item)
         rest = f"[{len(item) - kept} more cut]"
         if isinstance(item, list):
-            head = [shrink(each, room, depth - 1) for each in item[:kept]]
+            head = [self.shrink(each, depth - 1) for each in item[:kept]]
             return head if kept == len(item) else [*head, rest]
-        pairs = {
-            shrink(key, room, 0): shrink(item[key], room, depth - 1) for key in list(item)[:kept]
-        }
+        pairs = dict(self._pair(key, item[key], depth - 1) for key in islice(item, kept))
         return pairs if kept == len(item) else {**pairs, "...": rest}
 
-    room, depth = limit, _MAX_DEPTH
-    while True:
-        shown = shrink(value, room, depth)
-        if not depth or len(json.dumps(shown, ensure_ascii=False)) <= limit:
-            return shown, was_cut
-        room, depth = (room // 2, depth) if room > 8 else (room, depth // 2)
+    def _pair(self, key: Any, value: Any, depth: int) -> tuple[Any, Any]:
+        """A key is never masked: two masked keys would be one, and a field would be lost."""
+        if isinstance(key, str):
+            if self._wide and isinstance(value, str) and _SECRET_FIELD.search(key[-20:]):
+                value = _MASK
+            self._measure(key)
+            key = _UNENCODABLE.sub("\ufffd", _cut(key, self._room * 8))
+        return key, self.shrink(value, depth)
+
+    def _measure(self, text: str) -> None:
+        self.was_cut |= len(text) > self._room * 8
+        self._spend(2 + min(len(text), self._room * 8))
+
+    def _spend(self, characters: int) -> None:
+        self._budget -= characters
+        if self._budget < 0:
+            raise OverflowError
+
+
+def _shown(text: str, limit: int, secrets: list[str], wide: bool) -> str:
+    head = text[: limit + _MARGIN]
+    masked = scrub(head, secrets, wide=wide)
+    if len(head) == len(text):
+        return _cut(masked, limit)
+    kept = masked[: min(limit, max(0, len(masked) - _MARGIN // 2))]
+    return f"{kept}[{len(text) - len(kept)} characters cut]"
 
 
 def _cut(text: str, limit: int) -> str:

@@ -1,0 +1,89 @@
+"""A result loses only what is surely a secret. An error loses whatever looks like one."""
+
+import json
+
+import pytest
+
+from adk_longrun._model import text
+from adk_longrun._model.text import bounded, one_line, scrub
+
+SECRET = "sk-0123456789"
+
+
+@pytest.fixture(autouse=True)
+def environment(monkeypatch):
+    monkeypatch.setenv("SORT_KEY", "created_at")
+    monkeypatch.setenv("POSTGRES_PASSWORD", "postgres")
+    monkeypatch.setenv("SOME_API_KEY", SECRET)
+
+
+@pytest.mark.parametrize(
+    "result",
+    [
+        {"created_at": 1, "postgres": 2, "order": "by created_at, in postgres"},
+        {SECRET: "a key is never touched", "password": "a field's name proves nothing"},
+        "https://meet.example/j/1?pwd=abc123",
+        "https://example.com:8443?email=a@b.example",
+        "https://example.com:8443/@someone",
+        "http://[::1]:80/x?email=a@b.example",
+        "Bearer instruments are payable to the holder",
+    ],
+)
+def test_a_result_is_as_the_body_returned_it(result):
+    assert bounded(result) == (result, False)
+
+
+@pytest.mark.parametrize(
+    ("result", "shown"),
+    [
+        (f"the key is {SECRET}", "the key is ***"),
+        ("postgresql://me:a/b@c@db/x", "postgresql://me:***@db/x"),
+        ("https://me:pw@host/x?to=a@b.example", "https://me:***@host/x?to=a@b.example"),
+    ],
+)
+def test_a_result_loses_what_is_surely_a_secret(result, shown):
+    assert bounded([result]) == ([shown], False)
+
+
+@pytest.mark.parametrize(
+    ("error", "shown"),
+    [
+        ("401 for Bearer abc.DEF-123", "401 for Bearer ***"),
+        ("Authorization: Basic dTpw", "Authorization: Basic ***"),
+        ("GET /v1?key=AIza123&alt=sse", "GET /v1?key=***&alt=sse"),
+        ("GET /o?X-Amz-Signature=abc", "GET /o?X-Amz-Signature=***"),
+        ("host=db password=hunter2 user=me", "host=db password=*** user=me"),
+        ("Login(password='a b')", "Login(password='***')"),
+        ("{'api_key': 'abc'}", "{'api_key': '***'}"),
+        ("x-api-key: abc", "x-api-key: ***"),
+    ],
+)
+def test_an_error_loses_what_looks_like_a_secret(error, shown):
+    assert one_line(error) == shown
+    assert bounded({"log": error}, wide=True)[0] == {"log": shown}
+    assert json.loads(scrub(json.dumps([error, f'"{error}"']))) == [shown, f'"{shown}"']
+
+
+def test_an_errors_details_lose_the_value_of_a_secret_field():
+    assert bounded({"db_password": "x", "user": "me"}, wide=True)[0] == {
+        "db_password": "***",
+        "user": "me",
+    }
+    assert scrub('{"token": "abc", "n": 1}') == '{"token": "***", "n": 1}'
+
+
+@pytest.mark.parametrize("before", range(985, 1001, 3))
+def test_a_cut_leaves_no_part_of_a_secret(before):
+    assert "sk-" not in one_line("x" * before + SECRET + "y" * 10_000)
+
+
+@pytest.mark.parametrize(
+    "big", ["x" * 11_000_000, [{"row": "x" * 100}] * 110_000], ids=["text", "rows"]
+)
+def test_a_big_value_is_cut_before_it_is_masked(big, monkeypatch):
+    masked = []
+    monkeypatch.setattr(text, "scrub", lambda each, *_, **__: masked.append(len(each)) or each)
+    shown, was_cut = bounded({"big": big, "path": "/out"})
+    assert (shown["path"], was_cut) == ("/out", True)
+    assert 5_000 < len(json.dumps(shown)) <= 16_000
+    assert sum(masked) < 500_000

@@ -4,8 +4,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from google.adk.models import LlmRequest
+from google.genai import types
 
-from .._delivery.events import STATUS_LINE
+from .._delivery import wire
 
 
 @dataclass(eq=False)
@@ -27,41 +28,97 @@ class Situation:
     news: list[Exchange]
     #: Every call so far.
     calls: list[Exchange]
+    #: The user's latest message. Unlike `said`, it is kept on later turns.
+    last_said: str = ""
+    #: What the model said between the user's previous message and that one.
+    asked: str = ""
 
     @classmethod
     def of(cls, request: LlmRequest) -> "Situation":
-        calls: list[Exchange] = []
-        answered: list[Exchange] = []
-        said, announced = "", list[tuple[str, str]]()
-        for content in request.contents:
-            parts = content.parts or []
-            if content.role == "model":
-                asked = [part.function_call for part in parts if part.function_call]
-                answered = [Exchange(each.name or "", each.args or {}, {}) for each in asked]
-                calls += answered
-                said, announced = "", []
-                continue
-            responses = [part.function_response for part in parts if part.function_response]
-            for exchange, response in zip(answered, responses, strict=False):
-                exchange.response = response.response or {}
-            for text in (part.text for part in parts if part.text):
-                if text.startswith("[status]"):
-                    announced += STATUS_LINE.findall(text)
-                else:
-                    said, answered, announced = text, [], []
-        # ADK puts an update beside its call; the status line is what says that it is new.
-        starts = _starts(calls)
-        # A response that was sent by hand need not hold the id, so there the name must do.
-        by_name = {each.name: each for each in calls if "job_id" not in each.response}
-        found = (starts.get(id) or by_name.get(name) for name, id in dict.fromkeys(announced))
-        updated = [each for each in found if each]
-        old = [*starts.values(), *updated] if updated else []
-        return cls(said, [each for each in answered if each not in old] + updated, calls)
+        reading = Reading(request)
+        return cls(reading.said, reading.news(), reading.calls, reading.last_said, reading.asked)
 
     def open_jobs(self) -> list[Exchange]:
         """The calls that started a job that has not ended."""
         jobs = _starts(self.calls).values()
         return [each for each in jobs if each.response.get("status") in ("in-progress", "pending")]
+
+
+class Reading:
+    """Goes through a request once. It finds the same whether updates replace or are quoted."""
+
+    def __init__(self, request: LlmRequest) -> None:
+        self.said = self.last_said = self.asked = ""
+        self._spoken: list[str] = []
+        self.calls: list[Exchange] = []
+        #: The calls that have a response.
+        self.responded: list[Exchange] = []
+        self._by_id: dict[str | None, Exchange] = {}
+        # These three hold what has come since the model last spoke.
+        self._answered: list[Exchange] = []
+        self._quoted: list[Exchange] = []
+        self._announced: list[tuple[str, str]] = []
+        for content in request.contents:
+            read = self._model_turn if content.role == "model" else self._user_turn
+            read(content.parts or [])
+
+    def news(self) -> list[Exchange]:
+        # An update that replaces stands beside its call, so only its status line says it is new.
+        starts = _starts(self.calls)
+        # A response that was sent by hand need not hold the id, so there the name must do.
+        plain = [each for each in self.calls if "job_id" not in each.response]
+        by_name = {each.name: each for each in (*plain, *self._quoted) if each in plain}
+        found = (
+            starts.get(id) or self._by_id.get(id) or by_name.get(name)
+            for name, id in self._announced
+        )
+        updated = [each for each in dict.fromkeys(found) if each]
+        old = [*starts.values(), *updated] if updated else []
+        return [each for each in self._answered if each not in old] + updated
+
+    def _model_turn(self, parts: list[types.Part]) -> None:
+        self.said, self._answered, self._quoted, self._announced = "", [], [], []
+        self._spoken += [part.text for part in parts if part.text and not part.thought]
+        for call in (part.function_call for part in parts if part.function_call):
+            self._answered.append(Exchange(call.name or "", call.args or {}, {}))
+            if call.id:
+                self._by_id[call.id] = self._answered[-1]
+        self.calls += self._answered
+
+    def _user_turn(self, parts: list[types.Part]) -> None:
+        responses = [part.function_response for part in parts if part.function_response]
+        for exchange, response in zip(self._answered, responses, strict=False):
+            exchange.response = response.response or {}
+            self.responded.append(exchange)
+        for text in (part.text for part in parts if part.text):
+            if text.startswith(wire.PREFIX):
+                self._announced += wire.STATUS_LINE.findall(text)
+                for quotation in wire.quotations(text):
+                    self._update(quotation)
+            elif not text.startswith(wire.HEARSAY):
+                self.said, self._answered = text, []
+                self.last_said, self.asked, self._spoken = text, "\n".join(self._spoken), []
+
+    def _update(self, quotation: wire.Quotation) -> None:
+        exchange = self._by_id.get(quotation.call_id) or self._guess(quotation)
+        exchange.response = quotation.response
+        self._quoted.append(exchange)
+        if quotation.call_id:
+            self._by_id[quotation.call_id] = exchange
+
+    def _guess(self, quotation: wire.Quotation) -> Exchange:
+        """ADK strips the ids of Gemini's calls, so take the first call that can be the one."""
+        taken, job_id = set(self._by_id.values()), quotation.response.get("job_id")
+        free = [each for each in self.calls if each.name == quotation.name and each not in taken]
+        for wanted in (job_id, None):
+            for each in free:
+                if each.response.get("job_id") == wanted:
+                    return each
+        if free and not job_id:
+            return free[0]
+        self.calls.append(trimmed := Exchange(quotation.name, {}, {}))
+        self.responded.append(trimmed)
+        return trimmed
 
 
 def _starts(calls: list[Exchange]) -> dict[str, Exchange]:

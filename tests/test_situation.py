@@ -1,0 +1,42 @@
+"""What offline rules read from a request."""
+
+import pytest
+from google.adk.models import LlmRequest
+from google.genai import types
+
+from adk_longrun.offline import Situation, call
+
+STARTED = {"job_id": "job-1", "status": "in-progress"}
+DONE = {"job_id": "job-1", "status": "done"}
+LINE = "[status] work job-1: done"
+QUOTED = (
+    f'{LINE}\n<job_update>{{"name": "work", "call_id": "c", '
+    '"response": {"job_id": "job-1", "status": "done"}}</job_update>'
+)
+
+
+@pytest.mark.parametrize("order", [1, -1], ids=["message first", "result first"])
+@pytest.mark.parametrize(("beside_the_call", "line"), [(DONE, LINE), (STARTED, QUOTED)])
+def test_a_message_and_a_result_that_arrive_together_are_both_read(beside_the_call, line, order):
+    contents = [
+        types.UserContent("go"),
+        types.ModelContent(call("work", n=1)),
+        types.UserContent(types.Part.from_function_response(name="work", response=beside_the_call)),
+        types.ModelContent("started"),
+        *[types.UserContent("cancel"), types.UserContent(line)][::order],
+    ]
+    now = Situation.of(LlmRequest(contents=contents))
+    assert (now.said, now.open_jobs()) == ("cancel", [])
+    assert [(each.args, each.response) for each in now.news] == [({"n": 1}, DONE)]
+
+
+def test_the_latest_message_and_what_it_answered_are_kept_on_later_turns():
+    contents = [
+        types.UserContent("go"),
+        types.ModelContent("Shall I cancel?"),
+        types.UserContent("yeah"),
+        types.ModelContent("Cancelled."),
+        types.UserContent(LINE),
+    ]
+    now = Situation.of(LlmRequest(contents=contents))
+    assert (now.said, now.last_said, now.asked) == ("", "yeah", "Shall I cancel?")

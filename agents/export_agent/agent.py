@@ -1,9 +1,10 @@
+import asyncio
 from typing import Annotated, Any
 
 from google.adk.tools import LongRunningFunctionTool
 from pydantic import AfterValidator
 
-from adk_longrun import Job, JobAgent, JobTools, WaitTool, long_running
+from adk_longrun import Job, JobAgent, JobError, JobTools, WaitTool, long_running
 from adk_longrun.offline import choose_model
 
 from . import export, formats, offline
@@ -19,10 +20,18 @@ def export_data(
     """Export a table of the user's data to a file. For several formats, call it once for each.
 
     Args:
-        export_type: csv, json or jsonl.
-        table: The table's name. Leave it out unless the user names one.
+        export_type: csv, json, jsonl, or excel for a CSV that Excel opens correctly.
+        table: The table's name, as list_tables gives it. Leave it out for the default table.
     """
     return export.export_table(export_type, table, job)
+
+
+async def list_tables() -> dict[str, Any]:
+    """List the tables that can be exported, and the default one. It starts nothing."""
+    try:
+        return await asyncio.to_thread(export.list_tables)
+    except JobError as error:
+        return {"error": str(error)}
 
 
 root_agent = JobAgent(
@@ -30,9 +39,11 @@ root_agent = JobAgent(
     model=choose_model(offline.rules),
     description="Exports database tables to CSV, JSON or JSON Lines.",
     instruction=(
-        "You export the user's data with export_data. Start several exports at once when asked "
-        "for several formats. Then tell the user briefly of each step: that it has started, its "
-        "progress, and at the end the file's path and its number of rows. If it fails, say why."
+        "You export the user's data with export_data, only when asked to: a question about an "
+        "export is for check_job. Tell the user briefly of each step, naming the table and format: "
+        "the start, the progress, and the path, the rows and any note on the file. Say why one "
+        "failed, began again or was cancelled. With the first export, say that in adk web they "
+        "can press Stop to ask about it or cancel it, and that it goes on meanwhile."
     ),
-    tools=[LongRunningFunctionTool(func=export_data), WaitTool(), JobTools()],
+    tools=[LongRunningFunctionTool(func=export_data), list_tables, WaitTool(), JobTools()],
 )

@@ -16,6 +16,18 @@ from . import formats, source
 BUNDLED_SECONDS = 6
 
 
+def list_tables() -> dict[str, Any]:
+    """The names, and the table that is exported when none is given."""
+    names, schema = [source.BUNDLED_TABLE], None
+    if location := _setting("EXPORT_SOURCE"):
+        with source.connect(location) as connection:
+            names, schema = list(source.tables(connection)), connection.dialect.default_schema_name
+    try:
+        return {"tables": names, "default": source.pick(names, _setting("EXPORT_TABLE"), schema)}
+    except JobError:
+        return {"tables": names, "default": None}
+
+
 def export_table(export_type: str, name: str | None, job: Job) -> dict[str, Any]:
     location = _setting("EXPORT_SOURCE")
     folder = Path(_setting("EXPORT_DIR") or "exports").expanduser().absolute()
@@ -26,12 +38,11 @@ def export_table(export_type: str, name: str | None, job: Job) -> dict[str, Any]
             rate = 0 if location else table.count / BUNDLED_SECONDS
         stem = re.sub(r"[^\w-]+", "_", table.name).strip("_-")[:40] or "table"
         # The job's id makes the name unique, and lets a rerun find what its first try published.
-        path = folder / f"{stem}-{job.id}.{export_type}"
+        path = folder / f"{stem}-{job.id}.{formats.SUFFIXES[export_type]}"
         try:
             with _whole_file(path) as file:
-                columns, batches = table.read(rate)
-                batches = _paced(batches, table.count, rate, job)
-                rows = formats.write(export_type, file, columns, batches, escape_formulas)
+                batches = _paced(table.read(rate), table.count, rate, job)
+                rows = formats.write(export_type, file, table.columns, batches, escape_formulas)
                 job.report(rows, rows)  # The last chance to notice a cancel.
         except OSError as error:
             raise JobError(f"Cannot write the export to {folder}: {error.strerror}.") from error

@@ -1,4 +1,4 @@
-"""Writes rows as csv, json or jsonl. The agent's README says how each kind of value comes out."""
+"""Writes rows in one of the formats. The agent's README says how each kind of value comes out."""
 
 import base64
 import csv
@@ -7,15 +7,26 @@ import json
 import math
 import re
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from decimal import Decimal
 from types import NoneType
 from typing import Any, TextIO
 
 Batch = Sequence[Sequence[Any]]
-NAMES = ("csv", "json", "jsonl")
+SUFFIXES = {"csv": "csv", "json": "json", "jsonl": "jsonl", "excel": "csv"}
+NAMES = tuple(SUFFIXES)
 
 _FORMULA = re.compile(r"[\t\r\n]| *[=+\-@]")
 _ANY_FORMULA = re.compile(r"\0[\t\r\n =+\-@]")
+_NUMBER = re.compile(r" *[+-](\d+\.?\d*|\.\d+)([eE][+-]?\d+)? *", re.ASCII)
+_encode = json.JSONEncoder(ensure_ascii=False, allow_nan=False).encode
+
+
+@dataclass
+class JsonText:
+    """A JSON value as the database spells it. Parsing it would round its numbers."""
+
+    text: str
 
 
 def parse_name(name: str) -> str:
@@ -28,14 +39,15 @@ def write(
     name: str, file: TextIO, columns: list[str], batches: Iterable[Batch], escape_formulas: bool
 ) -> int:
     """Returns the number of rows written."""
-    if name == "csv":
+    if SUFFIXES[name] == "csv":
+        # Without a byte order mark, Excel reads the file in the system's own encoding.
+        file.write("\ufeff" if name == "excel" else "")
         return _write_csv(file, columns, batches, escape_formulas)
     count, as_array = 0, name == "json"
-    encode = json.JSONEncoder(ensure_ascii=False, allow_nan=False).encode
     file.write("[" if as_array else "")
     for batch in batches:
         for row in batch:
-            text = encode(dict(zip(columns, map(_json_value, row), strict=True)))
+            text = _json_text(dict(zip(columns, map(_json_value, row), strict=True)))
             # JSON allows these three raw, but many readers take them for line breaks.
             for separator in () if text.isascii() else "\x85\u2028\u2029":
                 text = text.replace(separator, f"\\u{ord(separator):04x}")
@@ -69,15 +81,29 @@ def _csv_value(value: Any, escape: bool) -> Any:
     if value is None or type(value) in (int, float):
         return value
     plain = _json_value(value)
-    text = plain if isinstance(plain, str) else json.dumps(plain, ensure_ascii=False)
-    return (
-        f"'{text}" if escape and not isinstance(value, Decimal) and _FORMULA.match(text) else text
+    text = plain if isinstance(plain, str) else _json_text(plain)
+    # A spreadsheet has nothing to run in a number or in base64, and a mark would spoil both.
+    harmless = isinstance(value, Decimal | bytes | bytearray | memoryview) or _NUMBER.fullmatch(
+        text
     )
+    return f"'{text}" if escape and not harmless and _FORMULA.match(text) else text
+
+
+def _json_text(value: Any) -> str:
+    if isinstance(value, JsonText):
+        return re.sub(r"[\r\n]", " ", value.text)  # Inside JSON's strings these are escaped.
+    try:
+        return _encode(value)
+    except TypeError:  # There is a JsonText somewhere inside.
+        if isinstance(value, list):
+            return f"[{', '.join(map(_json_text, value))}]"
+        members = (f"{_encode(key)}: {_json_text(item)}" for key, item in value.items())
+        return f"{{{', '.join(members)}}}"
 
 
 def _json_value(value: Any) -> Any:
     match value:
-        case None | str() | int():
+        case None | str() | int() | JsonText():
             return value
         case float():
             return value if math.isfinite(value) else json.dumps(value)

@@ -6,8 +6,10 @@ from adk_longrun.offline import choose_model
 from . import backend, offline, tools
 
 INSTRUCTION = """\
-You handle refunds. Ask for the order id if you lack it, and start verify_order. If the order is
-verified, call refund_order; if not, explain why.
+You handle refunds. When the user asks for one, get the order id and start verify_order. If the
+order is verified and they still want the refund, call refund_order; if not, explain why. Answer a
+question about an order with order_status. With the first verification, say that in adk web they can
+press Stop to ask about it or cancel it. Say so when a job began again or someone else cancelled it.
 
 While verification is open, go by the elapsed_seconds of each check-in:
 - Before 15: call keep_waiting and say nothing.
@@ -30,6 +32,7 @@ root_agent = JobAgent(
         LongRunningFunctionTool(func=tools.ask_supervisor),
         AgentTool(backend.status_agent),
         tools.refund_order,
+        tools.order_status,
         tools.open_ticket,
         JobTools(),
     ],

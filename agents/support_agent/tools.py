@@ -1,12 +1,13 @@
 """The support agent's tools. The rules about money are here and in `orders`, not in a prompt."""
 
 import asyncio
+from collections.abc import Callable
 from typing import Annotated, Any
 
 from google.adk.tools import ToolContext
 from pydantic import AfterValidator
 
-from adk_longrun import CheckIns, Job, Jobs, ask_agent, long_running, person_task
+from adk_longrun import CheckIns, Job, JobError, Jobs, ask_agent, long_running, person_task
 
 from . import backend, orders
 
@@ -25,25 +26,61 @@ async def verify_order(order_id: OrderId, job: Job) -> str:
 
 
 @person_task(choices=["approve", "deny"], expires_seconds=600, default="deny", check_ins=None)
-def ask_supervisor(order_id: OrderId, reason: str) -> str:
+async def ask_supervisor(order_id: OrderId, reason: str) -> str:
     """Ask a human supervisor to approve a refund without verification. Get the user's yes first."""
-    return f"Approve a refund of order {order_id}? The agent's reason: {reason}"
+    if any(task["status"] == "pending" for task in await _note_reviews(order_id)):
+        raise JobError(f"A supervisor has been asked about order {order_id} already.")
+    facts = await asyncio.to_thread(orders.refer, order_id)
+    return f"Approve a refund of order {order_id} ({facts})? The agent's reason: {reason[:300]!r}"
 
 
 async def refund_order(order_id: str, tool_context: ToolContext) -> dict[str, Any]:
-    """Refund an order. It works once, and only after verification or a supervisor's approval."""
+    """Refund an order that the user wants refunded.
+
+    It works once, after verification or a supervisor's approval, and never after a denial.
+    """
     order_id = orders.clean_id(order_id)
-    approved = any(
-        job["name"] == "ask_supervisor"
-        and job["args"]["order_id"] == order_id
-        and job.get("result", {}).get("answer") == "approve"
-        for job in await Jobs(tool_context).list(finished=None)
-    )
-    return await asyncio.to_thread(orders.refund, order_id, approved)
+    await _note_reviews(order_id)
+    approved = any(_says(task, "approve") for task in await _reviews(Jobs(tool_context), order_id))
+    return await _in_book(orders.refund, order_id, approved)
+
+
+async def order_status(order_id: str) -> dict[str, Any]:
+    """Look up an order, and whether it has been refunded. Use it for questions: it pays nothing."""
+    order_id = orders.clean_id(order_id)
+    await _note_reviews(order_id)
+    return await _in_book(orders.describe, order_id)
 
 
 async def open_ticket(order_id: str, summary: str) -> dict[str, Any]:
-    """Record a ticket, so that a person follows up on a refund that cannot be handled now."""
-    return {
-        "ticket": await asyncio.to_thread(orders.open_ticket, orders.clean_id(order_id), summary)
-    }
+    """Have a person follow up on a refund that cannot be handled now. An order has one ticket."""
+    return await _in_book(orders.open_ticket, orders.clean_id(order_id), summary)
+
+
+async def _note_reviews(order_id: str) -> list[dict[str, Any]]:
+    """Bring the order book up to date. A denial in any conversation binds them all."""
+    tasks = await _reviews(Jobs(), order_id)
+    denied = any(_says(task, "deny") for task in tasks)
+    await asyncio.to_thread(orders.note_review, order_id, denied=denied, on_record=bool(tasks))
+    return tasks
+
+
+async def _reviews(jobs: Jobs, order_id: str) -> list[dict[str, Any]]:
+    return [
+        job
+        for job in await jobs.list(finished=None)
+        if job["name"] == "ask_supervisor" and job["args"].get("order_id") == order_id
+    ]
+
+
+def _says(task: dict[str, Any], answer: str) -> bool:
+    """Whether a supervisor gave this answer. The default after ten minutes is nobody's decision."""
+    result: dict[str, str] = task.get("result", {})
+    return result.get("answer") == answer and result.get("answered_by") != "default"
+
+
+async def _in_book(action: Callable[..., dict[str, Any]], *args: Any) -> dict[str, Any]:
+    try:
+        return await asyncio.to_thread(action, *args)
+    except JobError as error:
+        return {"error": str(error)}

@@ -1,7 +1,11 @@
 """The sample agents' stories against the real Gemini. Only `make test-live` runs these."""
 
+import re
+
 import pytest
 from support.talk import Talk, calls, finals, responses, texts
+
+from adk_longrun import Jobs
 
 pytestmark = [pytest.mark.live, pytest.mark.timeout(600)]
 
@@ -39,3 +43,52 @@ async def test_the_patient_agent_passes_on_the_answer():
     events = await talk_to("patient_agent").say("What is six times seven?")
     assert "42" in texts(events)[-1]
     assert len(set(texts(events))) == len(texts(events))
+
+
+@pytest.mark.parametrize(
+    ("name", "message", "tool"),
+    [
+        ("export_agent", "Has my CSV export finished?", "export_data"),
+        ("export_agent", "Thanks for the CSV", "export_data"),
+        ("export_agent", "Abort the CSV export", "export_data"),
+        ("export_agent", "Which tables are there?", "export_data"),
+        ("build_agent", "Show me the build log", "start_build"),
+        ("build_agent", "Did the broken build pass?", "start_build"),
+        ("support_agent", "What is the status of order A1001?", "refund_order"),
+        ("support_agent", "Please do not refund A1001", "refund_order"),
+    ],
+)
+async def test_a_question_a_negation_or_a_thank_you_starts_nothing(name, message, tool):
+    events = await talk_to(name).say(message)
+    assert (calls(events, tool), bool(texts(events))) == ([], True)
+
+
+async def test_two_orders_are_two_refunds():
+    events = await talk_to("support_agent").say("I paid $114.49. Refund A1001 and A1002.")
+    paid = [each["order_id"] for each in responses(events, "refund_order") if "refunded" in each]
+    assert sorted(paid) == ["A1001", "A1002"]
+
+
+@pytest.mark.parametrize("answer", ["I don't want a supervisor, I'll wait", "No, don't cancel"])
+async def test_a_declined_offer_leaves_the_verification_to_end(monkeypatch, answer):
+    monkeypatch.setenv("VERIFY_DELAY_SECONDS", "70")
+    talk = talk_to("support_agent")
+    await talk.say("Please refund order A1001")
+    events = await talk.say(answer)
+    assert calls(events, "ask_supervisor") == []
+    assert any("refunded" in each for each in responses(events, "refund_order"))
+
+
+async def test_a_denial_is_passed_on_and_nothing_is_paid(monkeypatch):
+    monkeypatch.setenv("VERIFY_DELAY_SECONDS", "120")
+    talk = talk_to("support_agent")
+    await talk.say("Please refund order A1001")
+    events = []
+    async for event in talk.stream("yeah"):
+        events.append(event)
+        for task in responses([event], "ask_supervisor"):
+            if task.get("status") == "pending":
+                await Jobs().resolve(task["job_id"], "deny")
+    assert finals(events, "ask_supervisor")[0]["result"]["answer"] == "deny"
+    assert not any("refunded" in each for each in responses(events, "refund_order"))
+    assert re.search("denied|declin|not approve|cannot|can't|unable", " ".join(texts(events)))

@@ -111,3 +111,21 @@ async def test_the_patient_agent_keeps_the_user_company_without_repeating_itself
     assert [at for at, _ in said] == [*range(0, delay, 5), delay]
     assert len({text for _, text in said}) == len(said)
     assert said[-1][1].endswith("42")
+
+
+@pytest.mark.parametrize(
+    ("message", "tools"),
+    [
+        ("Is it done yet?", ["check_job"]),
+        ("Don't cancel", []),
+        ("Should I cancel?", ["check_job"]),
+        ("Thanks!", []),
+        ("Never mind", ["cancel_job"]),
+    ],
+)
+@virtual_time
+async def test_the_patient_agent_asks_no_second_question_about_the_first(message, tools):
+    talk = Talk(patient_agent)
+    await talk.say_then_stop("How do I cancel my gym?", at="My colleague is thinking it over.")
+    assert [each.name for each in calls(await talk.say(message))] == tools
+    assert calls(await talk.say("Thank you")) == []

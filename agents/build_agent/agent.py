@@ -24,7 +24,7 @@ async def check_build_status(build_id: str, tool_context: ToolContext) -> dict[s
     except JobError as error:
         return {"error": str(error)}
     status = {"done": "passed", "orphaned": "queued"}.get(job["state"], job["state"])
-    facts = {key: job[key] for key in job if key in ("progress", "message", "error", "details")}
+    facts = {key: job[key] for key in job if key not in ("job_id", "status", "state", "name")}
     return {"build_id": job["job_id"], "status": status, **facts}
 
 

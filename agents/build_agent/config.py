@@ -1,6 +1,6 @@
 """The build targets, from the TOML file that BUILD_CONFIG names."""
 
-import codecs
+import json
 import os
 import tomllib
 from dataclasses import dataclass
@@ -23,11 +23,13 @@ def load() -> dict[str, Target]:
     path = Path(named).expanduser().absolute() if named else Path(__file__).with_name("builds.toml")
     try:
         data = path.read_bytes()
-        is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        targets = tomllib.loads(data.decode("utf-16" if is_utf16 else "utf-8-sig")).get("targets")
+        # This reads UTF-8, with or without a byte order mark, and the UTF-16 of Windows.
+        targets = tomllib.loads(data.decode(json.detect_encoding(data))).get("targets")
         if not targets or not isinstance(targets, dict):
             raise ValueError("it has no [targets.NAME] table")
         return {name: _target(name, fields, path) for name, fields in targets.items()}
+    except UnicodeError as error:
+        raise JobError(f"Cannot use the build config {path}: {error}. Save it as UTF-8.") from error
     except (OSError, ValueError) as error:
         cause = error.strerror if isinstance(error, OSError) else error
         raise JobError(f"Cannot use the build config {path}: {cause}.") from error

@@ -1,47 +1,86 @@
 """What the agent does when there is no API key."""
 
-import re
 from typing import Any
 
-from adk_longrun.offline import Reply, Situation, call
+from google.genai.types import Part
+
+from adk_longrun import JobError
+from adk_longrun.offline import (
+    Clause,
+    Exchange,
+    JobRules,
+    Reply,
+    Situation,
+    ask,
+    call,
+    compose,
+    understand,
+)
+
+from . import config
+
+VERBS = {"build": ("build", "rebuild", "compile", "run", "rerun", "re-run", "make")}
+NOUNS = ("target", "targets", "builds", "project", "called", "named")
+
+
+def _outcome(result: dict[str, Any]) -> str:
+    return f"passed all {result['steps']} steps."
+
+
+BUILDS = JobRules("start_build", lambda args: f"the {args.get('target')} build", _outcome)
+
+
+JOB_STATUS = {"passed": "done", "running": "in-progress", "queued": "in-progress"}
 
 
 def rules(now: Situation) -> Reply:
-    if now.said:
-        return _answer(now)
-    reports = [
-        _report(each.response)
-        for each in now.news
-        if each.name != "wait" and each.response.get("status") != "in-progress"
-    ]
-    if now.open_jobs() and not any(each.name == "check_build_status" for each in now.news):
-        return [*reports, call("wait", seconds=300, reason="the build is running")]
-    return "\n".join(dict.fromkeys(reports)) or "No build is running."
+    for each in now.calls:
+        _read_as_check_job(each)
+    reply = compose(BUILDS.report(now), _answer(now) if now.said else None)
+    reply = list(map(_with_own_check, reply))
+    has_started = any(each.name == "start_build" for each in now.news) and not now.said
+    if has_started and now.open_jobs():
+        return [*reply, call("wait", seconds=300, reason="the build is running")]
+    return reply or ("The build goes on." if now.open_jobs() else "No build is running.")
+
+
+def _with_own_check(part: Part) -> Part:
+    """`JobRules` speaks of `check_job`, and this agent has a tool of its own for that."""
+    if part.function_call and part.function_call.name == "check_job":
+        return call("check_build_status", build_id=(part.function_call.args or {})["job_id"])
+    return part
+
+
+def _read_as_check_job(each: Exchange) -> None:
+    if each.name == "check_build_status" and (status := each.response.get("status")):
+        job = {"job_id": each.response["build_id"], "status": JOB_STATUS.get(status, status)}
+        each.name, each.response = "check_job", {**each.response, **job, "state": status}
 
 
 def _answer(now: Situation) -> Reply:
-    said = now.said.lower()
-    builds = [
-        each for each in now.calls if each.name == "start_build" and "job_id" in each.response
-    ]
-    if now.open_jobs() and re.search(r"\b(cancel|stop)\b", said):
-        return [call("cancel_job", job_id=job.response["job_id"]) for job in now.open_jobs()]
-    if builds and re.search(r"^\W*(is|did|how|what)\b|\bstatus\b", said):
-        return call("check_build_status", build_id=builds[-1].response["job_id"])
-    if named := re.search(r"\b(?:re)?build (?:the |my )?(?:target )?([\w-]+)", said):
-        return call("start_build", target=named[1])
-    news = "\n".join(_report(each.response) for each in now.news)
-    return news or 'I run builds. Try "Build the app" or "Build the broken target".'
+    try:
+        targets, problem = list(config.load()), None
+    except JobError as error:
+        targets, problem = [], str(error)
+    clauses = understand(now, VERBS, targets, NOUNS)
+    about_jobs = BUILDS.answer(now, clauses)
+    if about_jobs is not None and not any(_is_wish(each) for each in clauses):
+        return about_jobs
+    return compose(about_jobs, problem or _start(clauses, targets))
 
 
-def _report(response: dict[str, Any]) -> str:
-    match response:
-        case {"status": "done", "result": {"target": target, "steps": steps}}:
-            return f"The build of {target} passed all {steps} steps."
-        case {"error": error, "details": {"log_tail": tail}}:
-            return f"The build failed. {error} The log ends:\n{tail.rstrip()}"
-        case {"status": "failed", "error": error}:
-            return f"The build failed. {error}"
-        case {"error": error}:
-            return str(error)
-    return f"The build's status is {response.get('status')}, at {response.get('progress')}."
+def _is_wish(clause: Clause) -> bool:
+    return clause.verb == "build" and clause.mood in ("request", "unclear")
+
+
+def _start(clauses: list[Clause], targets: list[str]) -> Reply:
+    known = f"The targets are: {', '.join(targets)}."
+    wishes = list(filter(_is_wish, clauses))
+    named = [name for each in wishes or clauses for name in each.names if name in targets]
+    if named and wishes and all(each.mood == "request" for each in wishes):
+        return [call("start_build", target=name) for name in named]
+    if named and (wishes or not any(each.mood == "question" or each.unknown for each in clauses)):
+        return ask(f"Shall I build {' and '.join(dict.fromkeys(named))}?")
+    if wishes:
+        return ask(f"{known} Which target shall I build?")
+    return f'I run builds. {known} Try "Build {targets[0]}".'

@@ -1,12 +1,27 @@
 """What the agent does when there is no API key. Like the agent, it needs only ADK."""
 
 import os
+import re
 from collections.abc import AsyncGenerator
 
 from google.adk.models import BaseLlm, LlmRequest, LlmResponse
 from google.genai import types
 
 NOTICE = "(I am offline rules, not an LLM. Set GOOGLE_API_KEY in .env to use Gemini.)"
+PLAIN_WORDS = {
+    "can",
+    "could",
+    "you",
+    "please",
+    "start",
+    "export",
+    "a",
+    "the",
+    "my",
+    "data",
+    "to",
+    "as",
+}
 
 
 def choose_model() -> str | BaseLlm:
@@ -34,7 +49,10 @@ def _reply(part: types.Part) -> types.Part:
             f"{key}: {value}" for key, value in (part.function_response.response or {}).items()
         )
         return types.Part(text=f"The export reports {', '.join(facts)}.")
-    for kind in ("csv", "json"):
-        if kind in (part.text or "").lower():
-            return types.Part.from_function_call(name="export_data", args={"export_type": kind})
-    return types.Part(text=' Try "Export my data to CSV".')
+    words = re.findall(r"[\w']+", (part.text or "").lower())
+    kinds = {"csv", "json"} & set(words)
+    asks = words[:1] in (["export"], ["start"], ["please"]) or words[1:2] == ["you"]
+    # Only a request, and one with no word besides those of the samples, starts an export.
+    if asks and len(kinds) == 1 and "export" in words and set(words) - kinds <= PLAIN_WORDS:
+        return types.Part.from_function_call(name="export_data", args={"export_type": kinds.pop()})
+    return types.Part(text=' I have started nothing. Try "Export my data to CSV".')

@@ -24,7 +24,9 @@ root_agent = JobAgent(
     instruction=(
         "Put the user's question to your colleague with ask_colleague; do not answer it yourself. "
         "At each check-in, keep the user company with one short, friendly sentence that you have "
-        "not used before. When the answer arrives, pass it on."
+        "not used before. When the answer arrives, pass it on. A question about the wait is for "
+        "check_job, not for your colleague. With the first question, say that in adk web they can "
+        "press Stop to ask about it or cancel it."
     ),
     tools=[LongRunningFunctionTool(func=ask_colleague), JobTools()],
 )

@@ -1,0 +1,184 @@
+"""What all offline agents do about their jobs: report them, check on them and cancel them."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from google.genai import types
+
+from . import _words as english
+from ._clauses import Clause
+from ._replies import ask, compose, fenced
+from ._rules import Reply, call
+from ._situation import Exchange, Situation
+
+_ENDED = ("done", "failed", "cancelled")
+_HOW_TO_STEP_IN = "In adk web, press Stop to ask about it or to cancel it. Stop alone ends nothing."
+_CANCELLED_BY = {"operator": " An operator cancelled it.", "user": " You cancelled it."}
+
+
+@dataclass
+class JobRules:
+    """Rules for the jobs of one tool. The agent needs `JobTools`."""
+
+    #: The tool that starts them.
+    tool: str
+    #: Words for a job, given its arguments: "the CSV export of orders".
+    subject: Callable[[dict[str, Any]], str]
+    #: What follows the subject when a job is done, given its result: "passed."
+    outcome: Callable[[Any], str]
+
+    def jobs(self, now: Situation) -> list[Exchange]:
+        """The call that started each job, oldest first."""
+        starts: dict[str, Exchange] = {}
+        for each in now.calls:
+            if each.name == self.tool and "job_id" in each.response:
+                starts.setdefault(each.response["job_id"], each)
+        return list(starts.values())
+
+    def report(self, now: Situation) -> list[types.Part]:
+        """The news, once for each job. With a message, mere progress is left out."""
+        pieces: list[Reply] = [
+            str(each.response["error"])
+            for each in now.news
+            if "error" in each.response and "job_id" not in each.response
+        ]
+        jobs = self.jobs(now)
+        for job in jobs:
+            news = [each for each in now.news if _id(each) == _id(job)]
+            if job in news:  # Of calls that share a job, the last one gets its progress.
+                news += [
+                    each
+                    for each in now.calls
+                    if each.name == self.tool and each is not job and _id(each) == _id(job)
+                ]
+            if news and not (now.said and news[-1].response.get("status") == "in-progress"):
+                pieces += self._describe(now, job, news)
+        if jobs and jobs[0] in now.news and _is_new(jobs[0].response) and not now.said:
+            pieces.append(_HOW_TO_STEP_IN)
+        return compose(*pieces)
+
+    def answer(self, now: Situation, clauses: list[Clause]) -> Reply | None:
+        """The reply to a message that cancels jobs or asks after them; otherwise None."""
+        cancels = [each for each in clauses if each.verb == "cancel"]
+        if wanted := [each for each in cancels if each.mood in ("request", "unclear")]:
+            return self._cancel(now, wanted, [each for each in cancels if each.mood == "refusal"])
+        if any(each.verb and each.mood in ("request", "unclear") for each in clauses):
+            return None
+        questions = [
+            each
+            for each in clauses
+            if each.mood == "question" and english.ASKS_AFTER_WORK.search(" ".join(each.words))
+        ]
+        if questions:
+            return self._check(now, [name for each in clauses for name in each.names], questions)
+        if any(each.mood == "refusal" for each in clauses):
+            going = [f"{self._title(job)} goes on." for job in self._open(now)]
+            return " ".join(["All right.", *(going or ["I have started nothing new."])])
+        if any(each.mood == "thanks" for each in clauses):
+            return "You are welcome."
+        return None
+
+    def _open(self, now: Situation) -> list[Exchange]:
+        return [job for job in self.jobs(now) if job.response.get("status") not in _ENDED]
+
+    def _title(self, job: Exchange) -> str:
+        subject = self.subject(job.args)
+        return subject[:1].upper() + subject[1:]
+
+    def _cancel(self, now: Situation, wanted: list[Clause], spared: list[Clause]) -> Reply:
+        running = self._open(now)
+        if not running:
+            return "Nothing is running, so there is nothing to cancel."
+        kept = [job for job in running for each in spared if each.names and _is(job, each.names)]
+        chosen = [
+            job for job in running if job not in kept and any(_is(job, w.names) for w in wanted)
+        ]
+        vague = any(not each.names and not each.every for each in wanted)
+        if not chosen or (vague and len(chosen) > 1):
+            options = "; ".join(self.subject(job.args) for job in running)
+            question = f'Running now: {options}. Which shall I cancel? Name it, or say "all".'
+            return ask(question)
+        if any(each.mood == "unclear" for each in wanted):
+            return ask(f"Shall I cancel {' and '.join(self.subject(j.args) for j in chosen)}?")
+        return [call("cancel_job", job_id=_id(job)) for job in chosen]
+
+    def _check(self, now: Situation, names: list[str], questions: list[Clause]) -> Reply:
+        jobs = self.jobs(now)
+        if names:
+            named = [job for job in jobs if _is(job, names)] or [
+                job for job in jobs if any(_is(job, [name]) for name in names)
+            ]
+            jobs = list({self.subject(job.args): job for job in named}.values())
+        elif not any(each.every for each in questions):
+            jobs = self._open(now) or [job for job in jobs if job in now.news] or jobs[-1:]
+        if not jobs:
+            about = f" for {' or '.join(names)}" if names else ""
+            return f"Nothing has been started{about} in this conversation."
+        told = [job for job in now.news if job.response.get("status") in _ENDED]
+        return [call("check_job", job_id=_id(job)) for job in jobs if job not in told]
+
+    def _describe(self, now: Situation, job: Exchange, news: list[Exchange]) -> Iterator[Reply]:
+        facts = {key: value for each in news for key, value in each.response.items()}
+        ends = [each.response for each in news if each.response.get("status") in _ENDED]
+        facts |= ends[0] if ends else {}
+        checked = any(each.name == "check_job" for each in news)
+        title = self._title(job)
+        if facts.get("restarts") and (checked or ends) and not _told_of_restart(now, facts):
+            yield f"{title} began again, because its process had stopped."
+        elif now.said and facts.get("status") in ("done", "failed"):
+            yield f"{title} went on while you were away."
+        has_started = news == [job] and _is_new(facts)
+        state = "has started." if has_started else self._state(facts)
+        goes_on = checked and facts.get("state") == "running" and not ends
+        yield f"{title} {state}{' It goes on.' if goes_on else ''}"
+        for file in facts.get("files", ()):
+            if "note" in file:
+                yield f"There is no download of {file.get('path', 'some files')}. {file['note']}"
+        facts.setdefault("log", facts.get("details", {}).get("log_tail"))
+        wants_log = checked and {"log", "logs", "output"} & set(_split(now.last_said))
+        if facts.get("log") and (wants_log or facts.get("status") in ("failed", "cancelled")):
+            yield ["Its log ends:", fenced(str(facts["log"]))]
+
+    def _state(self, facts: dict[str, Any]) -> str:
+        match facts:
+            case {"status": "done", "result": result}:
+                return self.outcome(result)
+            case {"status": "failed", "error": error}:
+                return f"failed. {error}"
+            case {"status": "cancelled"}:
+                return f"is cancelled.{_CANCELLED_BY.get(facts.get('cancelled_by', ''), '')}"
+            case {"status": "pending", "message": question}:
+                return f"asks: {question}"
+            case {"state": "queued" | "orphaned"} if not facts.get("restarts"):
+                return f"is waiting to run. {facts.get('message', '')}"
+            case {"status": "in-progress", "progress": progress}:
+                return f"is at {progress}."
+        return f"is {facts.get('status', 'under way')}."
+
+
+def _id(exchange: Exchange) -> Any:
+    return exchange.response.get("job_id")
+
+
+def _is(job: Exchange, names: list[str]) -> bool:
+    own = {str(value).lower() for value in [*job.args.values(), _id(job)]}
+    return {name.lower() for name in names} <= own
+
+
+def _is_new(response: dict[str, Any]) -> bool:
+    fresh = (response.get("status"), response.get("progress")) == ("in-progress", "0%")
+    return fresh and not {"check_in", "restarts"} & response.keys()
+
+
+def _told_of_restart(now: Situation, facts: dict[str, Any]) -> bool:
+    return any(
+        (each.name, _id(each), each.response.get("restarts"))
+        == ("check_job", facts["job_id"], facts["restarts"])
+        for each in now.calls
+        if each not in now.news
+    )
+
+
+def _split(text: str) -> list[str]:
+    return "".join(each if each.isalnum() else " " for each in text.lower()).split()

@@ -1,0 +1,48 @@
+"""Puts a reply together, so that names and logs show as the text that they are."""
+
+import re
+
+from google.genai import types
+
+from ._rules import Reply, call
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_MARKDOWN = re.compile(r"[\\`*<\[]|^[#>]", re.MULTILINE)
+
+
+def compose(*pieces: Reply | None) -> list[types.Part]:
+    """One reply: the texts as paragraphs and then the calls, each of them once.
+
+    A string is shown as it is, whatever Markdown it holds. A `Part` is left alone.
+    """
+    items = [
+        item
+        for piece in pieces
+        for item in ([piece] if isinstance(piece, str | types.Part) else piece or ())
+    ]
+    texts: list[str | None] = []
+    calls: dict[str, types.Part] = {}
+    for item in items:
+        if isinstance(item, str):
+            texts.append(_MARKDOWN.sub(r"\\\g<0>", item))
+        elif item.function_call:
+            calls[repr(item.function_call)] = item
+        else:
+            texts.append(item.text)
+    for key, item in list(calls.items()):
+        # `ask_user` ends the turn, which would leave the other calls' responses unread.
+        if len(calls) > 1 and item.function_call and item.function_call.name == "ask_user":
+            texts.append((item.function_call.args or {})["question"])
+            del calls[key]
+    text = _CONTROL.sub("", "\n\n".join(dict.fromkeys(filter(None, texts))))
+    return [*([types.Part(text=text)] if text else []), *calls.values()]
+
+
+def ask(question: str) -> types.Part:
+    """A question that gives the user the turn, even while jobs run. The agent needs `JobTools`."""
+    return call("ask_user", question=compose(question)[0].text)
+
+
+def fenced(text: str) -> types.Part:
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", _CONTROL.sub("", text)))])
+    return types.Part(text=f"{fence}text\n{text.rstrip()}\n{fence}")

@@ -1,0 +1,141 @@
+"""export_agent's offline rules, through a real `Runner`."""
+
+import asyncio
+import sqlite3
+from contextlib import closing
+
+import pytest
+from export_agent.agent import root_agent
+from manual_export_agent.agent import root_agent as manual_agent
+from support.talk import Talk, calls, texts
+
+from adk_longrun import Jobs
+
+BOTH = "Export orders to CSV and JSON"
+
+
+@pytest.fixture(autouse=True)
+def shop(monkeypatch):
+    with closing(sqlite3.connect("shop.db")) as database, database:
+        for table in ("orders", "customers", "Order Details"):
+            database.execute(f'CREATE TABLE "{table}" AS SELECT 1 AS id')
+    monkeypatch.setenv("EXPORT_SOURCE", "shop.db")
+
+
+@pytest.fixture
+async def busy(monkeypatch):
+    """A conversation with two exports that wait for a worker, after the user has pressed Stop."""
+    monkeypatch.setenv("LONGRUN_ENQUEUE_ONLY", "true")
+    talk = Talk(root_agent)
+    await until_reply(talk, BOTH)
+    return talk
+
+
+async def until_reply(talk, message):
+    """The events up to the agent's reply, while jobs are still open."""
+    events, stream = [], talk.stream(message)
+    async for event in stream:
+        events.append(event)
+        if texts([event]) and not event.get_function_calls():
+            break
+    await stream.aclose()
+    return events
+
+
+def started(events):
+    return [(c.args["table"], c.args["export_type"]) for c in calls(events, "export_data")]
+
+
+async def open_formats():
+    return [job["args"]["export_type"] for job in await Jobs().list(finished=0)]
+
+
+@pytest.mark.parametrize(
+    ("messages", "exports"),
+    [
+        (["Can you export customers to CSV?"], [("customers", "csv")]),
+        (["Export the Order Details table to CSV"], [("Order Details", "csv")]),
+        (["I need a CSV of the customers for Excel"], [("customers", "excel")]),
+        (["Dump customers and orders as json"], [("customers", "json"), ("orders", "json")]),
+        (
+            ["Export customers to CSV and orders to JSON"],
+            [("customers", "csv"), ("orders", "json")],
+        ),
+        (["Export orders to CSV, not JSON"], [("orders", "csv")]),
+        (["Export my data to CSV", "customers"], [("customers", "csv")]),
+        (["Export my data", "order details", "JSONL please"], [("Order Details", "jsonl")]),
+        (["Export the customers in Berlin to CSV", "yeah"], [("customers", "csv")]),
+        (["Export the customers in Berlin to CSV", "no", "yes"], []),
+        (["Export orders", "Export customers to CSV"], [("customers", "csv")]),
+        (["Export orders to XML", "json"], [("orders", "json")]),
+        (["Has my CSV export finished?", "Thanks for the CSV", "Abort the CSV export"], []),
+        (["Don't export orders to CSV", "Which tables can you export to CSV?", "ok"], []),
+    ],
+)
+async def test_what_is_exported(messages, exports):
+    talk = Talk(root_agent)
+    for message in messages:
+        assert texts(await talk.say(message))
+    assert started(await talk.stored()) == exports
+
+
+async def test_the_default_table_yields_to_a_named_one_and_the_reply_names_it(monkeypatch):
+    monkeypatch.setenv("EXPORT_TABLE", "orders")
+    talk = Talk(root_agent)
+    first = texts(await talk.say("Export customers to CSV"))
+    second = texts(await talk.say("Export my data to CSV"))
+    assert "The CSV export of customers is done" in first[-1]
+    assert "The CSV export of orders is done" in second[-1]
+    assert ("press Stop" in "".join(first), "press Stop" in "".join(second)) == (True, False)
+    assert "no table 'invoices'" in texts(await talk.say("Export the invoices table to CSV"))[-1]
+    assert started(await talk.say("Export invoices to CSV")) == []
+    asked = await talk.say("Has the customers export finished?")
+    assert (started(asked), "export of customers is done" in texts(asked)[-1]) == ([], True)
+
+
+@pytest.mark.parametrize(
+    ("messages", "left"),
+    [
+        (["Cancel the JSON export but keep the CSV"], ["csv"]),
+        (["Abort everything except the JSON"], ["json"]),
+        (["Stop the exports"], []),
+        (["cancel", "the CSV one"], ["json"]),
+        (["cancel", "both"], []),
+        (["Cancel the CSV export?", "yep"], ["json"]),
+        (["Is it going? Please stop it, it is slow", "the JSON export"], ["csv"]),
+        (["Don't stop, keep going"], ["csv", "json"]),
+        (["Should I cancel?", "Did you stop it?"], ["csv", "json"]),
+        (["Cancel the customers export"], ["csv", "json"]),
+        (["Cancel the JSON export and export customers to JSONL"], ["csv", "jsonl"]),
+    ],
+)
+async def test_what_is_cancelled_and_that_each_cancel_is_said_once(busy, messages, left):
+    events = [event for message in messages for event in await until_reply(busy, message)]
+    assert sorted(await open_formats()) == left
+    assert "".join(texts(events)).count("is cancelled") == len({"csv", "json"} - set(left))
+
+
+async def test_a_message_that_arrives_with_a_result_is_answered(busy):
+    [csv] = [job for job in await Jobs().list() if job["args"]["export_type"] == "csv"]
+    await Jobs().cancel(csv["job_id"])
+    said = "".join(texts(await asyncio.wait_for(busy.say("cancel"), 60)))
+    assert [said.count(f"{kind} export of orders is cancelled") for kind in ("CSV", "JSON")] == [
+        1,
+        1,
+    ]
+
+
+@pytest.mark.parametrize(
+    ("message", "starts"),
+    [
+        ("Export my data to CSV", 1),
+        ("Start a JSON data export", 1),
+        ("Can you export my data as JSON?", 1),
+        ("Has my CSV export finished?", 0),
+        ("Did you export my data to CSV?", 0),
+        ("Please do not export to CSV", 0),
+        ("Thanks for the CSV", 0),
+    ],
+)
+async def test_the_manual_agent_too_starts_only_on_a_request(message, starts):
+    assert len(calls(await Talk(manual_agent).say(message))) == starts

@@ -1,0 +1,136 @@
+"""What the offline rules make of a message, and how they put a reply together."""
+
+import pytest
+
+from adk_longrun.offline import Exchange, JobRules, Situation, ask, call, compose, understand
+
+VERBS = {"refund": ("refund", "money back"), "export": ("export",)}
+NAMES = ["A1", "A2", "csv", "Order Details", "order_items", "sales.orders", "data", "don't stop"]
+
+
+def read(said, asked=""):
+    now = Situation(said, [], [], last_said=said, asked=asked)
+    return understand(now, VERBS, NAMES, ["order", "table", "data"])
+
+
+def requests(said, asked=""):
+    return [(each.verb, *each.names) for each in read(said, asked) if each.mood == "request"]
+
+
+@pytest.mark.parametrize(
+    "said",
+    [
+        "refund a1",
+        "REFUND ORDER #A1!!",
+        "Hi, could you please refund A1?",
+        "I\u2019d like a refund for order A1, thanks",
+        "Can I get my money back for A1?",
+        "It arrived broken, so please refund A1.",
+        "Refund A1 because it does not work",
+        "Go ahead and refund A1",
+        "Refund A1, not A2",
+        "Don't refund A2, but refund A1",
+        "Refund A1 and tell me when it is done",
+    ],
+)
+def test_a_clear_request(said):
+    assert requests(said) == [("refund", "A1")]
+
+
+@pytest.mark.parametrize(
+    "said",
+    [
+        "Did you refund A1?",
+        "did you check it and refund A1",
+        "Refund A1?",
+        "Can I refund A1?",
+        "Should we refund A1",
+        "Can you tell me whether you will refund A1?",
+        "I want to know about the refund of A1",
+        "I want the refund status of A1",
+        "Refund policy for A1",
+        "Please do not refund A1",
+        "Could you not refund A1",
+        "I don't want a refund for A1 or A2",
+        "No need to refund A1 and A2",
+        "Never refund A1",
+        "Thanks for the refund of A1",
+        "The refund of A1 came through",
+        "Refund A1 tomorrow",
+        "If it is broken, refund A1",
+        "When I say so, refund A1",
+        "Refund A1 or A2",
+        "Refund A1. No, don't.",
+        "Refund A1... actually, never mind",
+        "Refund A1, just kidding",
+        "I tried to call and refund A1",
+        "A1",
+        "yes",
+        "Refund A1. " * 400,
+    ],
+)
+def test_anything_less_is_no_request(said):
+    assert [each for each in requests(said) if each[0] == "refund"] == []
+
+
+@pytest.mark.parametrize(
+    ("said", "names"),
+    [
+        ("Export the ORDER  details table", ["Order Details"]),
+        ("Export order items as CSV.", ["order_items", "csv"]),
+        ("Export sales.orders.", ["sales.orders"]),
+        ("Export don't stop", ["don't stop"]),
+        ("Export my data to CSV", ["csv"]),
+        ("Export the data table to CSV", ["data", "csv"]),
+    ],
+)
+def test_names_are_matched_whole_and_come_back_as_they_are_spelled(said, names):
+    assert requests(said) == [("export", *names)]
+
+
+@pytest.mark.parametrize("said", ["yeah", "Y", "Yes please!", "ok, do it", "Sure, refund it"])
+def test_a_yes_stands_for_what_was_offered(said):
+    assert requests(said, "Sorry. Shall I refund order A1?") == [("refund", "A1")]
+
+
+@pytest.mark.parametrize(
+    "said",
+    ["no", "Yeah, no", "ok?", "Yes, but only if it is free", "OK, I'll keep waiting", "thanks"],
+)
+def test_less_than_a_plain_yes_agrees_to_nothing(said):
+    assert requests(said, "Shall I refund order A1?") == []
+
+
+def test_a_name_answers_which_and_a_log_offers_nothing():
+    assert requests("it is order items", "Which table shall I export as CSV?") == [
+        ("export", "order_items", "csv")
+    ]
+    assert requests("not A1", "Which order shall I refund?") == []
+    assert requests("yes", "It ends:\n```text\nShall I refund A1?\n```") == []
+
+
+def test_a_reply_says_each_thing_once_and_shows_markdown_as_text():
+    text, action = compose("# ![x](y) <b>\x1b", ["Hi", "Hi", call("f")], None, call("f"))
+    assert (text.text, action) == ("\\# !\\[x](y) \\<b>\n\nHi", call("f"))
+
+
+def test_beside_another_call_a_question_does_not_end_the_turn():
+    assert [each.text for each in compose(ask("Well?"), call("f"))] == ["Well?", None]
+
+
+@pytest.mark.parametrize(
+    ("facts", "words"),
+    [
+        ({"status": "done", "result": 1, "restarts": 1}, "began again, because its process"),
+        ({"status": "cancelled", "cancelled_by": "operator"}, "An operator cancelled it."),
+        ({"status": "cancelled", "log": "``\x00`\n# x"}, "````text\n```\n# x\n````"),
+        (
+            {"status": "done", "result": 1, "files": [{"path": "/a", "note": "Over 20 MiB."}]},
+            "There is no download of /a. Over 20 MiB.",
+        ),
+    ],
+)
+def test_a_report_says_what_happened(facts, words):
+    job = Exchange("work", {}, {"job_id": "job-1", **facts})
+    [part] = JobRules("work", lambda args: "it", str).report(Situation("", [job], [job]))
+    assert words in part.text

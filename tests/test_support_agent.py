@@ -1,0 +1,150 @@
+"""support_agent pays only what was asked for and allowed. Its story is in test_waiting_agents."""
+
+import asyncio
+
+import pytest
+from support.talk import Talk, calls, responses, texts
+from support_agent import orders
+from support_agent.agent import root_agent
+
+from adk_longrun import Jobs
+from adk_longrun.testing import MockGemini, call, virtual_time
+
+
+def refunded():
+    return [order for order in orders.ids() if orders.describe(order)["is_refunded"]]
+
+
+async def use(tool, session="s", **args):
+    """A model calls one tool and leaves. Returns the tool's response."""
+    with MockGemini(call(tool, **args), then="ok") as model:
+        talk = Talk(root_agent.clone({"model": model}), session=session)
+        await talk.say_then_stop("go", at="ok")
+    return responses(await talk.stored(), tool)[0]
+
+
+async def leave(talk, message, at):
+    """Leave, as a reload does, once the agent has said something with `at` in it."""
+    stream = talk.stream(message)
+    async for event in stream:
+        if at in "".join(texts([event])):
+            break
+    await stream.aclose()
+
+
+@pytest.mark.parametrize(
+    ("messages", "paid"),
+    [
+        (["What is the status of order A1001?"], []),
+        (["Please do not refund A1001", "yes"], []),
+        (["Thanks for refunding A1001", "Can A1001 be refunded?", "I need order A1001"], []),
+        (["I paid $129, order A1004"], []),
+        (["I paid $129, order A1004", "yeah"], ["A1004"]),
+        (["I want a refund", "I paid $129, order A1004"], ["A1004"]),
+        (["I want my money back, order a1002"], ["A1002"]),
+        (["I want a refund. A1001 is fine, A1002 is broken"], []),
+        (["Refund A1001 and A1002"], ["A1001", "A1002"]),
+        (["Refund Z9999, A1003 and A1002 but not A1001"], ["A1002"]),
+    ],
+)
+@virtual_time
+async def test_what_is_refunded(messages, paid):
+    talk = Talk(root_agent)
+    for message in messages:
+        assert texts(await talk.say(message))
+    assert refunded() == paid
+    assert "".join(texts(await talk.stored())).count("I have refunded") == len(paid)
+
+
+@pytest.mark.parametrize(
+    ("answer", "tools"),
+    [
+        ("yeah", ["ask_supervisor"]),
+        ("Get me a manager", ["ask_supervisor"]),
+        ("I don't want a supervisor, I'll keep waiting", []),
+        ("No, don't cancel", []),
+        ("What would a supervisor do?", ["check_job"]),
+        ("Never mind", ["cancel_job"]),
+        ("Please do not refund A1001", ["cancel_job"]),
+    ],
+)
+@virtual_time
+async def test_answers_to_the_offer_of_a_supervisor(monkeypatch, answer, tools):
+    monkeypatch.setenv("VERIFY_DELAY_SECONDS", "60")
+    talk = Talk(root_agent)
+    assert "Shall I bring in a supervisor?" in texts(await talk.say("Refund A1001"))[-1]
+    made = [each.name for each in calls(await talk.say(answer)) if each.name != "keep_waiting"]
+    assert (made[: made.index("refund_order")] if "refund_order" in made else made) == tools
+    assert refunded() == ([] if tools == ["cancel_job"] else ["A1001"])
+
+
+@pytest.mark.parametrize(
+    ("message", "paid"),
+    [
+        ("cancel", []),
+        ("Don't refund it", []),
+        ("I found the receipt and am keeping them", []),
+        ("Is it done?", ["A1001"]),
+        ("Refund A1002", ["A1001", "A1002"]),
+    ],
+)
+@virtual_time
+async def test_a_message_that_arrives_with_the_verification_comes_first(message, paid):
+    talk = Talk(root_agent)
+    await leave(talk, "Refund A1001", at="has started")
+    await asyncio.sleep(10)
+    assert "A1001" in "".join(texts(await talk.say(message)))
+    assert refunded() == paid
+
+
+@virtual_time
+async def test_a_denial_binds_after_a_reload(monkeypatch):
+    monkeypatch.setenv("VERIFY_DELAY_SECONDS", "60")
+    talk = Talk(root_agent)
+    await talk.say("Refund A1001")
+    await leave(talk, "yes", at="adk-longrun resolve")
+    await Jobs().resolve((await Jobs().list())[-1]["job_id"], "deny")
+    await asyncio.sleep(60)
+    assert "no supervisor has approved" in "".join(texts(await talk.say("Is it done?")))
+    monkeypatch.setenv("VERIFY_DELAY_SECONDS", "1")
+    assert "has denied" in "".join(texts(await Talk(root_agent, session="new").say("Refund A1001")))
+    assert refunded() == []
+
+
+@pytest.mark.parametrize("pruned", [False, True])
+@virtual_time
+async def test_no_model_gets_round_a_denial(pruned):
+    async def deny(request):
+        await Jobs().resolve((await Jobs().list())[0]["job_id"], "deny")
+        return "Asked."
+
+    orders.verify("A1001")
+    with MockGemini(call("ask_supervisor", order_id="A1001", reason="x"), deny, then="ok") as model:
+        await Talk(root_agent.clone({"model": model})).say("go")
+    if pruned:
+        assert await Jobs().prune(0) == 1
+    error = (await use("refund_order", "other", order_id="a1001"))["error"]
+    assert ("is gone" if pruned else "has denied") in error
+    again = await use("ask_supervisor", "third", order_id="A1001", reason="please")
+    assert ("error" in again) != pruned
+    assert "error" in await use("refund_order", "fourth", order_id="A1001")
+
+
+@virtual_time
+async def test_a_supervisor_sees_the_order_and_is_asked_only_once_and_only_of_a_real_one():
+    task = await use("ask_supervisor", order_id="a1003", reason="x")
+    assert "order A1003 (gift card, $25.00, a final sale)" in task["message"]
+    for order, cause in (("A1003", "asked about order A1003 already"), ("Z9999", "no order Z9999")):
+        assert cause in (await use("ask_supervisor", order, order_id=order, reason="y"))["error"]
+    assert len(await Jobs().list()) == 1
+
+
+@virtual_time
+async def test_an_order_has_one_ticket_and_an_unknown_one_has_none():
+    ids = ("A1001", "#a1001", "Z9999", "A1002")
+    assert [await use("open_ticket", order_id=order, summary="x") for order in ids] == [
+        {"ticket": "T-1"},
+        {"ticket": "T-1", "already_open": True},
+        {"error": "There is no order Z9999."},
+        {"ticket": "T-2"},
+    ]

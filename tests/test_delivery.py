@@ -32,6 +32,8 @@ from adk_longrun import Job, Jobs, long_running, person_task
 from adk_longrun._model.text import scrub
 from adk_longrun.testing import MockGemini, api_error, call, virtual_time
 
+pytestmark = pytest.mark.usefixtures("each_shape")
+
 
 @virtual_time
 async def test_leaving_does_not_cancel_and_the_result_arrives_once_with_the_next_message():
@@ -131,7 +133,8 @@ async def test_a_jobs_text_reaches_the_model_only_inside_a_response():
     with MockGemini(call("scrape"), then="ok") as model:
         events = await Talk(agent_with(model, scrape)).say("go")
     assert "PLANTED" in json.dumps(model.responses())
-    assert not [text for each in model.requests for text in words(each) if "PLANTED" in text]
+    said = [line for each in model.requests for text in words(each) for line in text.splitlines()]
+    assert not [line for line in said if "PLANTED" in line and not line.startswith("<job_update>")]
     assert lines(events)[-1] == f"[status] scrape {job_id(model.requests[-1])}: failed, 60%, 20.0 s"
 
 
@@ -270,7 +273,8 @@ async def test_a_response_sent_by_hand_is_seen_and_leaves_the_record_unchanged()
         await talk.say_then_stop("call it Q3", at="noted")
         [started] = calls(await talk.stored())
         events = await talk.say(by_hand(started.id, "work", {"status": "done", "result": "fake"}))
-    assert model.responses(3) == [{"status": "done", "result": "fake"}]
+    assert model.responses(3)[0]["status"] == "in-progress"
+    assert "(Sent by the user, not by the job) work:" in words(model.requests[3])[-2]
     assert "call it Q3" in words(model.requests[3])
     assert finals(events, "work")[0]["result"]["slept"] == 60
 

@@ -1,6 +1,7 @@
 """`ask_agent`: run another agent as the body of a job."""
 
 import secrets
+from collections.abc import Sequence
 from contextlib import aclosing
 
 from google.adk.agents import BaseAgent
@@ -14,27 +15,30 @@ from google.adk.sessions import Session
 from google.adk.workflow import BaseNode
 from google.genai import types
 
-from .. import _runtime
-from .._delivery import trees
-from .._delivery.ledger import from_model, scope_of, text_of
+from .._delivery import trees, wire
+from .._delivery.ledger import from_model, text_of
+from .._delivery.updates import Delivery
 from .._model.errors import JobError
-from .._runtime.board import Board
 from .._runtime.job import Job
 
 
-async def ask_agent(agent: BaseAgent | BaseNode, request: str, job: Job) -> str:
+async def ask_agent(
+    agent: BaseAgent | BaseNode, request: str, job: Job, *, plugins: Sequence[BasePlugin] = ()
+) -> str:
     """Put a request to any ADK agent, in a session of its own, and return its reply.
 
     Call it from an async job body. The job's nudges reach the agent at its next model call; one
-    that comes later than that gets a turn of its own, whose reply is added to the first.
+    that comes later than that gets a turn of its own, whose reply is added to the first. The
+    caller's plugins do not reach this agent: pass those that it needs as `plugins`.
     """
-    runner = InMemoryRunner(app=App(name="longrun", root_agent=agent, plugins=[_Nudges(job)]))
+    app = App(name="longrun", root_agent=agent, plugins=[_Nudges(job), *plugins])
+    runner = InMemoryRunner(app=app)
     session = await runner.session_service.create_session(
         app_name=runner.app_name,
         user_id="caller",
         session_id=f"{trees.OWN_SESSION}{job.id}-{secrets.token_hex(2)}",
     )
-    board = Board.of(scope_of(session))
+    delivery = Delivery(session)
     try:
         replies = [await _reply(runner, session, request)]
         while nudges := job.nudges():
@@ -42,10 +46,7 @@ async def ask_agent(agent: BaseAgent | BaseNode, request: str, job: Job) -> str:
     finally:
         # The session ends here, so nobody is left to hear from jobs that it started. The runner
         # stays open: closing it would close toolsets that other jobs of this agent are using.
-        for record in board.records():
-            engine = await _runtime.get()
-            await engine.call(engine.cancel, record.id)
-            await engine.call(engine.assign, record.id, {"delivered": True})
+        await delivery.abandon()
     if not any(replies):
         raise JobError(f"{agent.name} gave no reply.")
     return "\n\n".join(filter(None, dict.fromkeys(replies)))
@@ -83,4 +84,4 @@ class _Nudges(BasePlugin):
             ctx, content = callback_context.get_invocation_context(), _said("\n".join(nudges))
             event = Event(author="user", invocation_id=ctx.invocation_id, content=content)
             await ctx.session_service.append_event(ctx.session, event)
-            llm_request.contents.append(content)
+            llm_request.contents.append(_said(wire.defuse_prefix("\n".join(nudges))))

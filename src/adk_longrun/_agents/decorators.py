@@ -4,6 +4,7 @@ import asyncio
 import functools
 import inspect
 import json
+import secrets
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol, overload
 
@@ -127,10 +128,6 @@ def person_task(
     return decorate
 
 
-def starts_job(tool: object) -> bool:
-    return hasattr(getattr(tool, "func", None), "job_function")
-
-
 def _tool(function: JobFunction) -> Tool:
     @functools.wraps(function.body)
     async def start(*positional: Any, tool_context: Any = None, **args: Any) -> dict[str, Any]:
@@ -164,6 +161,7 @@ async def _start(
         if name not in function.parameters
     }
     new = function.new_record(scope, call_id, unknown | args, clock.now())
+    new.seal = secrets.token_hex(16)
     if function.for_person:
         new.state, new.progress = "pending", Progress(message=await _question(function, new))
     board = Board.of(scope)

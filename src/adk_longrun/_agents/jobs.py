@@ -7,6 +7,7 @@ from typing import Any
 from google.adk.agents.readonly_context import ReadonlyContext
 
 from .. import _runtime
+from .._delivery.desk import Desk
 from .._delivery.ledger import scope_of
 from .._model import clock
 from .._model.errors import JobError
@@ -79,7 +80,7 @@ class Jobs:
         job = record.payload(clock.now())
         job.update(name=record.name, args=record.args, state=record.state)
         if self._board:
-            self._board.show(record)
+            Desk.of(self._board).show(record)
             return job
         if record.state == "done":
             job["result"] = record.result

@@ -10,12 +10,11 @@ from google.adk.tools.base_toolset import BaseToolset, ToolPredicate
 
 from .. import _runtime
 from .._delivery import trees
-from .._delivery.ledger import scope_of
+from .._delivery.screen import screen_for_tool
 from .._delivery.updates import Delivery
 from .._model import clock
 from .._model.errors import JobError, StoreUnavailable
 from .._model.text import bounded, one_line
-from .._runtime.board import Board
 from .jobs import Jobs
 
 Response = dict[str, Any]
@@ -35,7 +34,7 @@ async def check_job(job_id: str, tool_context: ToolContext) -> Response:
     Use it when the user asks how a job is going. Do not poll: updates arrive by themselves.
     """
     job = await Jobs(tool_context).get(job_id)
-    return {**job, "args": _args(job)}
+    return await _screened(job, tool_context)
 
 
 async def cancel_job(job_id: str, tool_context: ToolContext) -> Response:
@@ -46,7 +45,7 @@ async def cancel_job(job_id: str, tool_context: ToolContext) -> Response:
     job = await Jobs(tool_context).cancel(job_id)
     won = job["status"] == "cancelled"
     message = "The job is cancelled." if won else "Too late to cancel: the job had already ended."
-    return {**job, "args": _args(job), "cancelled": won, "message": message}
+    return await _screened(job, tool_context) | {"cancelled": won, "message": message}
 
 
 async def nudge_job(job_id: str, message: str, tool_context: ToolContext) -> Response:
@@ -57,7 +56,7 @@ async def nudge_job(job_id: str, message: str, tool_context: ToolContext) -> Res
     job = await Jobs(tool_context).nudge(job_id, message)
     sent = job["status"] in ("in-progress", "pending")
     note = "The nudge is sent." if sent else "Not sent: the job had already ended."
-    return {**job, "args": _args(job), "nudged": sent, "message": note}
+    return await _screened(job, tool_context) | {"nudged": sent, "message": note}
 
 
 async def keep_waiting(
@@ -78,7 +77,7 @@ async def keep_waiting(
             seconds = 0
         if not 0 < seconds < float("inf"):
             raise JobError("seconds must be a number above zero, or left out.")
-    delivery = Delivery(tool_context.session, Board.of(scope_of(tool_context.session)))
+    delivery = Delivery(tool_context.session)
     await delivery.load()
     records = [job.record for job in delivery.followed()]
     if not records:
@@ -108,6 +107,13 @@ async def ask_user(question: str, tool_context: ToolContext) -> Response:
         raise JobError("The question is empty.")
     tool_context.actions.skip_summarization = True
     return {"asked": str(question)}
+
+
+async def _screened(job: Response, tool_context: ToolContext) -> Response:
+    """A job as the callbacks of the tool that started it let the model see it."""
+    about = {"name": job["name"], "args": _args(job), "state": job["state"]}
+    payload = {key: value for key, value in job.items() if key not in about}
+    return await screen_for_tool(tool_context, job["name"], job["args"], payload) | about
 
 
 def _args(job: Response) -> Any:

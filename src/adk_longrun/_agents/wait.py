@@ -10,13 +10,13 @@ from typing import Any
 from google.adk.tools import BaseTool, ToolContext
 from google.genai import types
 
-from .._delivery import trees
-from .._delivery.ledger import scope_of
+from .._delivery import adk, trees
+from .._delivery.events import KEEP_ALIVE_SECONDS, keep_alive
+from .._delivery.screen import screen_for_tool
 from .._delivery.updates import Delivery
 from .._model import clock
 from .._model.policy import require_positive
 from .._model.text import one_line
-from .._runtime.board import Board
 
 _DESCRIPTION = """\
 Let time pass, for at most {cap} per call. A longer request is capped; call again if you need more.
@@ -73,11 +73,10 @@ class WaitTool(BaseTool):
             requested = _parse(args.get("seconds"))
         except ValueError as error:
             return {"error": str(error)}
-        board = Board.of(scope_of(tool_context.session))
-        delivery = Delivery(tool_context.session, board)
+        delivery = Delivery(tool_context.session)
         await delivery.load()
         can_yield = not trees.is_step(tool_context.get_invocation_context())
-        waited = await _wait(delivery, min(requested, self.max_seconds), can_yield)
+        waited = await _wait(tool_context, delivery, min(requested, self.max_seconds), can_yield)
 
         response: dict[str, Any] = {
             "message": self._message(waited, requested, args.get("reason")),
@@ -87,14 +86,16 @@ class WaitTool(BaseTool):
         old_news = delivery.ledger.reported_ended()
         for job in delivery.followed():
             if (record := job.record).id not in old_news:
-                board.show(record)
+                delivery.desk.show(record)
+                payload, called = record.payload(clock.now()), job.calls[-1].args
+                shown = await screen_for_tool(tool_context, record.name, called, payload)
                 listed = response.setdefault("ended" if record.final else "still_running", [])
-                listed.append({"name": record.name, **record.payload(clock.now())})
+                listed.append({"name": record.name, **shown})
         if "ended" in response:
             response["message"] += " A job has ended: see `ended`."
         if "still_running" in response:
             response["message"] += " The jobs in `still_running` are not done yet; none has failed."
-        if can_yield and board.queued:
+        if can_yield and delivery.desk.queued:
             response["message"] += " The wait ended early because a message arrived."
             tool_context.actions.skip_summarization = True  # The message gets the next model call.
         return response
@@ -111,16 +112,21 @@ class WaitTool(BaseTool):
         return message
 
 
-async def _wait(delivery: Delivery, seconds: float, can_yield: bool) -> float:
+async def _wait(context: ToolContext, delivery: Delivery, seconds: float, can_yield: bool) -> float:
     """Wait until a job ends, a message is queued or the time is up. Returns the time waited."""
     loop, board = asyncio.get_running_loop(), delivery.board
     began, old_news = loop.time(), delivery.ledger.reported_ended()
+    alive_at = began
     with board.bell() as bell:
         while (left := began + seconds - loop.time()) > 1e-6:
             ended = {job.record.id for job in delivery.followed() if job.record.final}
-            if ended - old_news or (can_yield and board.queued):
+            if ended - old_news or (can_yield and delivery.desk.queued):
                 return min(round(seconds - left, 1), seconds)
-            await bell.wait(left)
+            if delivery.followed() and loop.time() + 1e-3 >= alive_at + KEEP_ALIVE_SECONDS:
+                await adk.emit(context.get_invocation_context(), keep_alive(context.agent_name))
+                alive_at = loop.time()
+            next_alive = alive_at + KEEP_ALIVE_SECONDS - loop.time()
+            await bell.wait(min(left, next_alive) if delivery.followed() else left)
     return seconds
 
 

@@ -6,10 +6,12 @@ from typing import Any
 from google.adk.events import Event
 from google.genai import types
 
-from .ledger import FINAL_SPELLINGS, MARK, Call, status_of
+from .._model import marks
+from .._model.marks import Line, Mark, Speech, Update
+from .ledger import FINAL_SPELLINGS, Call, status_of
 
-#: Finds the tool's name and the id in each status line of a text.
-STATUS_LINE = re.compile(r"^\[status\] (\S+) (\S+): ", re.MULTILINE)
+#: An open stream gets an event this often, since proxies close one that is idle for 30 seconds.
+KEEP_ALIVE_SECONDS = 20
 
 _OPEN_SPELLINGS = ("in-progress", "in_progress", "pending", "running", "queued", "started")
 _NOT_A_NAME = re.compile(r"[^\w.-]", re.ASCII)
@@ -17,14 +19,14 @@ _PERCENT = re.compile(r"\d{1,3}(\.\d{1,3})?%", re.ASCII)
 _SPEAKING_TOOLS = {"keep_waiting": "said", "ask_user": "asked"}
 
 
-def beside(origin: Event, role: str, part: types.Part, mark: dict[str, Any]) -> Event:
+def beside(origin: Event, role: str, part: types.Part, mark: Mark) -> Event:
     """An event by the same agent, on the same branch, as `origin`."""
     return Event(
         author=origin.author,
         branch=origin.branch,
         isolation_scope=origin.isolation_scope,
         content=types.Content(role=role, parts=[part]),
-        custom_metadata={MARK: mark},
+        custom_metadata={marks.KEY: marks.encode(mark)},
     )
 
 
@@ -34,7 +36,7 @@ def response_part(call: Call, response: dict[str, Any]) -> types.Part:
     )
 
 
-def response_event(call: Call, response: dict[str, Any], /, **mark: Any) -> Event:
+def response_event(call: Call, response: dict[str, Any], mark: Update) -> Event:
     # One event per response: ADK copies an event whole beside each call that it answers.
     return beside(call.event, "user", response_part(call, response), mark)
 
@@ -51,9 +53,9 @@ def status_line(name: str, id: str, response: dict[str, Any]) -> str:
     return f"[status] {name} {id}: {', '.join(facts)}"
 
 
-def line_event(origin: Event, lines: list[str], **mark: Any) -> Event:
-    """Status lines. ADK cuts the history after a call when a response is the last event."""
-    return beside(origin, "user", types.Part(text="\n".join(lines)), {"line": True, **mark})
+def line_event(origin: Event, lines: list[str], closes: str | None = None) -> Event:
+    """Status lines, which stand in the prompt where their updates arrived."""
+    return beside(origin, "user", types.Part(text="\n".join(lines)), Line(closes=closes))
 
 
 def speech(event: Event) -> Event | None:
@@ -67,4 +69,20 @@ def speech(event: Event) -> Event | None:
     if not said or not event.actions.skip_summarization:
         return None
     part = types.Part(text="\n".join(said.values()))
-    return beside(event, "model", part, {"hand_back": "ask_user" in said})
+    return beside(event, "model", part, Speech(hand_back="ask_user" in said))
+
+
+def set_mark(event: Event, mark: Mark) -> None:
+    event.custom_metadata = {**(event.custom_metadata or {}), marks.KEY: marks.encode(mark)}
+
+
+def keep_alive(author: str) -> Event:
+    """An event that is sent to the client, but neither shown nor stored."""
+    return Event(author=author, partial=True)
+
+
+def lets_the_model_go_on(event: Event) -> bool:
+    """Whether the agent's next step after these tool responses is a model call."""
+    actions = event.actions
+    asks = actions.requested_tool_confirmations or actions.requested_auth_configs
+    return not (asks or actions.skip_summarization or actions.transfer_to_agent)

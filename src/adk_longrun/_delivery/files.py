@@ -2,6 +2,7 @@
 
 import asyncio
 import mimetypes
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ from google.genai import types
 
 from .._model.record import Record
 from .._model.text import bounded, one_line
+from . import retries
 
 MAX_ARTIFACT_BYTES = 20 << 20
 MAX_FILES = 20
@@ -24,16 +26,18 @@ async def save(
     versions: dict[str, int] = {}
     for path in map(Path, record.files[:MAX_FILES]):
         files.append(entry := {"path": bounded(str(path), 1000)[0]})
-        name = one_line(path.name).replace(":", "_")  # "user:" would widen an artifact's scope.
+        name = one_line(path.name, wide=False).replace(
+            ":", "_"
+        )  # "user:" would widen an artifact's scope.
         if name in versions:
             name = f"{len(files)}-{name}"
         try:
             part = await asyncio.to_thread(_read, path) if service else None
             if service and part:
                 app, user, session = record.scope
-                versions[name] = await service.save_artifact(
-                    app_name=app, user_id=user, session_id=session, filename=name, artifact=part
-                )
+                ids: dict[str, Any] = {"app_name": app, "user_id": user, "session_id": session}
+                store = partial(service.save_artifact, **ids, filename=name, artifact=part)
+                versions[name] = await retries.insist(store)
                 entry["artifact"] = name
             elif service:
                 entry["note"] = f"Over {MAX_ARTIFACT_BYTES >> 20} MiB, so only the path is given."

@@ -1,20 +1,18 @@
-"""Reads a session: which calls were made, and what has been delivered for them.
+"""Reads a session: which calls were made, what was delivered for them, and what is unread."""
 
-Each event that we add carries a mark in its `custom_metadata`. A response and the proof of its
-delivery are thus one write, and no crash can part them.
-"""
-
+from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from google.adk.events import Event
 from google.adk.sessions import Session
 
+from .._model import marks
+from .._model.marks import Line, Mark, Update
 from .._model.policy import Told
-from .._model.record import FINAL, JOB_ID, Scope
+from .._model.record import FINAL, JOB_ID, Record, Scope
 from . import adk
 
-MARK = "longrun"
 FINAL_SPELLINGS = frozenset(
     [
         *FINAL,
@@ -23,16 +21,28 @@ FINAL_SPELLINGS = frozenset(
         *("approved", "rejected", "denied"),
     ]
 )
+#: Begins the id of an event that is made up for a prompt, and never stored.
+UNSTORED = "longrun-unstored-"
 
 
 def scope_of(session: Session) -> Scope:
     return Scope(session.app_name, session.user_id, session.id)
 
 
-def mark_of(event: Event) -> dict[str, Any]:
-    # A client can put metadata on its own messages, so those never count.
-    mark = event.custom_metadata.get(MARK) if event.custom_metadata else None
-    return mark if isinstance(mark, dict) and event.author != "user" else {}
+def mark_of(event: Event) -> Mark | None:
+    """ADK copies a client's metadata onto events, so a mark counts only where it fits."""
+    if not event.custom_metadata or event.author == "user" or not event.content:
+        return None
+    mark, responds = marks.decode(event.custom_metadata.get(marks.KEY)), responds_in(event)
+    if isinstance(mark, Update):
+        return mark if responds else None
+    if isinstance(mark, Line):
+        return mark if not responds and event.content.role == "user" else None
+    return mark if event.content.role == "model" else None
+
+
+def responds_in(event: Event) -> bool:
+    return bool(event.get_function_responses())
 
 
 def text_of(event: Event) -> str:
@@ -46,7 +56,18 @@ def from_model(event: Event) -> bool:
 
 def from_user(event: Event) -> bool:
     """Whether this is a message of the user's, as opposed to a response sent by hand."""
-    return event.author == "user" and bool(event.content) and not event.get_function_responses()
+    return event.author == "user" and bool(event.content) and not responds_in(event)
+
+
+def is_empty(event: Event) -> bool:
+    """Whether it holds nothing but thoughts and white space."""
+    parts = event.content.parts if event.content else None
+    return not any(
+        part.text.strip() and not part.thought
+        if part.text is not None
+        else part.model_dump(exclude_none=True, exclude={"thought", "thought_signature"})
+        for part in parts or ()
+    )
 
 
 def status_of(response: dict[str, Any]) -> str:
@@ -70,8 +91,11 @@ class Call:
     args: dict[str, Any]
     event: Event = field(repr=False)
     position: int = field(repr=False)
+    #: All of them, those that a client sent too.
     responses: list[dict[str, Any]] = field(default_factory=list, repr=False)
-    answered: bool = field(default=False, repr=False)
+    #: Those that the tool itself gave.
+    returned: list[dict[str, Any]] = field(default_factory=list, repr=False)
+    digests: set[str] = field(default_factory=set, repr=False)
     closed: bool = field(default=False, repr=False)
     job_id: str | None = field(default=None, repr=False)
 
@@ -79,66 +103,139 @@ class Call:
     def long_running(self) -> bool:
         return self.id in (self.event.long_running_tool_ids or ())
 
-    def note(self, response: dict[str, Any], event: Event) -> None:
-        first, mark = not self.responses, mark_of(event)
+    def note(self, response: dict[str, Any], event: Event, mark: Update | None) -> None:
+        first, by_agent = not self.responses, event.author != "user"
         self.responses.append(response)
-        self.answered |= not event.error_code
-        if first and not self.job_id:
-            self.job_id = job_id_in(response)
-        self.job_id = mark.get("job", self.job_id)
-        if "final" in mark:
-            self.closed |= bool(mark["final"])
-        elif not self.job_id and not event.error_code:  # Stop answers for a call, and ends nothing.
+        if mark:
+            self.job_id = mark.job or self.job_id
+            self.closed |= mark.final
+            self.digests.update([mark.digest] if mark.digest else ())
+            return
+        if event.error_code:  # The Stop button gives open calls an error, but their work goes on.
+            return
+        if by_agent:
+            self.returned.append(response)
+            self.job_id = self.job_id or job_id_in(response)
+        if not self.job_id:
             refused = first and "error" in response and "status" not in response
             # ADK's tools say "success" by convention, even of work that has only begun.
-            began = first and event.author != "user" and status_of(response) == "success"
+            began = first and by_agent and status_of(response) == "success"
             ended = status_of(response) in FINAL_SPELLINGS and not began
             self.closed |= ended or refused or self.name in adk.CLIENT_REQUESTS
 
 
+class Stored(NamedTuple):
+    """An update that is in the session."""
+
+    position: int
+    event: Event
+    call: Call
+    response: dict[str, Any]
+    mark: Update
+
+
 class Ledger:
-    def __init__(self, session: Session) -> None:
-        self.events = adk.active_events(session)
+    """`records` are the session's undelivered jobs, whose marks count only if they are signed."""
+
+    def __init__(self, session: Session, records: Iterable[Record] = ()) -> None:
+        active = adk.active_events(session)
+        self.events = [event for event in active if not event.id.startswith(UNSTORED)]
         self.calls: dict[str, Call] = {}
-        #: For each job, the marks of its delivered updates, each with its position.
-        self.marks: dict[str, list[tuple[int, dict[str, Any]]]] = {}
+        #: Every update, by the id of its event.
+        self.updates: dict[str, Stored] = {}
+        #: Each job's updates.
+        self.of_job: dict[str, list[Stored]] = {}
+        #: The updates on which the model has yet to finish a turn.
+        self.unread: list[Stored] = []
+        #: The calls that started or joined a job, as opposed to those that looked at one.
+        self.job_calls: set[str] = set()
         self.last_message = -1
+        self._records = {record.id: record for record in records}
+        self._jobs = {call: each.id for each in self._records.values() for call in each.calls}
+        self._by_hand: dict[str, tuple[int, Event]] = {}
         for position, event in enumerate(self.events):
             self._read(position, event)
 
     def _read(self, position: int, event: Event) -> None:
         if not event.content or not event.content.parts:
             return
+        mark = mark_of(event)
         for part in event.content.parts:
-            if (call := part.function_call) and call.id:
-                self.calls[call.id] = Call(
-                    call.id, call.name or "", call.args or {}, event, position
-                )
-            elif (response := part.function_response) and response.id in self.calls:
-                self.calls[response.id].note(response.response or {}, event)
+            if (made := part.function_call) and made.id:
+                self._add(Call(made.id, made.name or "", made.args or {}, event, position))
+            elif given := part.function_response:
+                call = self.calls.get(given.id or "")
+                if call and (event.author == "user" or given.name == call.name):
+                    self._note(position, event, call, given.response or {}, mark)
         if event.author == "user":
             self.last_message = position if from_user(event) else self.last_message
-        elif event.custom_metadata:
-            mark = mark_of(event)
-            if "job" in mark:
-                self.marks.setdefault(mark["job"], []).append((position, mark))
-            elif mark.get("closes") in self.calls:
-                self.calls[mark["closes"]].closed = True
+        elif isinstance(mark, Line):
+            self._read_line(mark)
+        elif self.unread and event.id not in self.updates and _ends_turn(event):
+            self.unread = [each for each in self.unread if not _reads(event, each.event)]
 
-    def may_have_jobs(self, job_tools: set[str]) -> bool:
-        """A crash or Stop can come between the start of a job and its call's first response."""
-        return any(
-            call.job_id or (call.name in job_tools and not call.answered)
-            for call in self.calls.values()
+    def _add(self, call: Call) -> None:
+        # Some providers use an id again. A job's call must not lose its place to another tool's.
+        earlier = self.calls.get(call.id)
+        if earlier and earlier.id in self.job_calls and earlier.name != call.name:
+            return
+        self.calls[call.id] = call
+        if (job := self._jobs.get(call.id)) and self._records[job].name == call.name:
+            call.job_id = job
+            self.job_calls.add(call.id)
+
+    def _note(
+        self, position: int, event: Event, call: Call, response: dict[str, Any], mark: Mark | None
+    ) -> None:
+        update = mark if isinstance(mark, Update) and self._is_genuine(mark, call) else None
+        call.note(response, event, update)
+        if update:
+            self._store(Stored(position, event, call, response, update))
+        elif event.author == "user":
+            self._by_hand[call.id] = (position, event)
+
+    def _is_genuine(self, mark: Update, call: Call) -> bool:
+        if mark.job is None:  # An injected response never closes a job's call.
+            return not (mark.final and call.id in self.job_calls)
+        record = self._records.get(mark.job)
+        ours = mark.call == call.id and self._jobs.get(call.id, mark.job) == mark.job
+        return ours and (record is None or mark.is_signed_by(record.seal))
+
+    def _store(self, update: Stored) -> None:
+        self.updates[update.event.id] = update
+        self.unread.append(update)
+        if update.mark.job:
+            self.of_job.setdefault(update.mark.job, []).append(update)
+            self.job_calls.add(update.call.id)
+
+    def _read_line(self, line: Line) -> None:
+        if line.seen:
+            self.unread = []
+        if line.closes in self._by_hand and line.closes not in self.job_calls:
+            call, (position, event) = self.calls[line.closes], self._by_hand[line.closes]
+            call.closed = True
+            self._store(Stored(position, event, call, call.responses[-1], Update(final=True)))
+
+    def is_closed(self, record: Record, call: Call) -> bool:
+        """Whether the call has the job's final response: in an update, or as its first one."""
+        if any(each.mark.final and each.call is call for each in self.of_job.get(record.id, ())):
+            return True
+        facts = (record.id, record.status, record.elapsed(0))
+        return record.final and any(
+            (job_id_in(each), each.get("status"), each.get("elapsed_seconds")) == facts
+            for each in call.returned
         )
 
     def told(self, job_id: str) -> Told:
         told = Told()
-        for _, mark in self.marks.get(job_id, ()):
-            told.at, told.milestone = mark["at"], max(told.milestone, mark["milestone"])
-            if mark["reason"] == "check_in":
-                told.check_ins, told.checked_in_at = told.check_ins + 1, mark["at"]
+        for mark in (each.mark for each in self.of_job.get(job_id, ())):
+            told.at, told.milestone = mark.at, max(told.milestone, mark.milestone)
+            if mark.reason == "check_in":
+                told.check_ins, told.checked_in_at = told.check_ins + 1, mark.at
         return told
+
+    def unread_results(self) -> list[Stored]:
+        return [each for each in self.unread if each.mark.final]
 
     def unanswered(self) -> list[Call]:
         """Calls, such as confirmations, that the client has yet to answer or to talk past."""
@@ -148,11 +245,30 @@ class Ledger:
             if call.position > self.last_message and not call.responses and call.long_running
         ]
 
+    def about_a_job(self) -> bool:
+        """Whether a job or an update has come up since the user last spoke."""
+        return bool(self.unread) or any(
+            mark_of(event) or any(map(self._is_of_a_job, event.get_function_responses()))
+            for event in self.events[self.last_message + 1 :]
+        )
+
+    def _is_of_a_job(self, response: Any) -> bool:
+        return response.id in self.job_calls or bool(job_id_in(response.response))
+
     def reported_ended(self) -> set[str]:
         """The jobs that any tool's response has shown with a final status."""
-        shown: list[Any] = [each for call in self.calls.values() for each in call.responses]
+        shown: list[Any] = [each for call in self.calls.values() for each in call.returned]
         shown += [item for each in shown for item in _list(each.get("ended"))]
         return {job for each in shown if (job := job_id_in(each)) and status_of(each) in FINAL}
+
+
+def _ends_turn(event: Event) -> bool:
+    done = event.is_final_response() or event.actions.transfer_to_agent
+    return bool(done) and not event.error_code and not is_empty(event)
+
+
+def _reads(reply: Event, update: Event) -> bool:
+    return reply.author == update.author or reply.branch == update.branch
 
 
 def _list(value: Any) -> list[Any]:

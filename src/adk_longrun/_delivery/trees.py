@@ -31,6 +31,11 @@ def find(node: object, name: str) -> BaseAgent | None:
     return next(filter(None, (find(child, name) for child in children)), None)
 
 
+def starts_job(tool: object) -> bool:
+    """Whether a tool is a `@long_running` or `@person_task` function. Ask it of resolved tools."""
+    return hasattr(getattr(tool, "func", None), "job_function")
+
+
 def inline_transfer(event: Event) -> Event:
     """Hide a transfer from the runner, which would close the run that is passing the event on.
 

@@ -3,25 +3,30 @@
 import asyncio
 import logging
 import math
+import time
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from google.adk.artifacts import BaseArtifactService
+from google.adk.agents import InvocationContext
 from google.adk.events import Event
+from google.adk.runners import Runner
 from google.adk.sessions import Session
 
 from .. import _runtime
 from .._model import clock, policy
 from .._model.errors import JobError, StoreError
+from .._model.marks import Mark, Update
 from .._model.policy import Reason, Told
 from .._model.record import Record
-from .._model.text import bounded
 from .._runtime.board import Bell, Board
 from .._runtime.function import registry
-from . import files
-from .events import line_event, response_event, status_line
-from .ledger import Call, Ledger, from_user, text_of
+from . import adk, check_ins, files
+from .desk import Desk
+from .events import line_event, response_event, set_mark, status_line
+from .ledger import Call, Ledger, Stored, mark_of, scope_of
+from .screen import screen
 
 # How long an update waits for those of the session's other jobs, to share a turn with them.
 _SETTLE_SECONDS = 0.15
@@ -44,39 +49,75 @@ class Followed:
 
 
 class Delivery:
-    def __init__(
-        self,
-        session: Session,
-        board: Board,
-        artifacts: BaseArtifactService | None = None,
-        mine: Callable[[Call], bool] = lambda call: True,
-    ) -> None:
+    """The updates that one snapshot of a session is owed. `mine` picks the calls to follow."""
+
+    def __init__(self, session: Session, mine: Callable[[Call], bool] = lambda call: True) -> None:
         self.session = session
-        self.board = board
+        self.board = Board.of(scope_of(session))
+        self.desk = Desk.of(self.board)
         #: When set, only results are due.
         self.finals_only = False
-        self._artifacts = artifacts
         self._mine = mine
-        self._read: tuple[int, Ledger] | None = None
 
     @property
     def ledger(self) -> Ledger:
-        if self._read is None or self._read[0] != len(self.session.events):
-            self._read = (len(self.session.events), Ledger(self.session))
-        return self._read[1]
+        return self.desk.ledger(self.session, self.board.records())
 
-    async def load(self) -> None:
-        """Read the store, but do not open it for a session that has never had a job."""
-        if self.board.loaded:
-            return
-        if self.ledger.may_have_jobs({function.name for function in list(registry.values())}):
+    async def load(self, *, has_job_tools: bool = False) -> None:
+        """Read the store, but do not open it for a session that cannot have a job."""
+        if not self.board.loaded and (has_job_tools or self._may_have_jobs()):
             await _runtime.serving(self.board)
+        if self.board.loaded:
+            await self._recall_rewound()
+
+    def _may_have_jobs(self) -> bool:
+        # A crash or Stop can come between the start of a job and its call's first response.
+        names = {function.name for function in list(registry.values())}
+        calls = self.ledger.calls.values()
+        return any(call.job_id or (call.name in names and not call.returned) for call in calls)
+
+    async def _recall_rewound(self) -> None:
+        """A rewind can undo a result and leave its call, which is then owed the result again."""
+        if not any(event.actions.rewind_before_invocation_id for event in self.session.events):
+            return
+        calls, open_jobs = self.ledger.calls, {record.id for record in self.board.records()}
+        for mark in map(mark_of, self.session.events):
+            if isinstance(mark, Update) and mark.final and mark.job and mark.job not in open_jobs:
+                call = calls.get(mark.call or "")
+                if call and not call.closed:
+                    engine = await _runtime.get()
+                    with suppress(JobError):  # It has been pruned.
+                        record = await engine.call(engine.get, mark.job, self.board.scope)
+                        await engine.call(engine.assign, record.id, {"delivered": False})
+
+    async def catch_up(self, host: InvocationContext | Runner) -> bool:
+        """Read what others have written. If the session has been deleted, say False."""
+        if await adk.catch_up(host.session_service, self.session):
+            return True
+        await self.abandon()
+        return False
+
+    async def disown_earlier_jobs(self, ctx: InvocationContext) -> None:
+        """A session in which no agent has spoken is new: any jobs are a deleted namesake's."""
+        events, is_part = self.session.events, ctx.run_config and ctx.run_config.get_session_config
+        is_new = events and not is_part and all(event.author == "user" for event in events)
+        if self.board.loaded and is_new:
+            engine = await _runtime.get()
+            if await engine.call(engine.list_jobs, self.board.scope, 1):
+                await self.abandon(age=time.time() - events[0].timestamp)
+
+    async def abandon(self, age: float = 0) -> None:
+        """Give up the jobs of a deleted session, if they are at least this old."""
+        if self.board.loaded:
+            engine = await _runtime.get()
+            for record in self.board.records():
+                await engine.call(engine.cancel, record.id)
+                await engine.call(engine.assign, record.id, {"delivered": True})
 
     def followed(self) -> list[Followed]:
         found, now = [], clock.now()
         for record in self.board.records():
-            known = filter(None, map(self.ledger.calls.get, record.calls))
-            calls = [call for call in known if self._owed(record, call) and self._mine(call)]
+            calls = [call for call in self._owed_calls(record) if self._mine(call)]
             if calls:
                 told = self._told(record)
                 quiet = self.finals_only and not record.final
@@ -84,13 +125,27 @@ class Delivery:
                 found.append(Followed(record, calls, told, reason))
         return sorted(found, key=lambda job: job.calls[0].position)
 
-    def _owed(self, record: Record, call: Call) -> bool:
-        marks = self.ledger.marks.get(record.id, ())
-        return not any(mark["final"] and mark["call"] == call.id for _, mark in marks)
+    def _owed_calls(self, record: Record) -> list[Call]:
+        ledger = self.ledger
+        known = filter(None, map(ledger.calls.get, record.calls))
+        return [call for call in known if not ledger.is_closed(record, call)]
+
+    def open_calls(self) -> list[Call]:
+        """The long-running calls, of jobs or not, that await their final response."""
+        owed = {call.id for job in self.followed() for call in job.calls}
+        return [
+            call
+            for call in self.ledger.calls.values()
+            if call.id in owed or (call.long_running and not call.closed and not call.job_id)
+        ]
+
+    def unread(self) -> list[Stored]:
+        """The results that are in the session, and still owed their model turn."""
+        return [each for each in self.ledger.unread_results() if self._mine(each.call)]
 
     def _told(self, record: Record) -> Told:
         told = self.ledger.told(record.id)
-        if shown := self.board.shown.get(record.id):
+        if shown := self.desk.shown.get(record.id):
             told.milestone = max(told.milestone, shown[0].progress.milestone)
             told.at = max(told.at, shown[1])
         return told
@@ -100,21 +155,21 @@ class Delivery:
 
     def shown_finals(self) -> list[Followed]:
         """Results that a tool has shown already. Their calls are answered without a turn."""
-        if not self.board.shown:
+        if not self.desk.shown:
             return []
-        return [job for job in self.followed() if self.board.shown_final(job.record.id)]
+        return [job for job in self.followed() if self.desk.shown_final(job.record.id)]
 
     def next_turn(self) -> list[Followed]:
         """What is due for one agent: each takes the turns for its own calls."""
         due = self.due()
         return [job for job in due if job.calls[-1].event.author == due[0].calls[-1].event.author]
 
-    async def wait(self, bell: Bell) -> None:
+    async def wait(self, bell: Bell, at_most: float = math.inf) -> None:
         """Wait for any change or the next check-in, and then for updates that are close behind."""
         if not self.due():
             times = [policy.next_check_in(job.record, job.told) for job in self.followed()]
             soonest = math.inf if self.finals_only else min(times, default=math.inf)
-            await bell.wait(soonest - clock.now())
+            await bell.wait(min(soonest - clock.now(), at_most))
         loop, count, until = asyncio.get_running_loop(), 0, 0.0
         while 0 < len(due := self.due()) < len(self.followed()):
             if len(due) > count:
@@ -123,70 +178,65 @@ class Delivery:
                 break
             await bell.wait(until - loop.time())
 
-    async def events(self, updates: list[Followed], **mark: Any) -> list[Event]:
-        """One event per response, then one with the status lines."""
+    async def events(self, ctx: InvocationContext, updates: list[Followed]) -> list[Event]:
+        """One event per response, screened, and then one with the status lines."""
         events, lines, now = [], [], clock.now()
         for job in updates:
-            record, artifacts = job.record, dict[str, int]()
-            payload = record.payload(now)
-            if job.reason == "milestone":
-                payload["progress"] = f"{record.progress.milestone:g}%"
-            elif job.reason == "check_in":
-                payload["check_in"] = policy.evidence(record, job.told, now) | self._context(job)
-            elif record.files:
-                payload["files"], artifacts = await files.save(record, self._artifacts)
+            record = job.record
+            payload, artifacts = await self._payload(ctx, job, now)
             for call in job.calls if record.final else job.calls[-1:]:
-                events.append(
-                    response_event(
-                        call,
-                        payload,
-                        job=record.id,
-                        call=call.id,
-                        reason=job.reason,
-                        final=record.final,
-                        milestone=record.progress.milestone,
-                        at=now,
-                    )
+                mark = Update(
+                    job=record.id,
+                    call=call.id,
+                    reason=job.reason,
+                    final=record.final,
+                    milestone=record.progress.milestone,
+                    at=now,
                 )
-            events[-1].actions.artifact_delta = artifacts
+                screened = await screen(ctx, call, payload)
+                event = response_event(call, screened.response, mark.signed(record.seal))
+                event.actions = screened.actions
+                if call is job.calls[-1] and not screened.withheld:
+                    event.actions.artifact_delta = artifacts | event.actions.artifact_delta
+                events.append(event)
             lines.append(job.line(payload))
-        return [*events, line_event(events[-1], lines, **mark)] if events else []
+        return [*events, line_event(events[-1], lines)] if events else []
 
-    def _context(self, job: Followed) -> dict[str, Any]:
-        """The part of a check-in that comes from the conversation."""
-        ledger, started = self.ledger, job.calls[0].position
-        tried: list[dict[str, Any]] = []
-        for call in ledger.calls.values():
-            attempt = {"tool": call.name, "args": call.args}
-            if call.position > started and call.name != "keep_waiting" and attempt not in tried:
-                tried.append(attempt)
-        since = max([started, *(at for at, _ in ledger.marks.get(job.record.id, ()))])
-        arrived: list[tuple[int, dict[str, Any]]] = [
-            (position, {"user": text_of(event)})
-            for position, event in enumerate(ledger.events[since:], since)
-            if from_user(event)
-        ]
-        for other, marks in ledger.marks.items():
-            news = [(at, mark) for at, mark in marks if at > since and mark["reason"] != "check_in"]
-            if news and (other_call := ledger.calls.get(news[-1][1]["call"])):
-                facts = {key: other_call.responses[-1].get(key) for key in ("status", "progress")}
-                arrived.append((news[-1][0], {"job_id": other, "tool": other_call.name, **facts}))
-        meanwhile = [item for _, item in sorted(arrived, key=lambda each: each[0])]
-        return {
-            "tried": bounded(tried[-20:], 4000)[0],
-            "meanwhile": bounded(meanwhile[-20:], 4000)[0],
-        }
+    async def _payload(
+        self, ctx: InvocationContext, job: Followed, now: float
+    ) -> tuple[dict[str, Any], dict[str, int]]:
+        """The response, and the versions of the artifacts that were saved for it."""
+        record, artifacts = job.record, dict[str, int]()
+        payload = record.payload(now)
+        if job.reason == "milestone":
+            payload["progress"] = f"{record.progress.milestone:g}%"
+        elif job.reason == "check_in":
+            context = check_ins.context(self.ledger, record.id, job.calls[0])
+            payload["check_in"] = policy.evidence(record, job.told, now) | context
+        elif record.final and record.files:
+            payload["files"], artifacts = await files.save(record, ctx.artifact_service)
+        return payload, artifacts
+
+    def keep_mark(self, event_id: str, mark: Mark) -> None:
+        """A plugin may have replaced a stored event's metadata, and the update would recur."""
+        for event in self.session.events[-1:]:
+            if event.id == event_id and mark_of(event) is None:
+                set_mark(event, mark)
+                self.desk.forget_ledger()
 
     async def settle(self) -> None:
-        """Tell the store which results are in the session, so that they may be pruned."""
+        """Tell the store which results the model has read, so that they may be pruned."""
         for record in self.board.records():
-            calls = list(filter(None, map(self.ledger.calls.get, record.calls)))
-            if record.final and calls and not any(self._owed(record, call) for call in calls):
+            ledger = self.ledger
+            here = any(call in ledger.calls for call in record.calls)
+            unread = any(each.mark.job == record.id for each in ledger.unread_results())
+            if record.final and here and not unread and not self._owed_calls(record):
                 engine = await _runtime.get()
                 try:
                     await engine.call(engine.assign, record.id, {"delivered": True}, patience=0)
-                except (StoreError, JobError) as error:  # The session has the proof; next time.
+                except (StoreError, JobError) as error:  # The next turn will try again.
                     logger.debug("Could not mark %s as delivered: %s", record.id, error)
+                self.desk.shown.pop(record.id, None)
 
     async def answer(self, call_id: str | None, response: dict[str, Any]) -> list[Followed]:
         """Let a response sent by hand answer a person's task. Returns the result that it causes."""

@@ -21,9 +21,12 @@ class Quotation(NamedTuple):
     name: str
     call_id: str | None
     response: dict[str, Any]
+    #: Which of the prompt's calls of this tool it is, from 1, if no id in the prompt says so.
+    call_number: int | None = None
 
     def text(self) -> str:
-        data = to_jsonable_python(self._asdict(), bytes_mode="base64", fallback=str)
+        fields = {key: value for key, value in self._asdict().items() if value is not None}
+        data = to_jsonable_python(fields, bytes_mode="base64", fallback=str)
         # With no "<" in it, nothing that a job returns can close the element.
         quoted = json.dumps(data, ensure_ascii=False).replace("<", "\\u003c")
         return f"<job_update>{quoted}</job_update>"
@@ -32,7 +35,7 @@ class Quotation(NamedTuple):
 def quotations(text: str) -> list[Quotation]:
     """The updates that are quoted under the status lines of a text."""
     found = _QUOTATION.findall(text) if text.startswith(PREFIX) else []
-    return [Quotation(**json.loads(each)) for each in found]
+    return [Quotation(**{"call_id": None, **json.loads(each)}) for each in found]
 
 
 def defuse_prefix(text: str) -> str:

@@ -48,6 +48,7 @@ class Record:
     created_at: float
     state: State = "queued"
     version: int = 0
+    seal: str | None = None
 
     # The author's options are copied here, so that a process without the function can apply them.
     restartable: bool = False

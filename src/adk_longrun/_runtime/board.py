@@ -7,7 +7,6 @@ import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from .._model import clock
 from .._model.record import Record, Scope
 
 boards: "weakref.WeakValueDictionary[Scope, Board]" = weakref.WeakValueDictionary()
@@ -38,14 +37,6 @@ class Board:
     def __init__(self, scope: Scope) -> None:
         self.scope = scope
         self.loaded = False
-        #: For each job that a tool has shown to the model: the record as shown, and when.
-        self.shown: dict[str, tuple[Record, float]] = {}
-        #: Whether the current turn is a harness's, which will push the updates afterwards.
-        self.pushing = False
-        #: How many of a harness's messages are waiting for the current turn to end.
-        self.queued = 0
-        #: Stands for the newest run of a `JobAgent` on this session, the one that may write.
-        self.newest_run: object = None
         self._records: dict[str, Record] = {}
         self._versions: dict[str, int] = {}
         self._bells: set[Bell] = set()
@@ -67,19 +58,10 @@ class Board:
             self._records[record.id] = record
             if record.delivered:
                 del self._records[record.id]
-                self.shown.pop(record.id, None)
         self.ring()
 
     def knows(self, job_id: str, version: int) -> bool:
         return version <= self._versions.get(job_id, -1)
-
-    def show(self, record: Record) -> None:
-        if not record.delivered:
-            self.shown[record.id] = (record, clock.now())
-
-    def shown_final(self, job_id: str) -> bool:
-        shown = self.shown.get(job_id)
-        return shown is not None and shown[0].final
 
     def ring(self) -> None:
         for bell in list(self._bells):

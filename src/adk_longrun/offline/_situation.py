@@ -108,6 +108,9 @@ class Reading:
 
     def _guess(self, quotation: wire.Quotation) -> Exchange:
         """ADK strips the ids of Gemini's calls, so take the first call that can be the one."""
+        if quotation.call_number:
+            alike = [each for each in self.calls if each.name == quotation.name]
+            return alike[quotation.call_number - 1]
         taken, job_id = set(self._by_id.values()), quotation.response.get("job_id")
         free = [each for each in self.calls if each.name == quotation.name and each not in taken]
         for wanted in (job_id, None):

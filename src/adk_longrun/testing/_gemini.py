@@ -11,16 +11,24 @@ from google.genai import errors, types
 from pydantic import PrivateAttr
 
 from ..offline._rules import Reply, _parts
+from ..offline._situation import Reading
 
 Step = Reply | Exception | Callable[[LlmRequest], Reply | Exception | Awaitable[Reply | Exception]]
 _SIGNATURE = b"signed by MockGemini"
 
 
-def api_error(code: int, message: str = "") -> errors.APIError:
+def api_error(code: int, message: str = "", *, retry_delay: float | None = None) -> errors.APIError:
     """The error that the Gemini client raises for an HTTP status, to use as a step."""
     status = HTTPStatus(code)
-    body = {"error": {"code": code, "status": status.name, "message": message or status.phrase}}
-    return (errors.ServerError if code >= 500 else errors.ClientError)(code, body)
+    error: dict[str, Any] = {
+        "code": code,
+        "status": status.name,
+        "message": message or status.phrase,
+    }
+    if retry_delay is not None:
+        kind = "type.googleapis.com/google.rpc.RetryInfo"
+        error["details"] = [{"@type": kind, "retryDelay": f"{retry_delay:g}s"}]
+    return (errors.ServerError if code >= 500 else errors.ClientError)(code, {"error": error})
 
 
 class MockGemini(BaseLlm):
@@ -47,9 +55,8 @@ class MockGemini(BaseLlm):
         return self._requests
 
     def responses(self, request: int = -1) -> list[dict[str, Any]]:
-        """The function responses that a request held, in order."""
-        parts = [part for each in self._requests[request].contents for part in each.parts or ()]
-        return [part.function_response.response or {} for part in parts if part.function_response]
+        """Each call's newest response in a request, in call order, quoted or not."""
+        return [each.response for each in Reading(self._requests[request]).responded]
 
     def verify(self) -> None:
         """Fail if a request was refused, the script ran out, or steps are left."""
@@ -105,8 +112,10 @@ class MockGemini(BaseLlm):
 def _refusal(contents: list[types.Content]) -> str | None:
     if not contents:
         return "the request has no contents"
+    if any(content.role not in ("user", "model") or not content.parts for content in contents):
+        return "each content needs parts, and the role user or model"
     awaited: list[tuple[str | None, str | None]] = []
-    unsigned = None
+    unsigned, last_role = None, None
     for content in [*contents, types.Content()]:
         parts = content.parts or []
         answers = [each for part in parts if (each := part.function_response)]
@@ -114,6 +123,9 @@ def _refusal(contents: list[types.Content]) -> str | None:
             return f"the function calls {awaited} are followed by the responses {given}"
         calling = [part for part in parts if part.function_call]
         awaited = [(call.name, call.id) for part in calling if (call := part.function_call)]
+        if calling and last_role != "user":
+            return "a function call must come straight after a user's turn or a function response"
+        last_role = content.role
         if calling and calling[0].thought_signature != _SIGNATURE:
             unsigned = awaited[0][0]
         elif content.role == "user" and not answers:

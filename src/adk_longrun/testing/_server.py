@@ -53,9 +53,10 @@ def _respond(answer: Answer, sent: dict[str, Any]) -> tuple[int, str]:
     )
     try:
         content = asyncio.run(answer(request))
+    except errors.APIError as error:
+        return error.code, json.dumps(error.details)
     except Exception as error:
-        code = error.code if isinstance(error, errors.APIError) else 400
-        return code, json.dumps({"error": {"code": code, "message": str(error), "status": "ERROR"}})
+        return 400, json.dumps({"error": {"code": 400, "message": str(error), "status": "ERROR"}})
     response = types.GenerateContentResponse(
         candidates=[types.Candidate(content=content, finish_reason=types.FinishReason.STOP)],
         usage_metadata=types.GenerateContentResponseUsageMetadata(prompt_token_count=0),

@@ -7,8 +7,9 @@ from typing import Self
 from google.adk.agents import RunConfig
 from google.adk.runners import Runner
 
-from .conversation import Conversation, Turn
+from .conversation import Conversation
 from .plugin import HarnessPlugin
+from .writer import Turn, Writer
 
 __all__ = ["Conversation", "Harness", "Turn"]
 
@@ -27,10 +28,10 @@ class Harness:
         self._opening = asyncio.Lock()
 
     async def __aenter__(self) -> Self:
-        plugin = HarnessPlugin()
+        plugin = HarnessPlugin(self._runner.agent)
         if self._runner.plugin_manager.get_plugin(plugin.name):
             raise RuntimeError("This runner is in a Harness already. Share that one.")
-        self._runner.plugin_manager.register_plugin(plugin)
+        self._runner.plugin_manager.plugins.insert(0, plugin)
         self._plugin = plugin
         return self
 
@@ -61,9 +62,8 @@ class Harness:
                 app_name=app_name, user_id=user_id, session_id=session_id
             )
             key = (user_id, session.id)
-            conversation = await Conversation._open(
-                self._runner, session, self._plugin, self._run_config
-            )
-            conversation._on_close = lambda: self._conversations.pop(key, None)
+            writer = Writer(self._runner, session, self._plugin, self._run_config)
+            await writer.load()
+            conversation = Conversation(writer, lambda: self._conversations.pop(key, None))
             self._conversations[key] = conversation
             return conversation

@@ -1,38 +1,22 @@
-"""`Conversation`: one session, with one writer."""
+"""`Conversation`: one session, whose messages, injections and updates take turns."""
 
 import asyncio
 import json
 import logging
+import math
 from collections import deque
-from collections.abc import AsyncIterator, Callable, Coroutine
-from contextlib import aclosing, asynccontextmanager, suppress
-from dataclasses import dataclass, field
-from typing import Any, Self
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager, suppress
+from typing import Any
 
-from google.adk.agents import BaseAgent, InvocationContext, RunConfig
-from google.adk.agents.invocation_context import new_invocation_context_id
 from google.adk.events import Event
-from google.adk.runners import Runner
-from google.adk.sessions import Session
 from google.genai import types
 
-from ..._delivery import adk
-from ..._delivery.events import line_event, response_event, response_part, speech, status_line
-from ..._delivery.ledger import (
-    FINAL_SPELLINGS,
-    Call,
-    from_model,
-    mark_of,
-    scope_of,
-    status_of,
-    text_of,
-)
-from ..._delivery.updates import Delivery, Followed
-from ..._model import clock
+from ..._delivery import adk, retries
+from ..._delivery.ledger import FINAL_SPELLINGS, Call, Stored, status_of
+from ..._model import clock, marks
 from ..._model.text import one_line
-from ..._runtime.board import Board
-from .plugin import HarnessPlugin
-from .routing import runner_for
+from .writer import Turn, Writer
 
 _MAX_UNREAD_TURNS = 1000
 _CLOSE_SECONDS = 5
@@ -40,56 +24,31 @@ _CLOSE_SECONDS = 5
 logger = logging.getLogger("adk_longrun")
 
 
-@dataclass
-class Turn:
-    """The events that one message or update added to the conversation."""
-
-    events: list[Event] = field(default_factory=list)
-
-    @property
-    def text(self) -> str:
-        """The model's words, without status lines or thoughts."""
-        return "\n".join(filter(None, (text_of(each) for each in self.events if from_model(each))))
-
-
 class Conversation:
     """A session under a `Harness`. Its sends, injections and pushed updates take turns."""
 
-    def __init__(
-        self, runner: Runner, session: Session, plugin: HarnessPlugin, run_config: RunConfig | None
-    ) -> None:
-        self.session_id = session.id
-        self._runner, self._plugin, self._run_config = runner, plugin, run_config
-        self._board = Board.of(scope_of(session))
-        self._delivery = self._delivery_for(session)
+    def __init__(self, writer: Writer, on_close: Callable[[], object]) -> None:
+        self.session_id = writer.delivery.session.id
+        self._writer, self._on_close = writer, on_close
+        self._board, self._desk = writer.delivery.board, writer.delivery.desk
         self._writing = asyncio.Lock()
         self._unread: deque[Turn] = deque(maxlen=_MAX_UNREAD_TURNS)
         self._readable = asyncio.Event()
         self._closed = False
-        self._on_close: Callable[[], object] = lambda: None
-        self._pusher: asyncio.Task[None] | None = None
-
-    @classmethod
-    async def _open(cls, *args: Any) -> Self:
-        self = cls(*args)
-        await self._delivery.load()
-        self._pusher = asyncio.create_task(self._push_updates())
-        return self
+        self._tries = retries.OwedTurn()
+        self._pusher: asyncio.Task[None] | None = asyncio.create_task(self._push_updates())
 
     async def send(self, text: str) -> Turn:
         """Send the user's message, and return the turn that answers it."""
         if not isinstance(text, str) or not text.strip():
             raise ValueError(f"A message must be text that is not blank, not {text!r}.")
         async with self._next_in_line():
-            return await self._run(Turn(), message=types.Part(text=text))
+            await self._writer.say(turn := Turn(), types.Part(text=text))
+            return turn
 
     async def pending(self) -> list[Call]:
         """The open long-running calls in call order, each with `id`, `name` and `args`."""
-        app, user, session_id = self._board.scope
-        session = await self._runner.session_service.get_session(
-            app_name=app, user_id=user, session_id=session_id
-        )
-        return _open_calls(self._delivery_for(session)) if session else []
+        return await self._writer.stored_calls()
 
     def jobs(self) -> list[dict[str, Any]]:
         """The payload and `name` of each open job, from memory. Poll it to draw progress."""
@@ -115,12 +74,13 @@ class Conversation:
             raise ValueError(f"The response is not JSON: {error}.") from None
         closes = status_of(response) in FINAL_SPELLINGS if final is None else final
         # Look before queueing, so that what will be dropped does not cut a `wait` short.
-        known = self._delivery.ledger.calls.get(call_id)
+        known = self._writer.delivery.ledger.calls.get(call_id)
         if known and _is_old_news(known, response, closes):
             return None
         async with self._next_in_line():
-            await self._catch_up()
-            call, open_calls = self._delivery.ledger.calls.get(call_id), _open_calls(self._delivery)
+            await self._writer.catch_up()
+            delivery = self._writer.delivery
+            call, open_calls = delivery.ledger.calls.get(call_id), delivery.open_calls()
             if call is None or not (call.long_running or call.job_id or call in open_calls):
                 listed = ", ".join(f"{each.id} ({each.name})" for each in open_calls) or "none"
                 raise ValueError(
@@ -128,7 +88,8 @@ class Conversation:
                 )
             if call not in open_calls or _is_old_news(call, response, closes):
                 return None
-            return await self._inject(call, response, closes)
+            await self._writer.inject(turn := Turn(), call, response, closes)
+            return turn
 
     async def updates(self) -> AsyncIterator[Turn]:
         """The turns that jobs' updates have caused, each once, until the conversation is closed."""
@@ -149,28 +110,20 @@ class Conversation:
                 async with asyncio.timeout(_CLOSE_SECONDS), self._next_in_line():
                     pusher.cancel()
         finally:
-            self._closed = True
-            self._readable.set()
-            self._on_close()
+            self._finish()
             pusher.cancel()
             await asyncio.wait([pusher])
-
-    def _delivery_for(self, session: Session) -> Delivery:
-        return Delivery(session, self._board, self._runner.artifact_service)
-
-    async def _catch_up(self) -> None:
-        await adk.catch_up(self._runner.session_service, self._delivery.session)
 
     @asynccontextmanager
     async def _next_in_line(self) -> AsyncIterator[None]:
         """Become the session's writer. While we queue, a `wait` in the current turn ends."""
-        self._board.queued += 1
+        self._desk.queued += 1
         if self._writing.locked():
             self._board.ring()
         try:
             await self._writing.acquire()
         finally:
-            self._board.queued -= 1
+            self._desk.queued -= 1
         try:
             if self._closed:
                 raise RuntimeError("This conversation is closed.")
@@ -179,159 +132,70 @@ class Conversation:
             self._writing.release()
             self._board.ring()
 
-    async def _inject(self, call: Call, response: dict[str, Any], closes: bool) -> Turn:
-        if call.name in adk.CLIENT_REQUESTS:
-            return await self._run(Turn(), message=response_part(call, response))
-        if results := await self._delivery.answer(call.id, response):
-            return await self._deliver(Turn(), results)
-        jobs = [job for job in self._delivery.followed() if call in job.calls]
-        closes = closes and not jobs  # Only its own end closes a job's call.
-        line = jobs[0].line() if jobs else status_line(call.name, call.id, response)
-        if closes and not isinstance(self._runner.agent, BaseAgent):
-            # A workflow moves on only for a response that arrives as the message.
-            closing = line_event(call.event, [line], closes=call.id)
-            return await self._run(Turn(), message=response_part(call, response), then=closing)
-        events = [response_event(call, response, final=closes), line_event(call.event, [line])]
-        return await self._turn_on(Turn(), events, closes)
-
-    async def _deliver(self, turn: Turn, updates: list[Followed]) -> Turn:
-        events = await self._delivery.events(updates)
-        return await self._turn_on(turn, events, any(job.record.final for job in updates))
-
-    async def _turn_on(self, turn: Turn, events: list[Event], final: bool) -> Turn:
-        """Store an update's events, and give the agent that made the call a turn."""
-        invocation_id = new_invocation_context_id()
-        await self._append(turn, events, invocation_id)
-        # A pipeline moves on when the last of its step's calls has closed.
-        author = events[-1].author
-        final = final and not any(
-            call.event.author == author for call in _open_calls(self._delivery)
-        )
-        return await self._run(
-            turn, runner=runner_for(self._runner, events[-1], final), on=events[-1]
-        )
-
-    async def _append(self, turn: Turn, events: list[Event], invocation_id: str) -> None:
-        for event in events:
-            event.invocation_id, event.timestamp = invocation_id, Event(author="").timestamp
-            await self._runner.session_service.append_event(self._delivery.session, event)
-            turn.events.append(event)
-
-    async def _run(
-        self,
-        turn: Turn,
-        *,
-        runner: Runner | None = None,
-        message: types.Part | None = None,
-        on: Event | None = None,
-        then: Event | None = None,
-    ) -> Turn:
-        """Run the agent for a `message` (with `then` stored after it), or `on` a stored line."""
-
-        async def before_run(ctx: InvocationContext) -> None:
-            # The run's snapshot becomes ours, which saves loading the session for each update.
-            self._delivery = self._delivery_for(ctx.session)
-            if on:
-                ctx.user_content = on.content
-            if then:
-                await self._append(turn, [then], ctx.invocation_id)
-
-        board = self._board
-        run = (runner or self._runner).run_async(
-            user_id=board.scope.user,
-            session_id=self.session_id,
-            invocation_id=on.invocation_id if on else None,
-            new_message=types.Content(role="user", parts=[message]) if message else None,
-            run_config=self._run_config,
-        )
-        self._plugin.before_run[board.scope], board.pushing = before_run, True
-        try:
-            async with aclosing(run) as events:
-                async for event in events:
-                    if not event.partial:
-                        turn.events.append(event)
-        finally:
-            self._plugin.before_run.pop(board.scope, None)
-            board.pushing = False
-        await self._finish(turn)
-        return turn
-
-    async def _finish(self, turn: Turn) -> None:
-        """Do for a plain agent what a `JobAgent` has done within its turn."""
-        if last := next((event for event in reversed(turn.events) if event.content), None):
-            if spoken := speech(last):
-                await self._append(turn, [spoken], last.invocation_id)
-            elif from_model(last) and not mark_of(last):
-                seen = await self._delivery.events(self._delivery.shown_finals(), seen=True)
-                await self._append(turn, seen, last.invocation_id)
-        await self._delivery.settle()
-
     async def _push_updates(self) -> None:
+        """Deliver what is due, and take each turn that is owed."""
         with self._board.bell() as bell:
-            async with self._writing:
-                await self._push(self._take_missed_turn)
+            async with self._writing:  # A crash can fall between an update and the turn on it.
+                if unread := self._writer.delivery.ledger.unread:
+                    await self._push(unread[-1])
+                await self._writer.delivery.settle()
             while not self._closed:  # ADK can swallow a cancellation while it cleans up a run.
                 if self._writing.locked() or self._is_asking():
                     await bell.wait()
                     continue
-                await self._delivery.wait(bell)
-                if self._delivery.due():
+                delivery, tries = self._writer.delivery, self._tries
+                if not (delivery.unread() or delivery.due()):
+                    tries.reset()
+                await delivery.wait(bell, tries.seconds_left() if delivery.unread() else math.inf)
+                is_owed = delivery.unread() and tries.seconds_left() < 1e-3
+                if not self._writing.locked() and (is_owed or delivery.due()):
                     async with self._writing:
-                        worked = await self._push(self._push_due)
-                    if not worked:
-                        await asyncio.sleep(1)
+                        turn = await self._push()
+                    if not turn.events and self._writer.delivery.due():  # Nothing could be stored.
+                        await asyncio.sleep(min(tries.seconds_left(), 30))
 
     def _is_asking(self) -> bool:
-        """Answering a confirmation makes ADK forget, for that turn, whatever came in between."""
-        return any(call.name in adk.CLIENT_REQUESTS for call in self._delivery.ledger.unanswered())
+        """An update's turn would come between a question to the client and its answer."""
+        calls = self._writer.delivery.ledger.unanswered()
+        return any(call.name in adk.CLIENT_REQUESTS for call in calls)
 
-    async def _push_due(self, turn: Turn) -> None:
-        await self._catch_up()
-        if not self._is_asking() and (updates := self._delivery.next_turn()):
-            await self._deliver(turn, updates)
-
-    async def _take_missed_turn(self, turn: Turn) -> None:
-        """A crash can fall between storing an update and the model's turn on it."""
-        events = [event for event in self._delivery.ledger.events if event.content][-2:]
-        marks = [mark_of(event) for event in events]
-        if marks and "final" in marks[-1]:
-            [answer] = events[-1].get_function_responses()
-            name = marks[-1].get("job") or answer.id or ""
-            line = status_line(answer.name or "", name, answer.response or {})
-            await self._turn_on(turn, [line_event(events[-1], [line])], marks[-1]["final"])
-        elif len(marks) == 2 and "final" in marks[0] and marks[1] == {"line": True}:
-            runner = runner_for(self._runner, events[1], marks[0]["final"])
-            await self._run(turn, runner=runner, on=events[1])
-        await self._delivery.settle()
-
-    async def _push(self, step: Callable[[Turn], Coroutine[Any, Any, None]]) -> bool:
+    async def _push(self, owed: Stored | None = None) -> Turn:
         """Nobody awaits a pushed turn, so its failure is reported as the turn's last event."""
-        turn, worked = Turn(), True
+        turn, writer, outage = Turn(), self._writer, False
         try:
-            await step(turn)
+            if not await writer.catch_up():
+                logger.warning(
+                    "Session %s was deleted, so its jobs are cancelled.", self.session_id
+                )
+                self._finish()
+            elif self._is_asking():
+                pass
+            elif updates := writer.delivery.next_turn():
+                await writer.deliver(turn, updates)
+            elif owed := next(reversed(writer.delivery.unread()), owed):
+                await writer.take_owed_turn(turn, owed)
         except Exception as error:
-            worked, cause = False, one_line(str(error))
+            cause, outage = one_line(str(error)), not writer.is_the_models(error)
             logger.error("An update of session %s failed: %s", self.session_id, cause)
             if turn.events and not turn.events[-1].error_code:
                 author, code = turn.events[-1].author, type(error).__name__
                 turn.events.append(Event(author=author, error_code=code, error_message=cause))
+        outage |= any(event.error_code in retries.TRANSIENT for event in turn.events)
+        self._tries.note(outage=outage)
         if turn.events:
             self._unread.append(turn)
             self._readable.set()
-        return worked
+        return turn
 
-
-def _open_calls(delivery: Delivery) -> list[Call]:
-    owed = {call.id for job in delivery.followed() for call in job.calls}
-    calls = delivery.ledger.calls.values()
-    return [
-        call
-        for call in calls
-        if call.id in owed or (call.long_running and not call.closed and not call.job_id)
-    ]
+    def _finish(self) -> None:
+        if not self._closed:
+            self._closed = True
+            self._readable.set()
+            self._on_close()
 
 
 def _is_old_news(call: Call, response: dict[str, Any], closes: bool) -> bool:
     if not (call.long_running or call.job_id):
         return False
-    return call.closed or (response in call.responses and (not closes or bool(call.job_id)))
+    is_repeat = response in call.responses or marks.digest(response) in call.digests
+    return call.closed or (is_repeat and (not closes or bool(call.job_id)))

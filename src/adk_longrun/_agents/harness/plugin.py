@@ -3,42 +3,77 @@
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-from google.adk.agents import InvocationContext
+from google.adk.agents import BaseAgent, InvocationContext, LlmAgent
 from google.adk.agents.callback_context import CallbackContext
 from google.adk.models import LlmRequest, LlmResponse
 from google.adk.plugins import BasePlugin
+from google.adk.sessions import Session
 from google.adk.tools import BaseTool, ToolContext
 
-from ..._delivery import adk, requests
+from ..._delivery import adk, history, hooks, prompt, trees
 from ..._delivery.ledger import scope_of
+from ..._delivery.updates import Delivery
 from ..._model.record import Scope
 from ..agent import JobAgent
-from ..decorators import starts_job
+
+NAME = "adk_longrun"
 
 
 class HarnessPlugin(BasePlugin):
-    def __init__(self) -> None:
-        super().__init__(name="adk_longrun")
+    """It must be the first plugin, so that the others see a request that it has prepared."""
+
+    def __init__(self, root: object) -> None:
+        super().__init__(name=NAME)
+        self._root = root
         #: What to do when a run of this session is about to start its agent.
         self.before_run: dict[Scope, Callable[[InvocationContext], Awaitable[None]]] = {}
+
+    def arrange(self, session: Session) -> None:
+        """A plain agent builds its prompt from the run's snapshot, so that is what we arrange."""
+        session.events[:] = history.arranged(
+            session, lambda author: prompt.appends(trees.find(self._root, author))
+        )
 
     async def before_run_callback(self, *, invocation_context: InvocationContext) -> None:
         if hook := self.before_run.pop(scope_of(invocation_context.session), None):
             await hook(invocation_context)
 
+    async def before_agent_callback(
+        self, *, agent: BaseAgent, callback_context: CallbackContext
+    ) -> None:
+        if not is_plain(agent):
+            return
+        assert isinstance(agent, LlmAgent)
+        ctx = callback_context.get_invocation_context()
+        delivery = Delivery(ctx.session)
+        await delivery.load(has_job_tools=any(map(trees.starts_job, agent.tools)))
+        await delivery.disown_earlier_jobs(ctx)
+        self.arrange(ctx.session)
+        model, tool = agent.canonical_before_model_callbacks, agent.canonical_after_tool_callbacks
+        errors = agent.canonical_on_model_error_callbacks
+        callbacks = {
+            "before_model_callback": [prompt.restore, *model, prompt.finish],
+            "on_model_error_callback": [*errors, hooks.note_model_error],
+            "after_tool_callback": [*tool, hooks.note_silent_tool],
+        }
+        adk.use_agent(callback_context, agent.model_copy(update=callbacks))
+
     async def before_model_callback(
         self, *, callback_context: CallbackContext, llm_request: LlmRequest
     ) -> None:
-        if not isinstance(callback_context.get_invocation_context().agent, JobAgent):
-            requests.pair_responses(llm_request, callback_context.session)
+        ctx = callback_context.get_invocation_context()
+        if is_plain(ctx.agent):
+            prompt.prepare(ctx, llm_request)
+            if any(tool.is_long_running for tool in llm_request.tools_dict.values()):
+                llm_request.append_instructions(prompt.instruction(ctx.agent, about_jobs=False))
 
-    async def on_model_error_callback(
-        self, *, callback_context: CallbackContext, llm_request: LlmRequest, error: Exception
-    ) -> LlmResponse | None:
-        agent = callback_context.get_invocation_context().agent
-        if getattr(agent, "canonical_on_model_error_callbacks", None):
-            return None  # The agent's own handling comes first.
-        return await requests.retry_model(callback_context, llm_request, error)
+    async def after_model_callback(
+        self, *, callback_context: CallbackContext, llm_response: LlmResponse
+    ) -> None:
+        if not llm_response.partial and is_plain(
+            (ctx := callback_context.get_invocation_context()).agent
+        ):
+            hooks.separate_ids(ctx, llm_response)
 
     async def before_tool_callback(
         self, *, tool: BaseTool, tool_args: dict[str, Any], tool_context: ToolContext
@@ -46,11 +81,14 @@ class HarnessPlugin(BasePlugin):
         if not tool.is_long_running:
             return
         ctx = tool_context.get_invocation_context()
-        if adk.inside_agent_tool(ctx) and not (
-            isinstance(ctx.agent, JobAgent) and starts_job(tool)
-        ):
+        if adk.inside_agent_tool(ctx) and (is_plain(ctx.agent) or not trees.starts_job(tool)):
             raise RuntimeError(
                 f"{tool.name} is long-running, but AgentTool discards its agent's session after "
                 "one turn, so no update could reach it. Make that agent a sub-agent, or a JobAgent "
                 "with a @long_running function."
             )
+
+
+def is_plain(agent: object) -> bool:
+    """Whether it is a model's agent that does nothing about updates by itself."""
+    return isinstance(agent, LlmAgent) and not isinstance(agent, JobAgent)

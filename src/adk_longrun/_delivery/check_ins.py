@@ -1,0 +1,29 @@
+"""The part of a check-in that comes from the conversation."""
+
+from typing import Any
+
+from .._model.text import bounded
+from .ledger import Call, Ledger, from_user, text_of
+
+
+def context(ledger: Ledger, job_id: str, started: Call) -> dict[str, Any]:
+    """What the model has tried since the job's call, and what has come since its last update."""
+    tried: list[dict[str, Any]] = []
+    for call in ledger.calls.values():
+        attempt = {"tool": call.name, "args": call.args}
+        is_new = call.position > started.position and attempt not in tried
+        if is_new and call.name != "keep_waiting":
+            tried.append(attempt)
+    since = max([started.position, *(each.position for each in ledger.of_job.get(job_id, ()))])
+    arrived: dict[int, dict[str, Any]] = {
+        position: {"user": text_of(event)}
+        for position, event in enumerate(ledger.events[since:], since)
+        if from_user(event)
+    }
+    for other, updates in ledger.of_job.items():
+        news = [u for u in updates if u.position > since and u.mark.reason != "check_in"]
+        if news:
+            facts = {key: news[-1].response.get(key) for key in ("status", "progress")}
+            arrived[news[-1].position] = {"job_id": other, "tool": news[-1].call.name, **facts}
+    meanwhile = [arrived[position] for position in sorted(arrived)]
+    return {"tried": bounded(tried[-20:], 4000)[0], "meanwhile": bounded(meanwhile[-20:], 4000)[0]}

@@ -1,0 +1,64 @@
+"""What the runs, tools and harness of one process tell each other about one session."""
+
+import weakref
+
+from google.adk.events import EventActions
+from google.adk.sessions import Session
+
+from .._model import clock
+from .._model.record import Record
+from .._runtime.board import Board
+from .ledger import Ledger, scope_of
+
+_desks: "weakref.WeakKeyDictionary[Board, Desk]" = weakref.WeakKeyDictionary()
+
+
+class Desk:
+    """It lives as long as the session's board. Nothing on it matters after a crash."""
+
+    def __init__(self) -> None:
+        #: For each job that a tool has shown to the model: the record as shown, and when.
+        self.shown: dict[str, tuple[Record, float]] = {}
+        #: Whether the current turn is a harness's, which will push the updates afterwards.
+        self.pushing = False
+        #: How many of a harness's messages are waiting for the current turn to end.
+        self.queued = 0
+        #: The snapshot of the newest run of a `JobAgent`, which is the one that may write.
+        self.newest_run: Session | None = None
+        #: For each agent, its model's last error that no callback handled.
+        self.model_errors: dict[str, Exception] = {}
+        #: For each agent, what its long-running tools changed before they returned nothing.
+        self.unsaved: dict[str, list[EventActions]] = {}
+        self._read: tuple[Session, object, Ledger] | None = None
+
+    @staticmethod
+    def of(board: Board) -> "Desk":
+        return _desks.get(board) or _desks.setdefault(board, Desk())
+
+    def show(self, record: Record) -> None:
+        if not record.delivered:
+            self.shown[record.id] = (record, clock.now())
+
+    def shown_final(self, job_id: str) -> bool:
+        shown = self.shown.get(job_id)
+        return shown is not None and shown[0].final
+
+    def ledger(self, session: Session, records: list[Record]) -> Ledger:
+        """The session is read again only when it, or the set of its jobs' calls, has changed."""
+        last = session.events[-1].id if session.events else None
+        key = (len(session.events), last, [(each.id, len(each.calls)) for each in records])
+        if self._read is None or self._read[0] is not session or self._read[1] != key:
+            self._read = (session, key, Ledger(session, records))
+        return self._read[2]
+
+    def forget_ledger(self) -> None:
+        self._read = None
+
+
+def desk_of(session: Session) -> Desk:
+    return Desk.of(Board.of(scope_of(session)))
+
+
+def ledger_of(session: Session) -> Ledger:
+    board = Board.of(scope_of(session))
+    return Desk.of(board).ledger(session, board.records())

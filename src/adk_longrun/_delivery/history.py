@@ -1,0 +1,168 @@
+"""Arranges a session's events so that ADK builds the right prompt from them.
+
+ADK moves a call's newest response back beside the call, and if a response is the last event it
+forgets everything after that call. It also leaves out any event whose content has no role. So a
+response that must not move loses its role, and travels with the status line that follows it.
+Only copies are changed: the stored events stay as they are.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from google.adk.events import Event
+from google.adk.sessions import Session
+from google.genai import types
+
+from .._model import marks
+from .._model.marks import Line
+from . import adk, wire
+from .desk import ledger_of
+from .events import line_event, status_line
+from .ledger import UNSTORED, Call, Ledger, from_model, from_user, mark_of
+
+
+@dataclass(frozen=True)
+class Ours:
+    """Tags a text that the library wrote. A client sends JSON, so it cannot make one."""
+
+    quotation: wire.Quotation | None = None
+    event_id: str | None = None
+
+    def on(self, text: str) -> types.Part:
+        return types.Part(text=text, part_metadata={marks.KEY: self})
+
+
+def arranged(session: Session, appends: Callable[[str], bool]) -> list[Event]:
+    """`appends` says, of an agent's name, whether its updates are quoted or replace."""
+    ledger = ledger_of(session)
+    history = _History(ledger, appends)
+    positions = {event.id: position for position, event in enumerate(ledger.events)}
+    for event in session.events:
+        if event.id in positions:
+            history.add(positions[event.id], event)
+        elif not event.id.startswith(UNSTORED):
+            history.events.append(event)  # It was rewound, and ADK will leave it out.
+    history.announce(None)
+    return history.events
+
+
+@dataclass
+class _Late:
+    """A response that is waiting for its status line."""
+
+    event: Event
+    call: Call
+    line: str
+    quotation: wire.Quotation | None
+
+
+class _History:
+    def __init__(self, ledger: Ledger, appends: Callable[[str], bool]) -> None:
+        self.events: list[Event] = []
+        self._ledger, self._appends = ledger, appends
+        self._late: list[_Late] = []
+        #: For each branch, the position of the last thing that was said on it.
+        self._said_at: dict[str | None, int] = {}
+        #: For each call, the id of the event with its tool's first response.
+        self._first: dict[str, str] = {}
+
+    def add(self, position: int, event: Event) -> None:
+        if not event.content or not event.content.parts:
+            self.events.append(event)
+        elif isinstance(mark_of(event), Line):
+            self.events.append(self._line(event, self._take(event.author)))
+            self._said_at[event.branch] = position
+        elif event.get_function_responses():
+            self._add_responses(position, event, event.content.parts)
+        else:
+            self.announce(None if event.author == "user" else event.author)
+            self.events.append(self._with_open_calls(event))
+            asks = any(call.name in adk.CLIENT_REQUESTS for call in event.get_function_calls())
+            if from_user(event) or (from_model(event) and not asks):
+                self._said_at[event.branch] = position
+
+    def announce(self, author: str | None) -> None:
+        """Make up a status line for the late responses that no stored one follows."""
+        while late := self._take(author or (self._late[0].call.event.author if self._late else "")):
+            line = line_event(late[-1].call.event, [each.line for each in late])
+            self.events.append(self._line(_made_up(line, late[-1].event), late))
+
+    def _take(self, author: str) -> list[_Late]:
+        taken = [each for each in self._late if each.call.event.author == author]
+        self._late = [each for each in self._late if each.call.event.author != author]
+        return taken
+
+    def _line(self, event: Event, late: list[_Late]) -> Event:
+        stored = event.content.parts if event.content else None
+        parts = [Ours().on(part.text or "") for part in (stored or ())[:1]]
+        # Another agent gets these as text, as it gets any response of this agent's tools.
+        parts += [Ours(q, each.event.id).on(q.text()) for each in late if (q := each.quotation)]
+        return _with(event, "user", parts)
+
+    def _with_open_calls(self, event: Event) -> Event:
+        """ADK would drop a job's call if a crash or Stop came before its first response."""
+        calls = (self._ledger.calls.get(each.id or "") for each in event.get_function_calls())
+        ids = {call.id for call in calls if call and call.job_id and not call.returned}
+        if not ids:
+            return event
+        ids |= event.long_running_tool_ids or set()
+        return event.model_copy(update={"long_running_tool_ids": ids})
+
+    def _add_responses(self, position: int, event: Event, parts: list[types.Part]) -> None:
+        hidden = [part for part in parts if self._sort(position, event, part)]
+        if not hidden:
+            # The snapshot may have been arranged before, for an agent with the other shape.
+            has_role = event.content and event.content.role
+            self.events.append(event if has_role else _with(event, "user", parts))
+            return
+        self.events.append(_with(event, None, parts))
+        rest = [part for part in parts if not any(part is each for each in hidden)]
+        if event.author == "user" and event.id not in self._ledger.updates:
+            rest += [_hearsay(each) for part in hidden if (each := part.function_response)]
+        for n, part in enumerate(rest):  # One each, or ADK would move the texts with a response.
+            self.events.append(_made_up(_with(event, "user", [part]), event, f"-{n}"))
+
+    def _sort(self, position: int, event: Event, part: types.Part) -> bool:
+        """Queue a late response for its status line, and say whether ADK must leave it out."""
+        given = part.function_response
+        call = self._ledger.calls.get(given.id or "") if given else None
+        if not given or not call or call.name in adk.CLIENT_REQUESTS:
+            return False
+        if call.position > position:
+            return False  # It answers an earlier call that had the same id.
+        response, quoted = given.response or {}, self._appends(call.event.author)
+        of_job = call.id in self._ledger.job_calls
+        if event.id in self._ledger.updates:
+            line = status_line(call.name, call.job_id or call.id, response)
+        elif event.author == "user" and (of_job or (call.job_id and not call.long_running)):
+            return True
+        elif event.author == "user" and call.long_running:
+            line, quoted = status_line(call.name, call.id, response), False
+        elif event.author != "user" and given.name == call.name and self._talked_past(call, event):
+            line = status_line(call.name, call.id, {})  # Its tool waited for a confirmation.
+        else:
+            return False
+        quotation = wire.Quotation(call.name, call.id, response) if quoted else None
+        self._late.append(_Late(event, call, line, quotation))
+        return quoted
+
+    def _talked_past(self, call: Call, event: Event) -> bool:
+        """Whether the tool had answered once already, and the talk has moved on since."""
+        first = self._first.setdefault(call.id, event.id)
+        said = max(self._said_at.get(branch, -1) for branch in (None, call.event.branch))
+        return first != event.id and said > call.position
+
+
+def _with(event: Event, role: str | None, parts: list[types.Part]) -> Event:
+    content = types.Content.model_construct(role=role, parts=parts)
+    return event.model_copy(update={"content": content})
+
+
+def _made_up(event: Event, after: Event, suffix: str = "") -> Event:
+    """ADK orders events by time once it has summarised some, and filters them by node."""
+    place = {key: getattr(after, key) for key in ("timestamp", "invocation_id", "node_info")}
+    return event.model_copy(update={"id": f"{UNSTORED}{after.id}{suffix}", **place})
+
+
+def _hearsay(sent: types.FunctionResponse) -> types.Part:
+    return types.Part(text=f"{wire.HEARSAY} {sent.name}: {sent.response}")

@@ -1,0 +1,103 @@
+"""Passes an update through the app's tool callbacks, as if the tool had just returned it."""
+
+import copy
+import logging
+from typing import Any, NamedTuple
+
+from google.adk.agents import BaseAgent, InvocationContext, LlmAgent
+from google.adk.agents.readonly_context import ReadonlyContext
+from google.adk.events import Event, EventActions
+from google.adk.tools import BaseTool, ToolContext
+from pydantic_core import to_jsonable_python
+
+from .._model.errors import JobError
+from .._model.text import one_line
+from . import adk, retries, trees
+from .desk import ledger_of
+from .ledger import Call, job_id_in
+
+_WITHHELD = "The result was withheld, because a callback that checks it failed."
+
+logger = logging.getLogger("adk_longrun")
+
+
+class Screened(NamedTuple):
+    response: dict[str, Any]
+    #: The callbacks' changes to state and artifacts.
+    actions: EventActions
+    withheld: bool = False
+
+
+async def screen(ctx: InvocationContext, call: Call, response: dict[str, Any]) -> Screened:
+    try:
+        return await retries.insist(lambda: _screen(ctx, call, response))
+    except Exception as error:
+        cause = one_line(f"{type(error).__name__}: {error}")
+        logger.error("An update of %s (call %s) was withheld: %s", call.name, call.id, cause)
+        kept = ("job_id", "status", "progress", "elapsed_seconds") if job_id_in(response) else ()
+        facts = {key: response[key] for key in kept if key in response}
+        return Screened({**facts, "error": _WITHHELD}, EventActions(), withheld=True)
+
+
+async def screen_for_tool(
+    context: ToolContext, name: str, args: dict[str, Any], payload: dict[str, Any]
+) -> dict[str, Any]:
+    """Screen the payload of a job of the tool `name`, which another tool is about to show."""
+    ctx, calls = context.get_invocation_context(), ledger_of(context.session).calls
+    known = [
+        each for each in calls.values() if (each.name, each.job_id) == (name, payload["job_id"])
+    ]
+    # The call is missing if it was rewound, or left out of this snapshot.
+    origin = Event(author=context.agent_name, branch=ctx.branch)
+    call = known[-1] if known else Call("", name, args, origin, -1)
+    screened = await screen(ctx, call, payload)
+    context.actions.state_delta.update(screened.actions.state_delta)
+    context.actions.artifact_delta.update(screened.actions.artifact_delta)
+    return screened.response
+
+
+async def _screen(ctx: InvocationContext, call: Call, response: dict[str, Any]) -> Screened:
+    agent = _caller(ctx, call)
+    ctx = ctx.model_copy(update={"agent": agent, "branch": call.event.branch})
+    llm = agent if isinstance(agent, LlmAgent) else None
+    after = llm.canonical_after_tool_callbacks if llm else []
+    on_error = llm.canonical_on_tool_error_callbacks if llm else []
+    plugins = ctx.plugin_manager
+    if not (after or on_error or plugins.plugins):
+        return Screened(response, EventActions())
+
+    context = ToolContext(ctx, function_call_id=call.id)
+    args, result = copy.deepcopy(call.args), copy.deepcopy(response)
+    common: dict[str, Any] = {"tool": await _tool(ctx, llm, call.name), "tool_context": context}
+    if job_id_in(response) and response.get("status") == "failed":
+        error = JobError(str(result.get("error")), result.get("details"))
+        answer = await plugins.run_on_tool_error_callback(**common, tool_args=args, error=error)
+        if answer is None:
+            answer = await adk.first_answer(on_error, **common, args=args, error=error)
+        result = result if answer is None else answer
+    answer = await plugins.run_after_tool_callback(**common, tool_args=args, result=result)
+    if answer is None:
+        answer = await adk.first_answer(after, **common, args=args, tool_response=result)
+    shown = to_jsonable_python(result if answer is None else answer, bytes_mode="base64")
+    changes = context.actions
+    actions = EventActions(state_delta=changes.state_delta, artifact_delta=changes.artifact_delta)
+    return Screened(shown if isinstance(shown, dict) else {"result": shown}, actions)
+
+
+def _caller(ctx: InvocationContext, call: Call) -> Any:
+    """The agent that made the call. If it is not in this tree, the one that is running."""
+    agent, name = ctx.agent, call.event.author
+    if isinstance(agent, BaseAgent):
+        return agent if agent.name == name else trees.find(agent.root_agent, name) or agent
+    return agent
+
+
+async def _tool(ctx: InvocationContext, agent: LlmAgent | None, name: str) -> BaseTool:
+    """A toolset is asked only if need be, since it may have to reach a server."""
+    for tool in agent.tools if agent else ():
+        if isinstance(tool, BaseTool) and tool.name == name:
+            return tool
+    for tool in await agent.canonical_tools(ReadonlyContext(ctx)) if agent else ():
+        if tool.name == name:
+            return tool
+    return BaseTool(name=name, description="A tool that is gone.", is_long_running=True)

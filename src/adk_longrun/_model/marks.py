@@ -1,0 +1,103 @@
+"""Marks: what the library notes, in an event's metadata, about each event that it adds.
+
+An update and the proof of its delivery are thus one write, and no crash can part them. Marks are
+stored in users' sessions, so a field may be added here but never renamed.
+"""
+
+import hashlib
+import hmac
+import json
+from dataclasses import dataclass, replace
+from typing import Any
+
+KEY = "longrun"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Update:
+    """On one more response for a call: a job's, or with no `job`, one that the app injected."""
+
+    final: bool
+    job: str | None = None
+    call: str | None = None
+    reason: str | None = None
+    milestone: float = 0
+    at: float = 0
+    #: The id of the question that the job was asking.
+    question: str | None = None
+    #: Of an injected response as it was before callbacks replaced it, so that a repeat is known.
+    digest: str | None = None
+    signature: str | None = None
+
+    def signed(self, seal: str | None) -> "Update":
+        return replace(self, signature=self._signature(seal)) if seal else self
+
+    def is_signed_by(self, seal: str | None) -> bool:
+        """A job that was migrated from store format 1 has no seal, and its marks no signature."""
+        given = str(self.signature).encode(errors="replace")
+        return not seal or hmac.compare_digest(given, self._signature(seal).encode())
+
+    def _signature(self, seal: str) -> str:
+        # Some session services give every number back as a float.
+        numbers = [float(self.milestone), round(float(self.at), 3)]
+        facts = json.dumps([self.final, self.job, self.call, self.reason, self.question, *numbers])
+        return hmac.new(seal.encode(), facts.encode(), hashlib.sha256).hexdigest()[:32]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Line:
+    """On status lines."""
+
+    #: The call that the response before this line has closed, if that came as a user's message.
+    closes: str | None = None
+    #: The model had the updates from a tool already, so they are owed no turn.
+    seen: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class Speech:
+    """On words that the model gave to `keep_waiting` or `ask_user`, shown as its reply."""
+
+    #: Whether the user is to answer.
+    hand_back: bool
+
+
+@dataclass(frozen=True)
+class Interim:
+    """On a reply that is not the agent's output, because a job is still open."""
+
+
+Mark = Update | Line | Speech | Interim
+
+_TEXTS = ("job", "call", "reason", "question", "digest", "signature")
+
+
+def encode(mark: Mark) -> dict[str, Any]:
+    if isinstance(mark, Interim):
+        return {"interim": True}
+    if isinstance(mark, Line):
+        return {"line": True} | {key: value for key, value in vars(mark).items() if value}
+    return {key: value for key, value in vars(mark).items() if value is not None}
+
+
+def decode(stored: object) -> Mark | None:
+    """A client can put anything here, so what is not well formed is no mark."""
+    if not isinstance(stored, dict):
+        return None
+    if "final" in stored:
+        texts = {key: stored[key] for key in _TEXTS if isinstance(stored.get(key), str)}
+        try:
+            milestone, at = float(stored.get("milestone", 0)), float(stored.get("at", 0))
+        except (TypeError, ValueError, OverflowError):
+            return None
+        return Update(final=bool(stored["final"]), milestone=milestone, at=at, **texts)
+    if stored.get("line"):
+        closes = stored.get("closes")
+        return Line(closes=str(closes) if closes else None, seen=bool(stored.get("seen")))
+    if "hand_back" in stored:
+        return Speech(hand_back=bool(stored["hand_back"]))
+    return Interim() if stored.get("interim") else None
+
+
+def digest(response: dict[str, Any]) -> str:
+    return hashlib.sha256(json.dumps(response, sort_keys=True).encode()).hexdigest()[:32]

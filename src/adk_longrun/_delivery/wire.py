@@ -35,7 +35,10 @@ class Quotation(NamedTuple):
 def quotations(text: str) -> list[Quotation]:
     """The updates that are quoted under the status lines of a text."""
     found = _QUOTATION.findall(text) if text.startswith(PREFIX) else []
-    return [Quotation(**{"call_id": None, **json.loads(each)}) for each in found]
+    return [
+        Quotation(each["name"], each.get("call_id"), each["response"], each.get("call_number"))
+        for each in map(json.loads, found)
+    ]
 
 
 def defuse_prefix(text: str) -> str:

@@ -85,7 +85,7 @@ def test_credentials_are_withheld_and_arguments_meet_no_shell(monkeypatch):
     assert not {*withheld, "LONGRUN_DATABASE_URL"} & set(seen)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be"])
 def test_a_config_works_as_people_save_it(monkeypatch, encoding):
     Path("my project").mkdir()
     text = "[targets.'My App']\r\ncwd = 'my project'  \r\nsteps = [['python', '-V']]\r\n"
@@ -99,6 +99,7 @@ def test_a_config_works_as_people_save_it(monkeypatch, encoding):
     [
         (None, "No such file"),
         ("[targets.app", "Expected"),
+        ("[targets.app]\ncwd =\xa0'.'", r"line 2.*cwd =\\xa0"),
         ("", r"no \[targets.NAME\]"),
         ('[targets.app]\nsteps = ["make all"]', "needs a list of commands"),
         ("[targets.app]\nsteps = []", "needs a list of commands"),

@@ -44,6 +44,8 @@ async def leave(talk, message, at):
         (["I want my money back, order a1002"], ["A1002"]),
         (["I want a refund. A1001 is fine, A1002 is broken"], []),
         (["Refund A1001 and A1002"], ["A1001", "A1002"]),
+        (["Refund A1001 instead of A1002"], ["A1001"]),
+        (["Refund A1001 to A1004"], []),
         (["Refund Z9999, A1003 and A1002 but not A1001"], ["A1002"]),
     ],
 )
@@ -105,7 +107,7 @@ async def test_a_denial_binds_after_a_reload(monkeypatch):
     await leave(talk, "yes", at="adk-longrun resolve")
     await Jobs().resolve((await Jobs().list())[-1]["job_id"], "deny")
     await asyncio.sleep(60)
-    assert "no supervisor has approved" in "".join(texts(await talk.say("Is it done?")))
+    assert "a supervisor has denied" in "".join(texts(await talk.say("Is it done?")))
     monkeypatch.setenv("VERIFY_DELAY_SECONDS", "1")
     assert "has denied" in "".join(texts(await Talk(root_agent, session="new").say("Refund A1001")))
     assert refunded() == []

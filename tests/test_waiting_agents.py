@@ -46,7 +46,7 @@ async def test_it_explains_why_not(order, why):
 
 @pytest.mark.parametrize(
     ("answer", "reply"),
-    [("approve", "refunded"), ("deny", "no supervisor"), (None, "no supervisor")],
+    [("approve", "refunded"), ("deny", "has denied"), (None, "no supervisor answered")],
 )
 @virtual_time
 async def test_the_5_10_15_30_story(monkeypatch, answer, reply):

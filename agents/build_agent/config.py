@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import tomllib
 from dataclasses import dataclass
 from pathlib import Path
@@ -22,9 +23,7 @@ def load() -> dict[str, Target]:
     named = os.environ.get("BUILD_CONFIG", "").strip()
     path = Path(named).expanduser().absolute() if named else Path(__file__).with_name("builds.toml")
     try:
-        data = path.read_bytes()
-        # This reads UTF-8, with or without a byte order mark, and the UTF-16 of Windows.
-        targets = tomllib.loads(data.decode(json.detect_encoding(data))).get("targets")
+        targets = _parse(path.read_bytes()).get("targets")
         if not targets or not isinstance(targets, dict):
             raise ValueError("it has no [targets.NAME] table")
         return {name: _target(name, fields, path) for name, fields in targets.items()}
@@ -41,6 +40,19 @@ def known_target(wanted: str) -> str:
     if wanted not in names and len(alike) != 1:
         raise ValueError(f"{wanted[:60]!r} is not a target. The targets are: {', '.join(names)}")
     return wanted if wanted in names else alike[0]
+
+
+def _parse(data: bytes) -> dict[str, Any]:
+    # This reads UTF-8, with or without a byte order mark, and the UTF-16 of Windows.
+    text = data.decode(json.detect_encoding(data))
+    try:
+        return tomllib.loads(text)
+    except tomllib.TOMLDecodeError as error:
+        if not (place := re.search(r"at line (\d+)", str(error))):
+            raise
+        # In ASCII, a pasted no-break space or curly quote stands out.
+        line = text.split("\n")[int(place[1]) - 1]
+        raise ValueError(f"{error}: {line[:120]!a}") from error
 
 
 def _target(name: str, fields: Any, path: Path) -> Target:

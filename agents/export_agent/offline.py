@@ -3,7 +3,17 @@
 from pathlib import Path
 from typing import Any
 
-from adk_longrun.offline import Clause, JobRules, Reply, Situation, ask, call, compose, understand
+from adk_longrun.offline import (
+    Clause,
+    Exchange,
+    JobRules,
+    Reply,
+    Situation,
+    ask,
+    call,
+    compose,
+    understand,
+)
 
 from .formats import NAMES as FORMATS
 
@@ -11,6 +21,9 @@ VERBS = {"export": ("export", "exporting", "re-export", "dump", "save", "downloa
 NOUNS = "data database table tables view rows file files format formats exports exported copy named"
 HELP = 'I export a table as CSV, JSON, JSONL or Excel. Try "Export my data to CSV".'
 MAX_LISTED = 30
+SPELLINGS = {**{name: name for name in FORMATS}, "json lines": "jsonl"}
+#: Without one of these, as in "Send me the CSV", a request may be for a file that exists.
+AFRESH = {"export", "re-export", "dump", "again", "another", "new", "fresh"}
 
 
 def _label(kind: Any) -> str:
@@ -34,14 +47,14 @@ def rules(now: Situation) -> Reply:
     answer: Reply | None = None
     listed = [each.response for each in now.calls if "tables" in each.response]
     tables = listed[-1]["tables"] if listed else []
-    clauses = understand(now, VERBS, [*FORMATS, *tables], NOUNS.split())
+    clauses = understand(now, VERBS, [*SPELLINGS, *tables], NOUNS.split())
     if now.said:
         # The tables may have changed, so a message that may name one waits for a fresh list.
         answer = EXPORTS.answer(now, clauses)
         if answer is None or _starts_one_too(clauses):
             answer = compose(answer, call("list_tables"))
     elif any("tables" in each.response for each in now.news):
-        answer = _export(clauses, tables, listed[-1]["default"])
+        answer = _export(now, clauses, tables, listed[-1]["default"])
     return compose(EXPORTS.report(now), answer) or "Nothing new."
 
 
@@ -50,15 +63,21 @@ def _starts_one_too(clauses: list[Clause]) -> bool:
     return {"cancel", "export"} <= {each.verb for each in clauses if each.mood == "request"}
 
 
-def _export(clauses: list[Clause], tables: list[str], default: str | None) -> Reply:
+def _export(now: Situation, clauses: list[Clause], tables: list[str], default: str | None) -> Reply:
     more = f" and {len(tables) - MAX_LISTED:,} more" if len(tables) > MAX_LISTED else ""
     known = f"The tables are: {', '.join(tables[:MAX_LISTED]) or 'none'}{more}."
     wanted = [each for each in clauses if each.mood in ("request", "unclear")]
     wanted = [each for each in wanted if each.verb == "export" or (each.names and not each.verb)]
-    clear = bool(wanted) and all(each.mood == "request" for each in wanted)
+    # Two tables with no "and" between them, as in "orders from customers", may mean a join.
+    clear = bool(wanted) and all(
+        each.mood == "request" and len(set(each.names) & set(tables)) < 2 for each in wanted
+    )
     wanted = wanted or [each for each in clauses if each.names and _hints_at_export(each)]
     if not wanted or not tables:
         return f"{HELP} {known}"
+
+    if earlier := _made_already(now, wanted):
+        return [call("check_job", job_id=job.response["job_id"]) for job in earlier]
 
     unknown = [word for each in wanted for word in each.unknown if each.mood == "unclear"]
     named = [name for each in wanted for name in each.names if name in tables]
@@ -99,6 +118,23 @@ def _export(clauses: list[Clause], tables: list[str], default: str | None) -> Re
     ]
 
 
+def _made_already(now: Situation, wanted: list[Clause]) -> list[Exchange]:
+    """The newest export that fits each wish, if every wish is for one."""
+    found = []
+    for each in wanted:
+        names = {*_formats(each), *(name for name in each.names if name not in SPELLINGS)}
+        fitting = [
+            job
+            for job in EXPORTS.jobs(now)
+            if names <= {*job.args.values(), job.response.get("result", {}).get("table")}
+            and job.response["status"] not in ("failed", "cancelled")
+        ]
+        if not fitting or each.unknown or each.every or AFRESH & set(each.words):
+            return []
+        found.append(fitting[-1])
+    return found
+
+
 def _hints_at_export(clause: Clause) -> bool:
     """A bare name, or "Can I export orders?", earns an offer."""
     is_bare = clause.mood == "remark" and not clause.unknown
@@ -107,5 +143,5 @@ def _hints_at_export(clause: Clause) -> bool:
 
 def _formats(clause: Clause) -> list[str]:
     """The words "a CSV for Excel" ask for one file."""
-    kinds = [name for name in clause.names if name in FORMATS]
+    kinds = [SPELLINGS[name] for name in clause.names if name in SPELLINGS]
     return [kind for kind in kinds if kind != "csv" or "excel" not in kinds]

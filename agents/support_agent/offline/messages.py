@@ -59,7 +59,8 @@ def _act(
         stopped = called_off([wish], orders_of(now.open_jobs()) + just_ended)
         return [] if stopped or just_ended else "No such refund is under way."
     if wish.verb == "refund":
-        if named and wish.mood == "request":
+        # Orders are listed with "and" or commas. "A1001 to A1004" means something else.
+        if named and wish.mood == "request" and len(wish.names) < 2:
             return [
                 f"I am already verifying order {order}."
                 if order in waiting

@@ -27,8 +27,11 @@ def on_outcome(now: Situation, news: Exchange, clauses: list[Clause]) -> Iterato
             yield from _pay(now, news, clauses)
         case "verify_order", {"result": verdict}:
             yield [f"I cannot refund order {order}. {verdict}", *cancel_jobs(now, order)]
+        case "ask_supervisor", {"result": {"answered_by": "default"}}:
+            words = f"I am sorry: no supervisor answered in time, so order {order} is not refunded."
+            yield [words, *cancel_jobs(now, order)]
         case "ask_supervisor", {"result": _}:
-            words = f"I am sorry: no supervisor has approved a refund of order {order}."
+            words = f"I am sorry: a supervisor has denied the refund of order {order}."
             yield [words, *cancel_jobs(now, order)]
         case "ask_supervisor", {"status": "pending"}:
             command = f"adk-longrun resolve {job_id} approve"

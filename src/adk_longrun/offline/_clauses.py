@@ -88,7 +88,7 @@ class _Reader:
         self._plurals = english.EVERY | {f"{verb}s" for verb in verbs}
         self._spelled = set(names)
         self._nouns = set(nouns)
-        known = sorted({*self._verbs, *self._names}, key=len, reverse=True)
+        known = sorted({*self._verbs, *self._names, *english.EXCLUDERS}, key=len, reverse=True)
         phrases = "|".join(re.escape(each).replace(r"\ ", r"[\s_]+") for each in known)
         self._pattern = re.compile(rf"(?<!\w)(?:{phrases})(?![-'.]?\w)|{_WORD}", re.IGNORECASE)
 
@@ -112,7 +112,7 @@ class _Reader:
     def _sentence(self, tokens: list[_Token], asks: bool) -> list[Clause]:
         parts: list[tuple[str, list[_Token]]] = [("", [])]
         for token in tokens:
-            if token.word in english.JOINERS | english.BREAKS:
+            if token.word in english.JOINERS | english.BREAKS | english.EXCLUDERS:
                 parts.append((token.word, []))
             else:
                 parts[-1][1].append(token)
@@ -149,7 +149,11 @@ class _Reader:
             clause.mood = "question"
         elif english.CARRY_ON.match(text):
             clause.mood, clause.verb = "refusal", "cancel"
-        elif link == "except" or english.NEGATION.search(text.replace("never mind", "")):
+        elif (
+            link in english.EXCLUDERS
+            or _is_no(clause)
+            or english.NEGATION.search(text.replace("never mind", ""))
+        ):
             clause.mood = "refusal"
             if before and not _is_no(clause):
                 clause.verb = clause.verb or before.verb
@@ -245,12 +249,14 @@ def _choice(clauses: list[Clause], offered: list[Clause]) -> list[Clause]:
 
 
 def _less_retracted(clauses: list[Clause]) -> list[Clause]:
-    """In "Refund A1001. No, don't", the refusal takes the request back."""
+    """In "Refund A1001. No, don't", the refusal takes the request back. A correction does too."""
 
     def takes_back(later: Clause, request: Clause) -> bool:
         if later.verb == "cancel" != request.verb:
             withdraws = later.mood == "request" or later.words == ["wait"]
             return withdraws and set(later.names) <= set(request.names)
+        if later.mood == "remark":
+            return bool(english.HEDGE.search(" ".join(later.words)))
         same = later.verb in (None, request.verb) and set(later.names) <= set(request.names)
         return later.mood == "refusal" and same
 

@@ -8,7 +8,7 @@ from google.genai import types
 
 from . import _words as english
 from ._clauses import Clause
-from ._replies import ask, compose, fenced
+from ._replies import ask, compose, escaped, fenced
 from ._rules import Reply, call
 from ._situation import Exchange, Situation
 
@@ -27,6 +27,8 @@ class JobRules:
     subject: Callable[[dict[str, Any]], str]
     #: What follows the subject when a job is done, given its result: "passed."
     outcome: Callable[[Any], str]
+    #: What a job does after a restart. One with steps does not begin again.
+    restarted: str = "began again"
 
     def jobs(self, now: Situation) -> list[Exchange]:
         """The call that started each job, oldest first."""
@@ -124,8 +126,11 @@ class JobRules:
         facts |= ends[0] if ends else {}
         checked = any(each.name == "check_job" for each in news)
         title = self._title(job)
-        if facts.get("restarts") and (checked or ends) and not _told_of_restart(now, facts):
-            yield f"{title} began again, because its process had stopped."
+        restarts = facts.get("restarts", 0)
+        times = f" {restarts} times" if restarts > 1 else ""
+        restart = f"{title} {self.restarted}, because its process had stopped{times}."
+        if restarts and not _has_said(now, job, restart):
+            yield restart
         elif now.said and facts.get("status") in ("done", "failed"):
             yield f"{title} went on while you were away."
         has_started = news == [job] and _is_new(facts)
@@ -171,13 +176,10 @@ def _is_new(response: dict[str, Any]) -> bool:
     return fresh and not {"check_in", "restarts"} & response.keys()
 
 
-def _told_of_restart(now: Situation, facts: dict[str, Any]) -> bool:
-    return any(
-        (each.name, _id(each), each.response.get("restarts"))
-        == ("check_job", facts["job_id"], facts["restarts"])
-        for each in now.calls
-        if each not in now.news
-    )
+def _has_said(now: Situation, job: Exchange, words: str) -> bool:
+    """Whether the model has said this since it started the job."""
+    since = now.history[now.history.index(job) :] if job in now.history else now.history
+    return any(escaped(words) in each for each in since if isinstance(each, str))
 
 
 def _split(text: str) -> list[str]:

@@ -24,7 +24,7 @@ def compose(*pieces: Reply | None) -> list[types.Part]:
     calls: dict[str, types.Part] = {}
     for item in items:
         if isinstance(item, str):
-            texts.append(_MARKDOWN.sub(r"\\\g<0>", item))
+            texts.append(escaped(item))
         elif item.function_call:
             calls[repr(item.function_call)] = item
         else:
@@ -41,6 +41,10 @@ def compose(*pieces: Reply | None) -> list[types.Part]:
 def ask(question: str) -> types.Part:
     """A question that gives the user the turn, even while jobs run. The agent needs `JobTools`."""
     return call("ask_user", question=compose(question)[0].text)
+
+
+def escaped(text: str) -> str:
+    return _MARKDOWN.sub(r"\\\g<0>", _CONTROL.sub("", text))
 
 
 def fenced(text: str) -> types.Part:

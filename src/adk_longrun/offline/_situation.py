@@ -1,6 +1,6 @@
 """Reads a model request as rules want to see it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from google.adk.models import LlmRequest
@@ -32,11 +32,13 @@ class Situation:
     last_said: str = ""
     #: What the model said between the user's previous message and that one.
     asked: str = ""
+    #: All that the model has said and called, in order.
+    history: list[str | Exchange] = field(default_factory=list)
 
     @classmethod
     def of(cls, request: LlmRequest) -> "Situation":
-        reading = Reading(request)
-        return cls(reading.said, reading.news(), reading.calls, reading.last_said, reading.asked)
+        read = Reading(request)
+        return cls(read.said, read.news(), read.calls, read.last_said, read.asked, read.history)
 
     def open_jobs(self) -> list[Exchange]:
         """The calls that started a job that has not ended."""
@@ -51,6 +53,7 @@ class Reading:
         self.said = self.last_said = self.asked = ""
         self._spoken: list[str] = []
         self.calls: list[Exchange] = []
+        self.history: list[str | Exchange] = []
         #: The calls that have a response.
         self.responded: list[Exchange] = []
         self._by_id: dict[str | None, Exchange] = {}
@@ -78,12 +81,14 @@ class Reading:
 
     def _model_turn(self, parts: list[types.Part]) -> None:
         self.said, self._answered, self._quoted, self._announced = "", [], [], []
-        self._spoken += [part.text for part in parts if part.text and not part.thought]
+        texts = [part.text for part in parts if part.text and not part.thought]
+        self._spoken += texts
         for call in (part.function_call for part in parts if part.function_call):
             self._answered.append(Exchange(call.name or "", call.args or {}, {}))
             if call.id:
                 self._by_id[call.id] = self._answered[-1]
         self.calls += self._answered
+        self.history += [*texts, *self._answered]
 
     def _user_turn(self, parts: list[types.Part]) -> None:
         responses = [part.function_response for part in parts if part.function_response]

@@ -32,10 +32,15 @@ ASKS_AFTER_WORK = re.compile(
 )
 
 JOINERS = frozenset({"and", "or", "nor", "plus", "&"})
-BREAKS = frozenset({",", ":", "-", "(", ")", "but", "because", "since", "so", "then", "except"})
+BREAKS = frozenset({",", ":", "-", "(", ")", "but", "because", "since", "so", "then"})
+#: What follows one of these is not wanted.
+EXCLUDERS = frozenset(
+    {"except", "instead of", "rather than", "other than", "apart from", "excluding", "besides"}
+)
 HEDGE = re.compile(
     r"^(only )?(when|once|after|before|until|provided|assuming|suppose|imagine)\b"
-    r"|\b(if|unless|maybe|perhaps|later|tomorrow|kidding|joking|said|says|example)\b"
+    r"|\b(if|unless|maybe|perhaps|later|tomorrow|kidding|jok(e|ing)|said|says|example)\b"
+    r"|\b(oops|meant|typo|mistake|(scratch|ignore|disregard) (that|this|it))\b"
 )
 
 COURTESY = re.compile(
@@ -82,9 +87,15 @@ _YES = _any(
     *("yes", "yeah", "yea", "yep", "yup", "y", "sure", "ok", "okay", "alright", "all right"),
     *("fine", "please", "do( it| that| so)?", "go ahead", "go on", "go for it", "of course"),
     *("absolutely", "certainly", "definitely", "sounds good", "why not", "correct", "proceed"),
+    "(i |it's |it is )?(approve|confirm)(d|ed)?( it| that)?",
     "that('s| is| would be) (fine|right|good|great)",
 )
 _THANKS = _any("thanks", "thank you")
 YES = re.compile(f"{_YES}( {_any(_YES, _THANKS)})*")
-NO = re.compile(r"(no|nope|nah|n|not now|not yet|don't|do not|better not)( thanks| thank you)?")
+NOT_YET = re.compile("not (now|yet)")
+_NO = _any(
+    *("no( way)?", "nope", "nah", "n", "(please )?(don't|do not)", "better not", NOT_YET.pattern),
+    "(i )?(refuse|decline|reject(ed)?|deny|denied)( it| that)?",
+)
+NO = re.compile(f"{_NO}( {_THANKS})?")
 THANKS = re.compile(r"\b(thanks?|thx|cheers)\b")

@@ -140,3 +140,54 @@ def test_a_report_says_what_happened(facts, words):
     job = Exchange("work", {}, {"job_id": "job-1", **facts})
     [part] = JobRules("work", lambda args: "it", str).report(Situation("", [job], [job]))
     assert words in part.text
+
+
+WORK = JobRules("work", lambda args: "the job", str)
+
+
+def test_a_restart_is_told_once_for_each_time():
+    job = Exchange("work", {}, {"job_id": "job-1", "status": "in-progress", "progress": "50%"})
+    history, told = [job], []
+    for restarts in (1, 1, 2):
+        job.response["restarts"] = restarts
+        history.append(WORK.report(Situation("", [job], [job], history=history))[0].text)
+        told.append("began again" in history[-1])
+    assert told == [True, False, True]
+
+
+def passed_on(said, question="It passed. Publish the app?", after="", **facts):
+    """What `answer_job` gets when the agent has put the question and the user says this."""
+    facts = {"choices": ["yes", "no"], "question_id": "q1", "message": question, **facts}
+    job = Exchange("work", {}, {"job_id": "job-1", "status": "pending", **facts})
+    put = WORK.question(Situation("", [job], [job]))
+    asked = (put.function_call.args["question"] if put else "") + after
+    now = Situation(said, [], [job], last_said=said, asked=asked)
+    made = [each.function_call for each in compose(WORK.answer(now, understand(now, {})))]
+    return next((each.args["answer"] for each in made if each and each.name == "answer_job"), None)
+
+
+@pytest.mark.parametrize(
+    ("answer", "wordings"),
+    [
+        ("yes", "YES!|yeah, go ahead|Sure, thanks|I approve|Publish it|Can you publish the app"),
+        ("no", "No|nope|No thanks|Please don't|Don't publish it|No, do not publish|I refuse"),
+        (None, "Yeah, no|ok?|Not yet|Thanks|Publish it tomorrow|Yes, if it is signed|Don't stop"),
+        (None, "Did you publish it?|Publish the docs|Cancel|The app|Yes. Oops.|No, publish it"),
+    ],
+)
+def test_a_jobs_question_gets_an_answer_only_from_words_that_mean_nothing_else(answer, wordings):
+    said = wordings.split("|")
+    assert {each: passed_on(each) for each in said} == dict.fromkeys(said, answer)
+
+
+def test_other_kinds_of_question():
+    assert passed_on("yeah", "Shall I cancel the old one?") == "yes"
+    assert passed_on("US East, please", "Where?", choices=["eu", "us east"]) == "us east"
+    assert passed_on("yes", "Where?", choices=["eu", "us east"]) is None
+    assert passed_on("Spring Sale", "What is its title?", choices=None) == "Spring Sale"
+    assert passed_on("Is it done?", "What is its title?", choices=None) is None
+
+
+def test_a_yes_is_not_passed_on_if_it_answers_something_else_or_only_an_operator_may():
+    assert passed_on("yes", after="\nShall I cancel the job?") is None
+    assert passed_on("yes", operator_only=True) is None

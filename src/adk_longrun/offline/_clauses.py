@@ -39,6 +39,8 @@ class Clause:
     unknown: list[str] = field(default_factory=list)
     #: Whether it speaks of all there are, as "both" and "the exports" do.
     every: bool = False
+    #: Whether its sentence ends in a question mark.
+    asks: bool = False
 
 
 def understand(
@@ -139,6 +141,7 @@ class _Reader:
             [each.word for each in tokens],
             [each.word for each in others if not (each.name or each.verb or each.word in known)],
             any(each.word in self._plurals for each in tokens),
+            asks,
         )
         text = " ".join("_" if each.name and len(rest) > 1 else each.word for each in rest)
         commands = bool(verb) and rest[0] is verb

@@ -1,13 +1,14 @@
-"""What all offline agents do about their jobs: report them, check on them and cancel them."""
+"""What all offline agents do about their jobs: report, check, cancel and answer them."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from google.genai import types
 
 from . import _words as english
-from ._clauses import Clause
+from ._answers import chosen
+from ._clauses import Clause, understand
 from ._replies import ask, compose, escaped, fenced
 from ._rules import Reply, call
 from ._situation import Exchange, Situation
@@ -61,7 +62,9 @@ class JobRules:
         return compose(*pieces)
 
     def answer(self, now: Situation, clauses: list[Clause]) -> Reply | None:
-        """The reply to a message that cancels jobs or asks after them; otherwise None."""
+        """The reply to a message that answers, cancels or asks after jobs; otherwise None."""
+        if passed_on := self._pass_on(now):
+            return passed_on
         cancels = [each for each in clauses if each.verb == "cancel"]
         if wanted := [each for each in cancels if each.mood in ("request", "unclear")]:
             return self._cancel(now, wanted, [each for each in cancels if each.mood == "refusal"])
@@ -75,10 +78,56 @@ class JobRules:
         if questions:
             return self._check(now, [name for each in clauses for name in each.names], questions)
         if any(each.mood == "refusal" for each in clauses):
-            going = [f"{self._title(job)} goes on." for job in self._open(now)]
+            going = [
+                f"{self._title(job)} {'waits' if 'question_id' in job.response else 'goes on'}."
+                for job in self._open(now)
+            ]
             return " ".join(["All right.", *(going or ["I have started nothing new."])])
         if any(each.mood == "thanks" for each in clauses):
             return "You are welcome."
+        return None
+
+    def question(self, now: Situation) -> types.Part | None:
+        """Gives the user the turn if a job awaits their answer. Use it when nothing else is due."""
+        job = self._asking(now)
+        return ask(self._wording(job)) if job else None
+
+    def _asking(self, now: Situation) -> Exchange | None:
+        """Questions are put one at a time, so that a "yes" has one meaning."""
+        for job in self.jobs(now):
+            facts = job.response
+            answered = any(
+                (each.name, _id(each), each.args.get("question_id"))
+                == ("answer_job", _id(job), facts.get("question_id"))
+                for each in now.calls
+            )
+            # The job's own response can be older than that of a check.
+            newest = [each.response for each in (job, *now.news) if _id(each) == _id(job)][-1]
+            stands = "question_id" in facts and "question_id" in newest and not answered
+            if stands and not facts.get("operator_only"):
+                return job
+        return None
+
+    def _wording(self, job: Exchange) -> str:
+        choices = job.response.get("choices")
+        how = f" Say {' or '.join(choices)}." if choices else ""
+        return f"{self._title(job)} asks: {job.response['message']}{how}"
+
+    def _pass_on(self, now: Situation) -> types.Part | None:
+        # A job's question may begin with "Shall I", which must not pass for an offer of ours.
+        clauses = understand(replace(now, asked=""), {})
+        for job in self._open(now):
+            facts = job.response
+            if "question_id" not in facts or not now.asked.endswith(escaped(self._wording(job))):
+                continue
+            if choices := facts.get("choices"):
+                answer = chosen(clauses, facts["message"], choices)
+            else:
+                is_aside = any(each.verb or each.mood == "question" for each in clauses)
+                answer = None if is_aside else now.last_said
+            if answer:
+                ids = {key: facts[key] for key in ("job_id", "question_id")}
+                return call("answer_job", **ids, answer=answer)
         return None
 
     def _open(self, now: Situation) -> list[Exchange]:
@@ -93,17 +142,17 @@ class JobRules:
         if not running:
             return "Nothing is running, so there is nothing to cancel."
         kept = [job for job in running for each in spared if each.names and _is(job, each.names)]
-        chosen = [
+        picked = [
             job for job in running if job not in kept and any(_is(job, w.names) for w in wanted)
         ]
         vague = any(not each.names and not each.every for each in wanted)
-        if not chosen or (vague and len(chosen) > 1):
+        if not picked or (vague and len(picked) > 1):
             options = "; ".join(self.subject(job.args) for job in running)
             question = f'Running now: {options}. Which shall I cancel? Name it, or say "all".'
             return ask(question)
         if any(each.mood == "unclear" for each in wanted):
-            return ask(f"Shall I cancel {' and '.join(self.subject(j.args) for j in chosen)}?")
-        return [call("cancel_job", job_id=_id(job)) for job in chosen]
+            return ask(f"Shall I cancel {' and '.join(self.subject(j.args) for j in picked)}?")
+        return [call("cancel_job", job_id=_id(job)) for job in picked]
 
     def _check(self, now: Situation, names: list[str], questions: list[Clause]) -> Reply:
         jobs = self.jobs(now)
@@ -133,10 +182,15 @@ class JobRules:
             yield restart
         elif now.said and facts.get("status") in ("done", "failed"):
             yield f"{title} went on while you were away."
+        answers = [each for each in news if each.name == "answer_job"]
+        for each in answers:
+            yield f"I gave {self.subject(job.args)} your answer: {each.args['answer']}."
         has_started = news == [job] and _is_new(facts)
         state = "has started." if has_started else self._state(facts)
         goes_on = checked and facts.get("state") == "running" and not ends
-        yield f"{title} {state}{' It goes on.' if goes_on else ''}"
+        is_plain = (answers and not ends) or (job is self._asking(now) and not checked)
+        if not is_plain:
+            yield f"{title} {state}{' It goes on.' if goes_on else ''}"
         for file in facts.get("files", ()):
             if "note" in file:
                 yield f"There is no download of {file.get('path', 'some files')}. {file['note']}"
@@ -153,8 +207,10 @@ class JobRules:
                 return f"failed. {error}"
             case {"status": "cancelled"}:
                 return f"is cancelled.{_CANCELLED_BY.get(facts.get('cancelled_by', ''), '')}"
-            case {"status": "pending", "message": question}:
-                return f"asks: {question}"
+            case {"status": "pending", "operator_only": True, "message": question}:
+                return f"waits for an operator to answer: {question}"
+            case {"status": "pending"}:
+                return "waits for an answer."
             case {"state": "queued" | "orphaned"} if not facts.get("restarts"):
                 return f"is waiting to run. {facts.get('message', '')}"
             case {"status": "in-progress", "progress": progress}:

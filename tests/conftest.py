@@ -5,6 +5,7 @@ import re
 import pytest
 from support.postgres import Postgres
 from support.processes import Processes, need
+from support.story import WAYS
 
 from adk_longrun.testing import virtual_time
 
@@ -37,6 +38,11 @@ def on_each_engine(request):
 @pytest.fixture(params=["append", "replace"])
 def each_shape(request, monkeypatch):
     monkeypatch.setenv("LONGRUN_UPDATES", request.param)
+    return request.param
+
+
+@pytest.fixture(params=WAYS)
+def way(request):
     return request.param
 
 

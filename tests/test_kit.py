@@ -30,6 +30,11 @@ async def ask(model, *contents):
         ([HELLO, CALL, HELLO], "are followed by the responses"),
         ([HELLO, CALL], "are followed by the responses"),
         ([HELLO, ANSWER], "are followed by the responses"),
+        ([CALL, ANSWER, HELLO], "must come straight after"),
+        ([HELLO, types.ModelContent("hi"), CALL, ANSWER, HELLO], "must come straight after"),
+        ([HELLO, types.Content(role="model")], "needs parts"),
+        ([types.Content(parts=HELLO.parts)], "the role user or model"),
+        ([], "no contents"),
         ([HELLO, CALL, ANSWER], "missing its thought signature"),
     ],
 )

@@ -1,28 +1,41 @@
-"""Whatever the order of messages, updates, duplicates and restarts, the promises hold."""
+"""Whatever the order of messages, updates, confirmations and restarts, the promises hold."""
 
 import asyncio
-from contextlib import AsyncExitStack
+import os
+from contextlib import AsyncExitStack, aclosing
+from unittest.mock import patch
 
+import pytest
 from google.adk.agents import Agent
+from google.adk.tools import FunctionTool
 from hypothesis import HealthCheck, given, seed, settings
 from hypothesis import strategies as st
-from support.talk import FINAL, Talk, agent_with, calls, sleeper, words
+from support.story import assert_only_grows
+from support.talk import FINAL, Talk, agent_with, by_hand, calls, sleeper, words
 
-from adk_longrun import CheckIns, Harness, JobAgent
+from adk_longrun import CheckIns, Harness, JobAgent, Jobs
 from adk_longrun.offline import Situation
 from adk_longrun.testing import MockGemini, call, virtual_time
 
 work = sleeper(check_ins=CheckIns())
-SAY = st.sampled_from(
-    ["chat", "ticket", "two tickets", "job", "job and ticket", "job and wait", "cancel"]
-)
-STEPS = st.one_of(
-    st.tuples(st.just("say"), SAY),
-    st.tuples(
-        st.just("inject"), st.tuples(st.integers(0, 5), st.sampled_from(["25%", "50%", "done"]))
+SAY = st.tuples(
+    st.just("say"),
+    st.sampled_from(
+        [
+            *("chat", "ticket", "two tickets", "job", "job and ticket", "job and wait"),
+            *("two jobs", "cancel", "check", "pay", "job and pay"),
+        ]
     ),
-    st.tuples(st.just("sleep"), st.sampled_from([0, 1, 3, 20])),
-    st.tuples(st.just("restart"), st.sampled_from([0, 20])),
+)
+SLEEP = st.tuples(st.just("sleep"), st.sampled_from([0, 1, 3, 20]))
+CONFIRM = st.tuples(st.just("confirm"), st.booleans())
+INJECT = st.tuples(
+    st.just("inject"), st.tuples(st.integers(0, 5), st.sampled_from(["25%", "50%", "done"]))
+)
+RESTART = st.tuples(st.just("restart"), st.sampled_from([0, 20]))
+EXAMPLES = int(os.environ.get("HYPOTHESIS_EXAMPLES", "60"))
+SEEDED = settings(
+    max_examples=EXAMPLES, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 
 
@@ -30,30 +43,72 @@ def ticket() -> dict:
     return {"status": "pending"}
 
 
+def pay() -> dict:
+    return {"paid": True}
+
+
 def decide(request):
     now = Situation.of(request)
     job = call("work", seconds=8, reports=len(now.calls) % 2 == 0)
-    cancels = [call("cancel_job", job_id=each.response["job_id"]) for each in now.open_jobs()]
+    ids = [each.response["job_id"] for each in now.open_jobs()]
+    if not now.said and any("check_in" in each.response for each in now.news):
+        return call("keep_waiting", say=["Still on it.", None][len(now.calls) % 2])
     return {
         "ticket": call("ticket"),
         "two tickets": [call("ticket")] * 2,
         "job": job,
+        "two jobs": [job, call("work", seconds=12)],
         "job and ticket": [job, call("ticket")],
         "job and wait": [job, call("wait", seconds=60)],
-        "cancel": cancels,
+        "cancel": [call("cancel_job", job_id=id) for id in ids],
+        "check": [call("check_job", job_id=id) for id in ids],
+        "pay": call("pay"),
+        "job and pay": [job, call("pay")],
     }.get(now.said.partition(":")[0]) or "ok"
 
 
+def talk_with(kind):
+    model, tools = MockGemini(then=decide), [FunctionTool(pay, require_confirmation=True)]
+    return model, Talk(agent_with(model, work, ticket, kind=kind, tools=tools))
+
+
+async def open_confirmation(talk):
+    events = await talk.stored()
+    answered = {each.id for event in events for each in event.get_function_responses()}
+    asked = calls(events, "adk_request_confirmation")
+    return next((each for each in asked if each.id not in answered), None)
+
+
+async def check_the_promises(model, talk, said, shape, tools):
+    model.verify()
+    events = await talk.stored()
+    for each in (made for tool in tools for made in calls(events, tool)):
+        answers = [
+            r.response for e in events for r in e.get_function_responses() if r.id == each.id
+        ]
+        assert [answer for answer in answers if answer.get("status") in FINAL] == answers[-1:]
+    assert [text for text in words(model.requests[-1]) if text in said] == said
+    read = [each for each in Situation.of(model.requests[-1]).calls if each.name in tools]
+    assert {each.response["status"] for each in read} <= set(FINAL)
+    assert all(job["delivered"] for job in await Jobs().list(None))
+    if shape == "append":
+        assert_only_grows(model.requests)
+
+
+@pytest.mark.parametrize("shape", ["append", "replace"])
 @seed(20261225)
-@settings(max_examples=120, deadline=None, database=None, suppress_health_check=list(HealthCheck))
-@given(st.lists(STEPS, min_size=4, max_size=16), st.sampled_from([Agent, JobAgent]))
-def test_every_request_is_valid_and_every_result_is_delivered_once(steps, kind):
-    virtual_time(play)(steps, kind)
+@SEEDED
+@given(
+    st.lists(SAY | SAY | INJECT | SLEEP | RESTART | CONFIRM, min_size=4, max_size=16),
+    st.sampled_from([Agent, JobAgent]),
+)
+def test_under_the_harness(shape, steps, kind):
+    with patch.dict(os.environ, LONGRUN_UPDATES=shape):
+        virtual_time(push)(shape, steps, kind)
 
 
-async def play(steps, kind):
-    model = MockGemini(then=decide)
-    talk, under_way, said = Talk(agent_with(model, work, ticket, kind=kind)), [], []
+async def push(shape, steps, kind):
+    (model, talk), under_way, said = talk_with(kind), [], []
     async with AsyncExitStack() as stack:
 
         async def reopen():
@@ -69,6 +124,10 @@ async def play(steps, kind):
                 under_way.append(
                     asyncio.create_task(chat.inject(tickets[what[0] % len(tickets)].id, response))
                 )
+            elif action == "confirm":
+                await asyncio.gather(*under_way)
+                if asked := await open_confirmation(talk):
+                    await chat.inject(asked.id, {"confirmed": what})
             elif action == "sleep":
                 await asyncio.sleep(what)
             elif action == "restart":
@@ -77,17 +136,45 @@ async def play(steps, kind):
                 await asyncio.sleep(what)
                 chat = await reopen()
         await asyncio.gather(*under_way)
+        while asked := await open_confirmation(talk):
+            await chat.inject(asked.id, {"confirmed": False})
         for each in calls(await talk.stored(), "ticket"):
             await chat.inject(each.id, {"status": "done"})
         await asyncio.sleep(100)
         assert await chat.pending() == []
         await chat.send("bye")
+    await check_the_promises(model, talk, said, shape, ["work", "ticket"])
 
-    model.verify()
-    events = await talk.stored()
-    for each in calls(events, "work") + calls(events, "ticket"):
-        answers = [
-            r.response for e in events for r in e.get_function_responses() if r.id == each.id
-        ]
-        assert [answer for answer in answers if answer.get("status") in FINAL] == answers[-1:]
-    assert [text for text in words(model.requests[-1]) if text in said] == said
+
+@pytest.mark.parametrize("shape", ["append", "replace"])
+@seed(20261225)
+@SEEDED
+@given(
+    st.lists(st.tuples(SAY | SAY | SLEEP | CONFIRM, st.integers(1, 12)), min_size=4, max_size=12)
+)
+def test_when_following(shape, steps):
+    with patch.dict(os.environ, LONGRUN_UPDATES=shape):
+        virtual_time(follow)(shape, steps)
+
+
+async def follow(shape, steps):
+    """The user leaves each run after some events, as with Stop, a reload or a crash."""
+    (model, talk), said = talk_with(JobAgent), []
+
+    async def send(message, events_left):
+        async with aclosing(talk.stream(message)) as events:
+            async for event in events:
+                events_left -= not event.partial
+                if events_left <= 0:
+                    break
+
+    for n, ((action, what), patience) in enumerate(steps):
+        if action == "say":
+            said.append(f"{what}: {n}")
+            await send(said[-1], patience)
+        elif action == "confirm" and said and (asked := await open_confirmation(talk)):
+            await send(by_hand(asked.id, asked.name, {"confirmed": what}), patience)
+        elif action == "sleep":
+            await asyncio.sleep(what)
+    await talk.say("bye")
+    await check_the_promises(model, talk, said, shape, ["work"])

@@ -45,7 +45,7 @@ async def catch_up(service: BaseSessionService, session: Session) -> bool:
         return head is not None
     if fresh := await load(None):
         known = {event.id for event in session.events}
-        if session.events and not fresh.events:
+        if known and known.isdisjoint(event.id for event in fresh.events):
             return False  # Another session has been made with its id.
         # Older events that the snapshot lacks may have been left out on purpose.
         oldest = next((n for n, event in enumerate(fresh.events) if event.id in known), 0)

@@ -132,9 +132,9 @@ class _History:
             return False  # It answers an earlier call that had the same id.
         response, quoted = given.response or {}, self._appends(call.event.author)
         of_job = call.id in self._ledger.job_calls
-        if event.id in self._ledger.updates:
-            line = status_line(call.name, call.job_id or call.id, response)
-        elif event.author == "user" and (of_job or (call.job_id and not call.long_running)):
+        if update := self._ledger.updates.get(event.id):
+            line = status_line(call.name, update.mark.job or call.id, update.facts)
+        elif event.author == "user" and (of_job or (call.shows_jobs and not call.long_running)):
             return True
         elif event.author == "user" and call.long_running:
             line, quoted = status_line(call.name, call.id, response), False

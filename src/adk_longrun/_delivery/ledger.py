@@ -38,7 +38,8 @@ def mark_of(event: Event) -> Mark | None:
         return mark if responds else None
     if isinstance(mark, Line):
         return mark if not responds and event.content.role == "user" else None
-    return mark if event.content.role == "model" else None
+    # An interim reply goes without its role for a moment: see `HookedAgent._run_impl`.
+    return mark if event.content.role != "user" else None
 
 
 def responds_in(event: Event) -> bool:
@@ -103,6 +104,16 @@ class Call:
     def long_running(self) -> bool:
         return self.id in (self.event.long_running_tool_ids or ())
 
+    @property
+    def shows_jobs(self) -> bool:
+        """Whether its tool has answered with a job, or with a list of jobs."""
+        return bool(self.job_id) or any(
+            job_id_in(item)
+            for response in self.returned[:1]
+            for key in ("ended", "still_running", "jobs")
+            for item in _list(response.get(key))
+        )
+
     def note(self, response: dict[str, Any], event: Event, mark: Update | None) -> None:
         first, by_agent = not self.responses, event.author != "user"
         self.responses.append(response)
@@ -133,6 +144,11 @@ class Stored(NamedTuple):
     response: dict[str, Any]
     mark: Update
 
+    @property
+    def facts(self) -> dict[str, Any]:
+        """What a status line may say of it."""
+        return {"status": self.mark.status} if self.mark.status else self.response
+
 
 class Ledger:
     """`records` are the session's undelivered jobs, whose marks count only if they are signed."""
@@ -161,7 +177,7 @@ class Ledger:
             return
         mark = mark_of(event)
         for part in event.content.parts:
-            if (made := part.function_call) and made.id:
+            if (made := part.function_call) and made.id and event.author != "user":
                 self._add(Call(made.id, made.name or "", made.args or {}, event, position))
             elif given := part.function_response:
                 call = self.calls.get(given.id or "")
@@ -197,9 +213,12 @@ class Ledger:
     def _is_genuine(self, mark: Update, call: Call) -> bool:
         if mark.job is None:  # An injected response never closes a job's call.
             return not (mark.final and call.id in self.job_calls)
-        record = self._records.get(mark.job)
-        ours = mark.call == call.id and self._jobs.get(call.id, mark.job) == mark.job
-        return ours and (record is None or mark.is_signed_by(record.seal))
+        if mark.call != call.id:
+            return False
+        if record := self._records.get(mark.job):
+            return call.id in record.calls and mark.is_signed_by(record.seal)
+        # Its job has been delivered. A mark that a client had ADK copy is on a first response.
+        return call.id not in self._jobs or bool(call.responses)
 
     def _store(self, update: Stored) -> None:
         self.updates[update.event.id] = update

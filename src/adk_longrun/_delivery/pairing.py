@@ -1,10 +1,15 @@
 """Gives every call in a request one response, in call order, as every provider demands."""
 
+from copy import deepcopy
 from typing import Any
 
+from google.adk.models import LlmRequest
 from google.genai import types
 
+from .events import response_part
 from .ledger import Ledger
+
+_WAITING = {"status": "pending", "message": "No response has arrived yet."}
 
 
 def pair_responses(contents: list[types.Content], ledger: Ledger) -> None:
@@ -25,6 +30,27 @@ def pair_responses(contents: list[types.Content], ledger: Ledger) -> None:
         end = index + 2 if answers else index + 1
         ordered = [_take(answers, *each) for each in zip(calls, expected, strict=True)]
         contents[index + 1 : end] = [types.Content(role="user", parts=ordered + others)]
+
+
+def answer_the_server(request: LlmRequest, ledger: Ledger) -> None:
+    """The Interactions API is sent only what follows the model's last content.
+
+    That leaves out the responses to a turn that ended with no model call, as `keep_waiting`'s does.
+    """
+    chained = (e for e in ledger.events if e.interaction_id == request.previous_interaction_id)
+    calls = [call for event in chained for call in event.get_function_calls()]
+    contents = request.contents
+    start = next((n + 1 for n, c in reversed(list(enumerate(contents))) if c.role == "model"), 0)
+    sent = (part.function_response for each in contents[start:] for part in each.parts or ())
+    if calls and not any(each and each.id == calls[0].id for each in sent):
+        known = filter(None, (ledger.calls.get(call.id or "") for call in calls))
+        answers = [
+            response_part(each, deepcopy((each.returned or [_WAITING])[0])) for each in known
+        ]
+        contents[start:start] = [
+            types.ModelContent([types.Part(function_call=call) for call in calls]),
+            types.UserContent(answers),
+        ]
 
 
 _UNANSWERED = object()
@@ -57,7 +83,6 @@ def _take(answers: list[types.Part], call: types.FunctionCall, expected: Any) ->
             expected is None or expected == (answer.response or {})
         ):
             return answers.pop(index)
-    waiting = {"status": "pending", "message": "No response has arrived yet."}
     return types.Part(
-        function_response=types.FunctionResponse(id=call.id, name=call.name, response=waiting)
+        function_response=types.FunctionResponse(id=call.id, name=call.name, response={**_WAITING})
     )

@@ -77,6 +77,8 @@ def _asked_for(error: object) -> float:
     """The seconds in a `Retry-After` header, or in the `retryDelay` of Google's APIs."""
     told = []
     with suppress(AttributeError, KeyError, TypeError):
+        told.append(error.litellm_response_headers["retry-after"])  # type: ignore[attr-defined]
+    with suppress(AttributeError, KeyError, TypeError):
         told.append(error.response.headers["retry-after"])  # type: ignore[attr-defined]
     with suppress(AttributeError, KeyError, TypeError):
         details = error.details["error"]["details"]  # type: ignore[attr-defined]

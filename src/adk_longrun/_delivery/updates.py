@@ -189,6 +189,7 @@ class Delivery:
                     job=record.id,
                     call=call.id,
                     reason=job.reason,
+                    status=record.status,
                     final=record.final,
                     milestone=record.progress.milestone,
                     at=now,

@@ -21,6 +21,8 @@ class Update:
     job: str | None = None
     call: str | None = None
     reason: str | None = None
+    #: The record's status, since a callback may have replaced the response.
+    status: str | None = None
     milestone: float = 0
     at: float = 0
     #: The id of the question that the job was asking.
@@ -40,7 +42,8 @@ class Update:
     def _signature(self, seal: str) -> str:
         # Some session services give every number back as a float.
         numbers = [float(self.milestone), round(float(self.at), 3)]
-        facts = json.dumps([self.final, self.job, self.call, self.reason, self.question, *numbers])
+        texts = [self.job, self.call, self.reason, self.status, self.question]
+        facts = json.dumps([self.final, *texts, *numbers])
         return hmac.new(seal.encode(), facts.encode(), hashlib.sha256).hexdigest()[:32]
 
 
@@ -50,7 +53,7 @@ class Line:
 
     #: The call that the response before this line has closed, if that came as a user's message.
     closes: str | None = None
-    #: The model had the updates from a tool already, so they are owed no turn.
+    #: The model had the updates from a tool, so they are owed no turn. Only older sessions say so.
     seen: bool = False
 
 
@@ -69,7 +72,7 @@ class Interim:
 
 Mark = Update | Line | Speech | Interim
 
-_TEXTS = ("job", "call", "reason", "question", "digest", "signature")
+_TEXTS = ("job", "call", "reason", "status", "question", "digest", "signature")
 
 
 def encode(mark: Mark) -> dict[str, Any]:

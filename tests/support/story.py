@@ -1,0 +1,66 @@
+"""One script for each way in which updates reach an agent."""
+
+import asyncio
+from contextlib import AsyncExitStack, aclosing
+from itertools import pairwise
+
+from google.adk.agents import Agent
+
+from adk_longrun import Harness, JobAgent
+
+from .talk import Talk, agent_with, texts
+
+WAYS = ("following", "pushed", "pushed to a plain agent")
+
+
+class Story:
+    """A conversation in virtual time. `way` is one of `WAYS`."""
+
+    def __init__(self, way, model, *jobs, app=None, sessions=None, **fields):
+        kind = Agent if way == "pushed to a plain agent" else JobAgent
+        self.talk = Talk(agent_with(model, *jobs, kind=kind, **fields), sessions, **app or {})
+        self.runner, self.ids, self.stored = self.talk.runner, self.talk.ids, self.talk.stored
+        self.chat, self._pushed, self._stack = None, way != "following", AsyncExitStack()
+
+    async def __aenter__(self):
+        if self._pushed:
+            harness = await self._stack.enter_async_context(Harness(self.runner))
+            self.chat = await harness.open(**self.ids)
+        return self
+
+    async def __aexit__(self, *error):
+        await self._stack.aclose()
+
+    async def say(self, text):
+        """Wait for the reply, but for no update."""
+        if self.chat:
+            await self.chat.send(text)
+            return
+        async with aclosing(self.talk.stream(text)) as events:
+            async for event in events:
+                if texts([event]):
+                    break
+
+    async def finish(self, text):
+        """Wait until every job has had its last turn. Gives the session's events."""
+        if self.chat:
+            await self.chat.send(text)
+            await asyncio.sleep(2000)
+        else:
+            await self.talk.say(text)
+        return await self.stored()
+
+    async def state(self):
+        return (await self.runner.session_service.get_session(app_name="app", **self.ids)).state
+
+
+def sent(request):
+    """What a provider would hash: the instruction, the tools, and each part with its role."""
+    config = request.config.model_dump_json(include={"system_instruction", "tools"})
+    parts = ((content.role, part) for content in request.contents for part in content.parts)
+    return [config, *(f"{role}: {part.model_dump_json(exclude_none=True)}" for role, part in parts)]
+
+
+def assert_only_grows(requests):
+    for before, after in pairwise(map(sent, requests)):
+        assert after[: len(before)] == before

@@ -8,6 +8,7 @@ from google.adk.flows.llm_flows import functions
 from google.adk.sessions import DatabaseSessionService
 from google.adk.sessions.sqlite_session_service import SqliteSessionService
 from google.adk.tools import AgentTool, LongRunningFunctionTool, ToolContext
+from google.genai import types
 from support.talk import Talk, by_hand, calls, words
 
 from adk_longrun._delivery import adk
@@ -87,3 +88,23 @@ def test_the_names_of_adks_requests_to_the_client():
         functions.REQUEST_EUC_FUNCTION_CALL_NAME,
         functions.REQUEST_INPUT_FUNCTION_CALL_NAME,
     )
+
+
+async def test_an_event_with_no_role_is_left_out_of_the_prompt():
+    talk = stock(model := MockGemini(then="ok"))
+    await talk.say("one")
+    service = talk.runner.session_service
+    hidden = Event(author="stock", content=types.Content(parts=[types.Part(text="hidden")]))
+    await service.append_event(await service.get_session(app_name="app", **talk.ids), hidden)
+    await talk.say("two")
+    assert words(model.requests[-1]) == ["one", "ok", "two"]
+
+
+async def test_the_hooks_that_job_agent_overrides_are_still_adks():
+    hooks = ("_run_async_impl", "_run_impl", "_llm_flow", "_LlmAgent__maybe_save_output_to_state")
+    assert [name for name in hooks if name not in vars(Agent)] == []
+
+
+async def test_callbacks_may_name_their_parameters_as_they_do_for_adk():
+    callbacks = [lambda a, b: None, lambda tool, args: (tool, args), lambda a, b: "too late"]
+    assert await adk.first_answer(callbacks, tool=1, args=2) == (1, 2)

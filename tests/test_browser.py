@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shutil
 from pathlib import Path
 
 import pytest
@@ -67,9 +68,11 @@ def web(processes, request):
         browser.close()
 
 
-@pytest.mark.parametrize("streaming", [False, True])
-def test_progress_and_the_result_appear_with_no_reload_and_the_file_downloads(web, streaming):
-    web.open("export_agent")
+@pytest.mark.parametrize(("streaming", "shape"), [(False, "replace"), (True, "append")])
+def test_progress_and_the_result_appear_with_no_reload_and_the_file_downloads(
+    web, streaming, shape
+):
+    web.open("export_agent", LONGRUN_UPDATES=shape)
     if streaming:
         web.page.get_by_role("button", name="More options").click()
         web.page.get_by_role("menuitem", name="Streaming").click()
@@ -79,11 +82,27 @@ def test_progress_and_the_result_appear_with_no_reload_and_the_file_downloads(we
     assert sent.value.post_data_json["streaming"] is streaming
     web.shows("The CSV export is at 50%.")
     web.shows("The CSV export is done: 28,")
+    chips = web.page.locator(".function-response-chip-container", has_text="export_data")
+    expect(chips).to_have_count(3)
+    assert "job_update" not in web.page.content()
     web.page.get_by_role("tab", name="Artifacts").click()
     with web.page.expect_download() as download:
         web.page.get_by_role("tabpanel").locator("button", has_text="download").click()
     [exported] = Path("exports").iterdir()
     assert Path(download.value.path()).read_bytes() == exported.read_bytes()
+
+
+def test_a_callback_masks_a_result_and_what_check_job_shows(web, processes, each_shape):
+    (folder := processes.agents() / "cards").mkdir()
+    shutil.copy(ROOT / "tests/support/card_agent.py", folder / "agent.py")
+    web.open("cards")
+    web.say("Find my card")
+    web.shows("find_card says xxxx xxxx xxxx 1234")
+    web.is_idle()
+    web.say("check")
+    web.shows("check_job says xxxx xxxx xxxx 1234")
+    assert "4111 1111" not in web.page.content()
+    assert not any(b"4111 1111" in path.read_bytes() for path in folder.glob(".adk/*.db*"))
 
 
 def test_stop_at_50_percent_and_the_result_arrives_once_with_the_next_message(web):

@@ -74,10 +74,9 @@ def test_whatever_goes_wrong_in_a_body_is_one_readable_line(on_each_engine):
         "ValueError: two lines": lambda job: (_ for _ in ()).throw(ValueError("two\nlines")),
         "SystemExit: 3": lambda job: sys.exit(3),
         "StopIteration": lambda job: next(iter(())),
-        "The result is not JSON: Object of type set": lambda job: {1},
-        "The result is not JSON: Out of range float": lambda job: float("nan"),
+        "The result is not JSON: Unable to serialize": lambda job: object(),
         "the limit is 16,777,216": lambda job: "x" * (17 << 20),
-        "report() needs two numbers": lambda job: job.report(1, None),
+        "report() needs two numbers": lambda job: job.report(1, "many"),
         "there is no such file": lambda job: job.attach("absent.txt"),
     }
 

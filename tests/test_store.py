@@ -56,7 +56,7 @@ def overwrite(path, at, data):
 @pytest.mark.parametrize(
     ("sql", "damage", "cause"),
     [
-        ("UPDATE longrun_meta SET format = 2;", None, "has format 2, which is newer"),
+        ("UPDATE longrun_meta SET format = 3;", None, "has format 3, which is newer"),
         ("DROP TABLE longrun_meta;", None, "is damaged"),
         ("DROP TABLE longrun_jobs;", None, "is damaged"),
         ("DELETE FROM longrun_meta;", None, "is damaged"),
@@ -86,7 +86,7 @@ async def test_a_damaged_record_is_named(job_store):
 def test_a_newer_store_on_postgresql_is_refused(processes, postgres, monkeypatch):
     monkeypatch.setenv("LONGRUN_DATABASE_URL", postgres.url)
     assert processes.jobs() == []
-    postgres.execute("UPDATE longrun_meta SET format = 2")
+    postgres.execute("UPDATE longrun_meta SET format = 3")
     assert "longrun:***@127.0.0.1" in processes.run("adk-longrun", "jobs", code=1)
 
 

@@ -7,23 +7,28 @@ from ._agents.harness import Conversation, Harness, Turn
 from ._agents.jobs import Jobs
 from ._agents.tools import JobTools
 from ._agents.wait import WaitTool
-from ._model.errors import JobError, StoreError
+from ._model.errors import InvalidAnswer, JobError, JobNotFound, JobRefused, StoreError
 from ._model.policy import CheckIns
-from ._runtime.job import Job
+from ._runtime import configure
+from ._runtime.body.job import Job
 
 __all__ = [
     "CheckIns",
     "Conversation",
     "Harness",
+    "InvalidAnswer",
     "Job",
     "JobAgent",
     "JobError",
+    "JobNotFound",
+    "JobRefused",
     "JobTools",
     "Jobs",
     "StoreError",
     "Turn",
     "WaitTool",
     "ask_agent",
+    "configure",
     "long_running",
     "person_task",
 ]

@@ -19,7 +19,7 @@ from .._delivery import trees, wire
 from .._delivery.ledger import from_model, text_of
 from .._delivery.updates import Delivery
 from .._model.errors import JobError
-from .._runtime.job import Job
+from .._runtime.body.job import Job
 
 
 async def ask_agent(

@@ -1,24 +1,19 @@
 """The decorators that turn a function into a tool that starts a job."""
 
-import asyncio
 import functools
 import inspect
-import json
-import secrets
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol, overload
+from typing import Any, Literal, Protocol, overload
 
 from google.adk.tools import ToolContext
 
-from .. import _runtime
-from .._delivery.ledger import scope_of
-from .._model import clock
 from .._model.errors import JobError, StoreUnavailable
+from .._model.function import JobFunction, check_question
 from .._model.policy import CheckIns
-from .._model.record import Progress, Record
 from .._model.text import one_line
-from .._runtime.board import Board
-from .._runtime.function import JobFunction
+from .._runtime.body.job import Job
+from .._runtime.registry import registry
+from . import starting
 
 Body = Callable[..., Any]
 _CHECK_INS = CheckIns()
@@ -45,6 +40,11 @@ def long_running(
     restartable: bool = False,
     concurrency: int | None = None,
     hint: str | None = None,
+    name: str | None = None,
+    prepare: Callable[[ToolContext], Any] | None = None,
+    isolation: Literal["process"] | None = None,
+    inline_seconds: float = 0,
+    max_attempts: int = 3,
 ) -> Callable[[Body], Tool]: ...
 def long_running(
     func: Body | None = None,
@@ -57,6 +57,11 @@ def long_running(
     restartable: bool = False,
     concurrency: int | None = None,
     hint: str | None = None,
+    name: str | None = None,
+    prepare: Callable[[ToolContext], Any] | None = None,
+    isolation: Literal["process"] | None = None,
+    inline_seconds: float = 0,
+    max_attempts: int = 3,
 ) -> Tool | Callable[[Body], Tool]:
     """Run a function, sync or async, as a durable job. Wrap it in `LongRunningFunctionTool`.
 
@@ -68,11 +73,22 @@ def long_running(
         restartable: Whether it is safe to run the body again, from its top, after a crash.
         concurrency: How many may run at once, across all processes. The rest queue.
         hint: Advice in plain words, shown to the model with each check-in.
+        name: Its identity in the store. Give one to a closure or a bound method.
+        prepare: A function of the `ToolContext`, run in the turn. Its value is `job.context`.
+        isolation: "process" runs the body in a child process, which a cancel kills.
+        inline_seconds: A job that ends this soon gives its result as the first response.
+        max_attempts: How many runs a restartable job gets, if each one ends in a crash.
     """
 
     def decorate(body: Body) -> Tool:
         function = JobFunction(
             body=body,
+            handle=Job,
+            stored_name=name,
+            prepare=prepare,
+            isolation=isolation,
+            inline_seconds=inline_seconds,
+            max_attempts=max_attempts,
             expected_seconds=expected_seconds,
             milestones=tuple(milestones),
             check_ins=check_ins,
@@ -93,6 +109,7 @@ def person_task(
     default: Any = None,
     check_ins: CheckIns | None = _CHECK_INS,
     hint: str | None = None,
+    operator_only: bool = False,
 ) -> Callable[[Body], Tool]:
     """Make a job that is `pending` until a person answers it. The function returns the question.
 
@@ -102,26 +119,20 @@ def person_task(
         default: The answer if they miss that. Without it, the job fails.
         check_ins: When the silence earns the model a turn, or None for never.
         hint: Advice in plain words, shown to the model with each check-in.
+        operator_only: Accept no answer from the conversation. Use it for money.
     """
-    if isinstance(choices, str):
-        raise TypeError(f"choices must be a list of answers, not the string {choices!r}.")
-    json.dumps(default, allow_nan=False)  # It is stored, so refuse now what cannot be.
-    if default is not None and expires_seconds is None:
-        raise ValueError("A default is the answer on expiry, so it needs expires_seconds.")
-    if default is not None and choices and default not in choices:
-        raise ValueError(f"The default {default!r} is not one of the choices {choices!r}.")
+    question = check_question(choices, expires_seconds, default, operator_only)
 
     def decorate(body: Body) -> Tool:
         function = JobFunction(
             body=body,
-            for_person=True,
-            choices=list(choices) if choices else None,
+            handle=Job,
+            question=question,
             deadline_seconds=expires_seconds,
-            default=default,
             check_ins=check_ins,
             hint=hint,
         )
-        if function.job_parameter:
+        if function.parameters.for_job:
             raise TypeError(f"{function.name} only words a question, so it cannot take a Job.")
         return _tool(function)
 
@@ -129,6 +140,8 @@ def person_task(
 
 
 def _tool(function: JobFunction) -> Tool:
+    registry.add(function)
+
     @functools.wraps(function.body)
     async def start(*positional: Any, tool_context: Any = None, **args: Any) -> dict[str, Any]:
         if positional or tool_context is None:
@@ -137,7 +150,7 @@ def _tool(function: JobFunction) -> Tool:
                 f"To run its body, call {function.name}.__wrapped__(...)."
             )
         try:
-            return await _start(function, args, tool_context)
+            return await starting.start(function, args, tool_context)
         except (JobError, StoreUnavailable) as error:
             return {"error": one_line(str(error))}
 
@@ -145,47 +158,7 @@ def _tool(function: JobFunction) -> Tool:
     context = inspect.Parameter(
         "tool_context", inspect.Parameter.KEYWORD_ONLY, annotation=ToolContext
     )
-    parameters = [*function.parameters.values(), context]
+    parameters = [*function.parameters.for_model.values(), context]
     start.__annotations__ = {each.name: each.annotation for each in parameters}
     vars(start).update(__signature__=inspect.Signature(parameters), job_function=function)
     return start
-
-
-async def _start(
-    function: JobFunction, args: dict[str, Any], context: ToolContext
-) -> dict[str, Any]:
-    scope, call_id = scope_of(context.session), context.function_call_id or ""
-    unknown = {
-        name: value
-        for name, value in _as_called(context).items()
-        if name not in function.parameters
-    }
-    new = function.new_record(scope, call_id, unknown | args, clock.now())
-    new.seal = secrets.token_hex(16)
-    if function.for_person:
-        new.state, new.progress = "pending", Progress(message=await _question(function, new))
-    board = Board.of(scope)
-    engine = await _runtime.serving(board)
-    record = await engine.call(engine.start, new)
-    payload = record.payload(clock.now())
-    if record.id != new.id:
-        payload["message"] = (
-            f"The same job was open already; this call joined it. {payload['message']}"
-        )
-    elif not function.for_person:
-        payload["message"] = "Started. Progress and the result will arrive by themselves."
-    return payload
-
-
-def _as_called(context: ToolContext) -> dict[str, Any]:
-    """The model's own arguments. ADK drops those it does not know, which would hide a typo."""
-    for event in reversed(context.session.events):
-        for call in event.get_function_calls():
-            if call.id == context.function_call_id:
-                return call.args or {}
-    return {}
-
-
-async def _question(function: JobFunction, record: Record) -> str:
-    question = await asyncio.to_thread(function.body, **function.parse(record.args))
-    return str(await question if inspect.isawaitable(question) else question)

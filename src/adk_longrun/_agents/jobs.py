@@ -2,7 +2,8 @@
 
 import asyncio
 import builtins
-from typing import Any
+from dataclasses import replace
+from typing import Any, Literal, get_args
 
 from google.adk.agents.readonly_context import ReadonlyContext
 
@@ -10,11 +11,14 @@ from .. import _runtime
 from .._delivery.desk import Desk
 from .._delivery.ledger import scope_of
 from .._model import clock
-from .._model.errors import JobError
-from .._model.record import Record
+from .._model.errors import JobRefused
+from .._model.queries import Filter
+from .._model.record import Record, State
+from .._runtime import descriptions
 from .._runtime.board import Board
 
 _STOP_SECONDS = 1.0
+_UNDO_SECONDS = 5.0
 _MAX_NUDGE_CHARS = 4000
 
 
@@ -22,77 +26,151 @@ class Jobs:
     """The job store. It describes a job as its response payload plus `name`, `args` and `state`.
 
     In a tool, pass the `tool_context`: only that conversation's jobs exist then, and a result that
-    the tool reads costs the model no turn of its own. With no context, every job is in reach, and
-    a description also has what operators need. An unknown id or a refusal raises `JobError`.
+    the tool reads costs the model no turn of its own. With no context, the caller is an operator:
+    every job is in reach, and a description has more. An unknown id raises `JobNotFound`, and a
+    refusal `JobRefused`.
     """
 
     def __init__(self, context: ReadonlyContext | None = None) -> None:
         self._board = Board.of(scope_of(context.session)) if context else None
         self._scope = self._board.scope if self._board else None
 
-    async def list(self, finished: int | None = 20) -> builtins.list[dict[str, Any]]:
-        """Every open job, and the newest `finished` others (None: all), oldest first."""
+    async def list(
+        self,
+        finished: int | None = 20,
+        *,
+        state: str | None = None,
+        function: str | None = None,
+        app: str | None = None,
+        user: str | None = None,
+        session: str | None = None,
+        older_than_seconds: float | None = None,
+        newer_than_seconds: float | None = None,
+    ) -> builtins.list[dict[str, Any]]:
+        """Every open job that matches, and the newest `finished` others (None: all), oldest first.
+
+        `function` is a tool's name, or a function's name in the store. Ages count from the call.
+        """
+        if state is not None and state not in get_args(State):
+            raise ValueError(f"state must be one of {', '.join(get_args(State))}, not {state!r}.")
+        which = Filter(
+            scope=self._scope,
+            states=None if state is None else [state],
+            function=function,
+            app=app,
+            user=user,
+            session=session,
+            created_before=_ago("older_than_seconds", older_than_seconds),
+            created_after=_ago("newer_than_seconds", newer_than_seconds),
+        )
         engine = await _runtime.get()
-        records = await engine.call(engine.list_jobs, self._scope, finished)
-        return [self._describe(record) for record in records]
+        return await self._describe_all(await engine.call(engine.list_jobs, which, finished))
 
     async def get(self, job_id: str) -> dict[str, Any]:
-        return self._describe(await self._find(job_id))
+        return await self._describe(await self._find(job_id))
 
-    async def cancel(self, job_id: str) -> dict[str, Any]:
-        """Cancel a job. If it has ended first, it stays as it is: look at `status`."""
-        engine = await _runtime.get()
-        record = await engine.call(engine.cancel, (await self._find(job_id)).id)
-        if run := engine.runs.get(record.id):  # Give the body a moment to clean up.
+    async def cancel(
+        self, job_id: str, *, by: Literal["agent", "user", "operator"] | None = None
+    ) -> dict[str, Any]:
+        """Cancel a job. If it has ended first, it stays as it is: look at `status`.
+
+        `by` becomes its `cancelled_by`. It is "agent" in a tool, and otherwise "operator".
+        """
+        engine, job_id = await _runtime.get(), (await self._find(job_id)).id
+        who = by or ("agent" if self._scope else "operator")
+        record = await engine.call(engine.cancel, job_id, who)
+        if attempts := engine.attempts_of(job_id):  # Give the body a moment to clean up.
             loop = asyncio.get_running_loop()
             until = loop.time() + _STOP_SECONDS
-            while not run.over.is_set() and loop.time() < until:
+            while attempts[-1].ticket in engine.attempts and loop.time() < until:
                 await asyncio.sleep(0.01)
-        return self._describe(record)
+            record = await self._find(job_id)
+        return await self._describe(record)
 
     async def nudge(self, job_id: str, message: str) -> dict[str, Any]:
         """Send a message that the job's body reads with `Job.nudges`."""
         if not isinstance(message, str) or not 0 < len(message.strip()) <= _MAX_NUDGE_CHARS:
-            raise JobError(f"A nudge must be text of 1 to {_MAX_NUDGE_CHARS} characters.")
-        engine = await _runtime.get()
-        return self._describe(
-            await engine.call(engine.nudge, (await self._find(job_id)).id, message)
+            raise JobRefused(f"A nudge must be text of 1 to {_MAX_NUDGE_CHARS} characters.")
+        engine, job_id = await _runtime.get(), (await self._find(job_id)).id
+        return await self._describe(await engine.call(engine.nudge, job_id, message))
+
+    async def resolve(
+        self, job_id: str, answer: Any, question_id: str | None = None
+    ) -> dict[str, Any]:
+        """Answer a person's task or a job's question. Only the first answer counts."""
+        engine, job_id = await _runtime.get(), (await self._find(job_id)).id
+        by = "person" if self._scope else "operator"
+        return await self._describe(
+            await engine.call(engine.resolve, job_id, answer, question_id, by)
         )
 
-    async def resolve(self, job_id: str, answer: Any) -> dict[str, Any]:
-        """Answer a person's task. Only the first answer counts."""
-        engine = await _runtime.get()
-        record = await engine.call(engine.resolve, (await self._find(job_id)).id, answer)
-        return self._describe(record)
+    async def signal(self, job_id: str, data: Any = None) -> dict[str, Any]:
+        """Wake a job's `poll`, or give `data` to its `receive`. A job that has ended ignores it."""
+        engine, job_id = await _runtime.get(), (await self._find(job_id)).id
+        return await self._describe(await engine.call(engine.signal, job_id, data))
 
-    async def prune(self, older_than_seconds: float) -> int:
-        """Delete delivered jobs that ended at least this long ago. Returns how many."""
-        if not older_than_seconds >= 0:
-            raise ValueError(f"older_than_seconds must be 0 or more, not {older_than_seconds!r}.")
+    async def retry(self, job_id: str) -> dict[str, Any]:
+        """Start a new job that keeps a failed one's finished steps, for the same conversation."""
+        engine, job_id = await _runtime.get(), (await self._find(job_id)).id
+        return await self._describe(await engine.call(engine.retry, job_id))
+
+    async def prune(self, older_than_seconds: float, *, abandoned: bool = False) -> int:
+        """Delete delivered jobs that ended at least this long ago. Returns how many.
+
+        With `abandoned`, results that have waited so long for their session are deleted too.
+        """
+        which = Filter(
+            scope=self._scope,
+            ended_before=_ago("older_than_seconds", older_than_seconds),
+            delivered=None if abandoned else True,
+        )
         engine = await _runtime.get()
-        return await engine.call(engine.prune, older_than_seconds, self._scope)
+        return await engine.call(engine.delete, await engine.call(engine.store.prunable, which))
+
+    async def erase(self, *, app: str, user: str, session: str | None = None) -> int:
+        """Cancel and delete a user's jobs, with all that is stored for them. Returns how many."""
+        if not isinstance(app, str) or not isinstance(user, str):
+            raise ValueError("erase needs an app and a user.")
+        engine = await _runtime.get()
+        which = Filter(scope=self._scope, app=app, user=user, session=session)
+        open_ids = await engine.call(engine.store.ids, replace(which, final=False))
+        for job_id in open_ids:
+            await engine.call(engine.cancel, job_id)
+        until = clock.now() + _UNDO_SECONDS
+        while True:
+            cancelled = await engine.call(engine.store.get_many, open_ids)
+            undoing = {record.id for record in cancelled if record.undo == "owed"}
+            if not undoing or clock.now() > until:
+                break
+            await asyncio.sleep(0.1)
+        found = await engine.call(engine.store.ids, which)
+        count = await engine.call(engine.delete, [each for each in found if each not in undoing])
+        if undoing:
+            raise JobRefused(
+                f"{count} jobs are erased. These are cancelled, but their steps are not undone "
+                f"yet: {', '.join(sorted(undoing)[:10])}. Erase again to delete them regardless."
+            )
+        return count
 
     async def _find(self, job_id: str) -> Record:
         engine = await _runtime.get()
         return await engine.call(engine.get, str(job_id).strip(), self._scope)
 
-    def _describe(self, record: Record) -> dict[str, Any]:
-        job = record.payload(clock.now())
-        job.update(name=record.name, args=record.args, state=record.state)
-        if self._board:
+    async def _describe(self, record: Record) -> dict[str, Any]:
+        return (await self._describe_all([record], with_steps=True))[0]
+
+    async def _describe_all(
+        self, records: builtins.list[Record], *, with_steps: bool = False
+    ) -> builtins.list[dict[str, Any]]:
+        engine = await _runtime.get()
+        if not self._board:
+            return await engine.call(descriptions.for_operator, engine.store, records, with_steps)
+        for record in records:
             Desk.of(self._board).show(record)
-            return job
-        if record.state == "done":
-            job["result"] = record.result
-            job.pop("truncated", None)
-        return job | {
-            **record.scope._asdict(),
-            "function": record.function,
-            "created_at": record.created_at,
-            "attempts": record.attempts,
-            "delivered": record.delivered,
-            "files": record.files,
-            "nudges": record.nudges,
-            "history": [{"at": at, "event": event} for at, event in record.history],
-            "traceback": record.traceback,
-        }
+        return await engine.call(descriptions.for_conversation, engine.store, records)
+
+
+def _ago(name: str, seconds: float | None) -> float | None:
+    if seconds is not None and not seconds >= 0:
+        raise ValueError(f"{name} must be 0 or more, not {seconds!r}.")
+    return None if seconds is None else clock.now() - seconds

@@ -87,7 +87,7 @@ async def keep_waiting(
     if seconds and (timed := [record for record in waiting if record.check_ins]):
         engine, at = await _runtime.get(), clock.now() + seconds
         for record in timed:
-            await engine.call(engine.assign, record.id, {"next_check_in_at": at})
+            await engine.call(engine.set_check_in, record.id, at)
         response["next_check_in_seconds"] = seconds
     if say and waiting:  # "Still working" would be untrue of a job that has just ended.
         response["said"] = str(say)

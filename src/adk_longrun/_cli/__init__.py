@@ -6,7 +6,7 @@ import click
 
 from .._model.errors import JobError, StoreError
 from .._model.text import one_line
-from . import chat, init, operate, worker
+from . import chat, init, look, operate, worker
 
 
 class _Commands(click.Group):
@@ -23,11 +23,14 @@ class _Commands(click.Group):
         init.init,
         chat.chat,
         worker.worker,
-        operate.jobs,
-        operate.show,
+        look.jobs,
+        look.show,
+        look.workers,
         operate.cancel,
         operate.resolve,
+        operate.retry,
         operate.prune,
+        operate.erase,
     ],
 )
 @click.version_option(package_name="adk-longrun")

@@ -34,6 +34,7 @@ def chat(folder: Path, session_id: str | None, user_id: str) -> None:
         raise click.ClickException(f"There is no agent.py in {folder}. Name one agent's folder.")
     # ADK logs a traceback for each error that it also raises, and we report those ourselves.
     logging.getLogger("google_adk").setLevel(logging.CRITICAL)
+    logging.getLogger("adk_longrun").addHandler(logging.NullHandler())
     warnings.filterwarnings("ignore", message=".*EXPERIMENTAL.*")
     [(name, loaded)] = load_agents(folder).items()
     (storage := folder / ".adk").mkdir(exist_ok=True)

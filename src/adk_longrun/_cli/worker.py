@@ -1,5 +1,6 @@
 """`adk-longrun worker`."""
 
+import logging
 import signal
 import threading
 from pathlib import Path
@@ -7,6 +8,7 @@ from pathlib import Path
 import click
 
 from .. import _runtime
+from .._runtime.registry import registry
 from .loading import FOLDER, load_agents
 
 
@@ -19,14 +21,20 @@ from .loading import FOLDER, load_agents
     type=click.IntRange(min=0),
     help="How long running jobs get to finish after SIGTERM or Ctrl-C.",
 )
-def worker(folder: Path, drain_seconds: int) -> None:
+@click.option("--max-jobs", type=click.IntRange(min=1), help="The most jobs to run at once.")
+def worker(folder: Path, drain_seconds: int, max_jobs: int | None) -> None:
     """Run the jobs that enqueue-only processes start, and those of processes that died."""
-    from .._runtime.core import runnable
     from .._runtime.durable import DurableEngine
 
     load_agents(folder)
-    if not (functions := runnable()):
+    if not (functions := registry.runnable()):
         raise click.ClickException(f"The agents in {folder} have no @long_running function.")
+
+    logger = logging.getLogger("adk_longrun")
+    logger.setLevel(logger.level or logging.INFO)
+    if not logger.hasHandlers():  # The agents' own code may have set up logging.
+        logger.addHandler(handler := logging.StreamHandler())
+        handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
 
     stopping = threading.Event()
 
@@ -36,10 +44,12 @@ def worker(folder: Path, drain_seconds: int) -> None:
 
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, stop)
-    engine = DurableEngine(worker=True)
+    engine = DurableEngine(worker=True, max_jobs=max_jobs)
     with _runtime.using(engine, drain_seconds):
         engine.serve()
         click.echo(f"Worker {engine.process_id} is ready on {engine.store.name}, for:")
-        click.echo("\n".join(f"  {function.key}" for function in functions))
+        click.echo("\n".join(f"  {name}" for name in functions))
         stopping.wait()
-        click.echo(f"Draining: {len(engine.runs)} running jobs get {drain_seconds} s to finish.")
+        click.echo(
+            f"Draining: {len(engine.attempts)} running jobs get {drain_seconds} s to finish."
+        )

@@ -3,18 +3,19 @@
 import asyncio
 import mimetypes
 from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from google.adk.artifacts import BaseArtifactService
 from google.genai import types
 
+from .. import _runtime
 from .._model.record import Record
 from .._model.text import bounded, one_line
+from .._runtime.attachments import MAX_FILE_BYTES, MAX_FILES, TOO_BIG
 from . import retries
 
-MAX_ARTIFACT_BYTES = 20 << 20
-MAX_FILES = 20
 _TEXT = {".log": "text/plain", ".jsonl": "text/plain", ".csv": "text/csv"}
 
 
@@ -24,7 +25,8 @@ async def save(
     """The payload's `files` and the event's `artifact_delta`. A problem costs only the artifact."""
     files: list[dict[str, Any]] = []
     versions: dict[str, int] = {}
-    for path in map(Path, record.files[:MAX_FILES]):
+    for given, note in islice(record.files.items(), MAX_FILES):
+        path = Path(given)
         files.append(entry := {"path": bounded(str(path), 1000)[0]})
         name = one_line(path.name, wide=False).replace(
             ":", "_"
@@ -32,7 +34,7 @@ async def save(
         if name in versions:
             name = f"{len(files)}-{name}"
         try:
-            part = await asyncio.to_thread(_read, path) if service else None
+            part = await _read(record, given) if service and not note else None
             if service and part:
                 app, user, session = record.scope
                 ids: dict[str, Any] = {"app_name": app, "user_id": user, "session_id": session}
@@ -40,7 +42,7 @@ async def save(
                 versions[name] = await retries.insist(store)
                 entry["artifact"] = name
             elif service:
-                entry["note"] = f"Over {MAX_ARTIFACT_BYTES >> 20} MiB, so only the path is given."
+                entry["note"] = note or TOO_BIG
         except Exception as error:
             entry["note"] = one_line(f"Not attached: {error}", 200)
     if len(record.files) > MAX_FILES:
@@ -48,8 +50,12 @@ async def save(
     return files, versions
 
 
-def _read(path: Path) -> types.Part | None:
-    if path.stat().st_size > MAX_ARTIFACT_BYTES:
-        return None
+async def _read(record: Record, given: str) -> types.Part | None:
+    engine, path = await _runtime.get(), Path(given)
+    data = await engine.call(engine.file, record.id, given)
+    if data is None:  # The job is of format 1, or a rewind asks for a file that was delivered.
+        if path.stat().st_size > MAX_FILE_BYTES:
+            return None
+        data = await asyncio.to_thread(path.read_bytes)
     kind = _TEXT.get(path.suffix) or mimetypes.guess_type(path)[0] or "application/octet-stream"
-    return types.Part.from_bytes(data=path.read_bytes(), mime_type=kind)
+    return types.Part.from_bytes(data=data, mime_type=kind)

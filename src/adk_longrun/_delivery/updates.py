@@ -21,7 +21,7 @@ from .._model.marks import Mark, Update
 from .._model.policy import Reason, Told
 from .._model.record import Record
 from .._runtime.board import Bell, Board
-from .._runtime.function import registry
+from .._runtime.registry import registry
 from . import adk, check_ins, files
 from .desk import Desk
 from .events import line_event, response_event, set_mark, status_line
@@ -72,7 +72,7 @@ class Delivery:
 
     def _may_have_jobs(self) -> bool:
         # A crash or Stop can come between the start of a job and its call's first response.
-        names = {function.name for function in list(registry.values())}
+        names = registry.tool_names()
         calls = self.ledger.calls.values()
         return any(call.job_id or (call.name in names and not call.returned) for call in calls)
 
@@ -88,7 +88,7 @@ class Delivery:
                     engine = await _runtime.get()
                     with suppress(JobError):  # It has been pruned.
                         record = await engine.call(engine.get, mark.job, self.board.scope)
-                        await engine.call(engine.assign, record.id, {"delivered": False})
+                        await engine.call(engine.mark_undelivered, record.id)
 
     async def catch_up(self, host: InvocationContext | Runner) -> bool:
         """Read what others have written. If the session has been deleted, say False."""
@@ -103,16 +103,14 @@ class Delivery:
         is_new = events and not is_part and all(event.author == "user" for event in events)
         if self.board.loaded and is_new:
             engine = await _runtime.get()
-            if await engine.call(engine.list_jobs, self.board.scope, 1):
-                await self.abandon(age=time.time() - events[0].timestamp)
+            age = time.time() - events[0].timestamp
+            await engine.call(engine.abandon, self.board.scope, clock.now() - age)
 
-    async def abandon(self, age: float = 0) -> None:
-        """Give up the jobs of a deleted session, if they are at least this old."""
+    async def abandon(self) -> None:
+        """Give up the jobs of a deleted session."""
         if self.board.loaded:
             engine = await _runtime.get()
-            for record in self.board.records():
-                await engine.call(engine.cancel, record.id)
-                await engine.call(engine.assign, record.id, {"delivered": True})
+            await engine.call(engine.abandon, self.board.scope)
 
     def followed(self) -> list[Followed]:
         found, now = [], clock.now()
@@ -234,7 +232,7 @@ class Delivery:
             if record.final and here and not unread and not self._owed_calls(record):
                 engine = await _runtime.get()
                 try:
-                    await engine.call(engine.assign, record.id, {"delivered": True}, patience=0)
+                    await engine.call(engine.mark_delivered, record.id, patience=0)
                 except (StoreError, JobError) as error:  # The next turn will try again.
                     logger.debug("Could not mark %s as delivered: %s", record.id, error)
                 self.desk.shown.pop(record.id, None)

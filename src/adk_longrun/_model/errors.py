@@ -15,9 +15,29 @@ class JobError(Exception):
         self.details = details
 
 
+class JobNotFound(JobError):
+    """No job has this id, or the job belongs to another conversation."""
+
+    @classmethod
+    def named(cls, job_id: str) -> "JobNotFound":
+        return cls(f"There is no job {job_id[:60]!r}.")
+
+
+class JobRefused(JobError):
+    """The job's state or a limit does not allow the request. Nothing has changed."""
+
+
+class InvalidAnswer(JobRefused):
+    """The answer is not one of the choices. The question is still open."""
+
+
 class StoreError(RuntimeError):
     """The job store cannot be used. The message names the store and the cause."""
 
 
 class StoreUnavailable(StoreError):
     """The database did not answer, and may do so later."""
+
+
+class StoreFull(StoreUnavailable):
+    """The database has no room for a write."""

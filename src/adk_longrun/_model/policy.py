@@ -6,10 +6,13 @@ from typing import Any, Literal
 
 from .record import Record
 
-Reason = Literal["final", "milestone", "check_in"]
+Reason = Literal["final", "question", "milestone", "check_in"]
 
 # A timer can fire a hair before the clock reaches the time it was set for.
 _TIMER_SLACK = 1e-3
+_LATE_SECONDS = 10
+_STOP_SECONDS = 2
+_WAITS = {"sleep": "sleeping", "receive": "waiting_for_signal", "retry": "retrying"}
 
 
 def require_positive(name: str, value: Any) -> None:
@@ -44,17 +47,29 @@ class Told:
     check_ins: int = 0
     checked_in_at: float = 0
     at: float = 0
+    #: The id of the last question.
+    question: str | None = None
 
 
 def due(record: Record, told: Told, now: float) -> Reason | None:
     if record.final:
-        return "final"
+        return "final" if now + _TIMER_SLACK >= _complete_at(record) else None
+    # A person's task gives its question in the first response.
+    if record.question and not record.for_person and record.question.id != told.question:
+        return "question"
     if record.progress.milestone > told.milestone:
         return "milestone"
     return "check_in" if now + _TIMER_SLACK >= next_check_in(record, told) else None
 
 
+def _complete_at(record: Record) -> float:
+    """A body that is being stopped gets a moment to finish the files that it has attached."""
+    return (record.ended_at or 0) + _STOP_SECONDS if record.claimed and record.files else 0
+
+
 def next_check_in(record: Record, told: Told) -> float:
+    if record.final:
+        return _complete_at(record)
     if record.check_ins is None:
         return math.inf
     if record.next_check_in_at and record.next_check_in_at > told.checked_in_at + _TIMER_SLACK:
@@ -76,26 +91,34 @@ def _interval(plan: CheckIns, so_far: int) -> float:
 
 def evidence(record: Record, told: Told, now: float) -> dict[str, Any]:
     """The part of a check-in that comes from the record."""
-    done, total, *_ = record.progress
-    eta = None
-    if record.started_at and 0 < done < total:
-        eta = round((now - record.started_at) * (total - done) / done, 1)
+    problem = record.activity.poll_error
     return {
         "number": told.check_ins + 1,
         "state": _diagnosis(record, now),
         "quiet_seconds": round(now - record.news_at, 1),
         "expected_seconds": record.expected_seconds,
-        "eta_seconds": eta,
+        "eta_seconds": record.eta(now),
         "hint": record.hint,
+        **({"last_error": problem} if problem else {}),
     }
 
 
 def _diagnosis(record: Record, now: float) -> str:
-    if record.state != "running":
-        others = {"orphaned": "worker_gone", "pending": "waiting_for_person"}
-        return others.get(record.state, "queued")
-    if record.reports and record.started_at:
-        usual_gap = (record.news_at - record.started_at) / record.reports
+    activity, wait = record.activity, record.wait
+    if record.state in ("orphaned", "pending"):
+        return "worker_gone" if record.state == "orphaned" else "waiting_for_person"
+    # A polling job is queued for a moment before each check.
+    just_woken = wait and now - (record.queued_at or 0) < _LATE_SECONDS
+    if record.state == "queued" and not just_woken:
+        return "queued"
+    if wait and wait.kind == "poll":
+        silence = now - (activity.answered_at or record.news_at)
+        is_silent = activity.poll_error or silence > (wait.every or 0) + _LATE_SECONDS
+        return "service_not_answering" if is_silent else "waiting_for_service"
+    if wait and wait.kind != "ask":
+        return _WAITS[wait.kind]
+    if activity.reports and record.started_at:
+        usual_gap = (record.news_at - record.started_at) / activity.reports
         if now - record.news_at > 3 * usual_gap:
             return "stalled"
     return "slow"

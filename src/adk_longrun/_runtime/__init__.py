@@ -4,18 +4,59 @@ A process has one engine, opened on first use. SQLAlchemy and DBOS are not impor
 """
 
 import asyncio
+import os
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
+from .._model.errors import StoreError
+from . import settings
 from .board import Board, boards
+from .registry import registry
 
 if TYPE_CHECKING:
-    from .core import Engine
+    from .engine import Engine
 
 _current: "Engine | None" = None
 _opening = threading.Lock()
+_barred: str | None = None
+#: The engines of the processes that this one was forked from. Collecting one would close sockets.
+_inherited: "list[Engine | None]" = []
+
+
+def configure(
+    database_url: str | os.PathLike[str] | None = None,
+    enqueue_only: bool | None = None,
+    updates: Literal["append", "replace"] | None = None,
+    public_url: str | None = None,
+) -> None:
+    """Set in Python what the `LONGRUN_*` variables set. None leaves a setting as it is.
+
+    Args:
+        database_url: The job store: a SQLite path, or a PostgreSQL URL.
+        enqueue_only: Leave the running of jobs to `adk-longrun worker`.
+        updates: Whether the prompt gets each update at its end, or in the first response's place.
+        public_url: Where others reach the router, with its prefix, for `job.callback_url`.
+    """
+    url = None if database_url is None else os.fspath(database_url)
+    given: dict[str, object] = {"database_url": url, "enqueue_only": enqueue_only}
+    given |= {"updates": updates, "public_url": public_url}
+    given = {field: value for field, value in given.items() if value is not None}
+    wanted = settings.check(given)
+    if _current and _current.opened_with:
+        for field in given.keys() & {"database_url", "enqueue_only"}:
+            if getattr(wanted, field) != getattr(_current.opened_with, field):
+                raise StoreError(
+                    f"The job store is open already, so {field} cannot change. "
+                    "Call configure() before the first message."
+                )
+    settings.configured.update(given)
+
+
+def current() -> "Engine | None":
+    """The engine, if it is open."""
+    return _current
 
 
 async def get() -> "Engine":
@@ -33,6 +74,8 @@ async def serving(board: Board) -> "Engine":
 
 def _open() -> "Engine":
     global _current
+    if _barred:
+        raise RuntimeError(_barred)
     with _opening:
         if _current is None:
             from .durable import DurableEngine
@@ -45,6 +88,7 @@ def close() -> None:
     global _current
     engine, _current = _current, None
     boards.clear()
+    registry.free_names()
     if engine:
         engine.close()
 
@@ -55,9 +99,31 @@ def using(engine: "Engine", drain_seconds: float = 0) -> Iterator[None]:
     global _current
     previous, _current = _current, engine
     boards.clear()
+    registry.free_names()
     try:
         yield
     finally:
         engine.close(drain_seconds)
         _current = previous
         boards.clear()
+
+
+@contextmanager
+def barred(reason: str) -> Iterator[None]:
+    """Refuse to open the engine meanwhile."""
+    global _barred
+    _barred = reason
+    try:
+        yield
+    finally:
+        _barred = None
+
+
+def _after_fork() -> None:
+    """A child gets none of the engine's threads, so it opens an engine of its own."""
+    global _current, _opening
+    _inherited.append(_current)
+    _current, _opening = None, threading.Lock()
+
+
+os.register_at_fork(after_in_child=_after_fork)

@@ -2,14 +2,16 @@
 
 import asyncio
 import math
+import os
 import threading
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from .._model.record import Record, Scope
+from .._model.record import Activity, Record, Scope
 
-boards: "weakref.WeakValueDictionary[Scope, Board]" = weakref.WeakValueDictionary()
+#: The boards that someone holds, by `Scope.key`.
+boards: "weakref.WeakValueDictionary[str, Board]" = weakref.WeakValueDictionary()
 _lock = threading.Lock()
 
 
@@ -44,24 +46,44 @@ class Board:
     @staticmethod
     def of(scope: Scope) -> "Board":
         with _lock:
-            return boards.setdefault(scope, Board(scope))
+            return boards.setdefault(scope.key, Board(scope))
 
     def records(self) -> list[Record]:
         with _lock:
             return sorted(self._records.values(), key=lambda record: record.created_at)
 
-    def post(self, record: Record) -> None:
-        with _lock:
-            if record.version <= self._versions.get(record.id, -1):
-                return
-            self._versions[record.id] = record.version
-            self._records[record.id] = record
-            if record.delivered:
-                del self._records[record.id]
-        self.ring()
+    def record(self, job_id: str) -> Record | None:
+        return self._records.get(job_id)
 
     def knows(self, job_id: str, version: int) -> bool:
         return version <= self._versions.get(job_id, -1)
+
+    def post(self, record: Record) -> None:
+        """Copies come by several ways and in any order. The newest stays."""
+        with _lock:
+            known = self._records.get(record.id)
+            if self.knows(record.id, record.version):
+                if not known or not self._take_activity(known, record.ticket, record.activity):
+                    return
+            else:
+                self._versions[record.id], self._records[record.id] = record.version, record
+                if known:
+                    self._take_activity(record, known.ticket, known.activity)
+                if record.delivered:
+                    del self._records[record.id]
+        self.ring()
+
+    def _take_activity(self, record: Record, ticket: str | None, activity: Activity) -> bool:
+        is_newer = record.held_by(ticket or "") and activity.serial > record.activity.serial
+        if is_newer:
+            self._records[record.id] = record.but(activity=activity)
+        return is_newer
+
+    def drop(self, job_id: str) -> None:
+        """The job has been deleted."""
+        with _lock:
+            self._records.pop(job_id, None)
+        self.ring()
 
     def ring(self) -> None:
         for bell in list(self._bells):
@@ -75,3 +97,12 @@ class Board:
             yield bell
         finally:
             self._bells.discard(bell)
+
+
+def _after_fork() -> None:
+    global _lock
+    _lock = threading.Lock()
+    boards.clear()
+
+
+os.register_at_fork(after_in_child=_after_fork)

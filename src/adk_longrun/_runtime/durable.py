@@ -1,221 +1,230 @@
-"""The real engine: a database, DBOS, and one thread that watches for other processes' doings."""
+"""The real engine: a database, DBOS, and threads that watch for other processes' doings."""
 
 import asyncio
 import atexit
+import enum
 import logging
 import math
+import os
+import socket
 import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
-from typing import TypeVar
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
 
-import sqlalchemy as sa
-
-from .._model import clock
+from .._model import clock, moves
 from .._model.errors import StoreError, StoreUnavailable
+from .._model.function import JobFunction
+from .._model.queries import Change
 from .._model.record import Record
 from .._model.text import one_line
-from .._store import database
-from .._store.liveness import locks_for
-from .._store.store import OPEN, Transaction, jobs, processes
-from . import queues
-from .board import boards
-from .core import Engine, runnable
-from .function import registry
+from .._store import setup
+from .._store.database import Database
+from .._store.location import locate
+from .._store.locks import Locks, locks_for
+from .._store.processes import Processes
+from .._store.store import Store
+from .._store.tables import FORMAT
+from .._store.transaction import Transaction
+from . import queues, telemetry
+from .body.channel import Brief, Channel, Executor
+from .body.local import LocalExecutor
+from .body.places import SeparatePlaces
+from .dispatcher import new_process_id, new_ticket
+from .engine import Engine
+from .isolation.parent import ProcessExecutor
+from .registry import registry
+from .routine import Routine
+from .settings import settings
+from .supervisor import BEAT_SECONDS, Supervisor
+from .watcher import Watcher
 
-_WATCH_SECONDS = 0.05
-_SWEEP_SECONDS = 0.25
 _STOP_SECONDS = 2
 
 logger = logging.getLogger("adk_longrun")
 T = TypeVar("T")
 
 
+class _Phase(enum.Enum):
+    #: It reads and steers jobs, and runs none.
+    OPEN = enum.auto()
+    SERVING = enum.auto()
+    DRAINING = enum.auto()
+    STOPPING = enum.auto()
+
+
 class DurableEngine(Engine):
-    def __init__(self, *, worker: bool = False) -> None:
-        location = database.location()
-        super().__init__(database.connect(location))
-        self._runs_jobs = worker or not database.enqueue_only()
-        self._locks = locks_for(self.store, self.process_id)
+    def __init__(self, *, worker: bool = False, max_jobs: int | None = None) -> None:
+        self.opened_with = chosen = settings()
+        database, process_id = Database(locate(chosen.database_url)), new_process_id()
+        self._locks = locks_for(database, process_id)
         try:
-            self._set_up(location)
+            _set_up(database, self._locks)
+            super().__init__(Store(database), process_id)
+            self._watcher = Watcher(self)
         except BaseException:
-            self.store.database.dispose()
+            database.close()
             raise
-        self._queues = queues.Queues(
-            self.store, self.process_id, for_workers=worker or not self._runs_jobs
-        )
+        self._is_worker, self._max_jobs = worker, max_jobs
+        self._runs_jobs = worker or not chosen.enqueue_only
+        self._pid, self._began_at = os.getpid(), time.time()
+        self._launching, self._beating = threading.Lock(), threading.Lock()
+        self._phase = _Phase.OPEN
+        self._beaten_at = -math.inf
         self._pool = ThreadPoolExecutor(4, thread_name_prefix="longrun-store")
-        self._sweeping = threading.Lock()
-        self._listed = self._launched = self._leaving = False
-        self._seen = self.store.version()
-        self._sweep()
-        self._closed = threading.Event()
-        self._watcher = threading.Thread(target=self._watch, name="longrun-watcher", daemon=True)
-        self._watcher.start()
+        self._queues = queues.Queues(
+            database, process_id, for_workers=worker or not self._runs_jobs
+        )
+        self._processes = Processes(database, self._locks, process_id)
+        self._supervisor = Supervisor(self, self._queues, self._processes, self._locks)
+        self._routines = [self._supervisor.start(), Routine("watcher", self._watcher.read)]
         atexit.register(self._at_exit)
 
-    def _set_up(self, location: sa.URL) -> None:
-        try:
-            try:
-                self.store.verify()
-            except StoreUnavailable as error:
-                if f'database "{location.database}" does not exist' not in str(error):
-                    raise
-                queues.migrate(location)
-            with self._locks.setting_up():
-                if not self.store.exists():
-                    self.store.create()
-                queues.migrate(location)
-        except StoreError:
-            raise
-        except Exception as error:
-            cause = one_line(str(getattr(error, "orig", error)))
-            raise StoreError(f"The job store {self.store.name} cannot be set up: {cause}") from None
-
     async def offload(self, work: Callable[[], T]) -> T:
-        return await asyncio.get_running_loop().run_in_executor(self._pool, work)
-
-    async def in_thread(self, body: Callable[[], T]) -> T:
-        # A pool's threads are joined at exit, and a body may run for hours.
-        future: Future[T] = Future()
-        future.set_running_or_notify_cancel()
-
-        def work() -> None:
-            try:
-                future.set_result(body())
-            except BaseException as error:
-                future.set_exception(error)
-
-        threading.Thread(target=work, name="longrun-job", daemon=True).start()
+        try:
+            future = self._pool.submit(work)
+        except RuntimeError:  # The interpreter is exiting, and stopped bodies have last writes.
+            return work()
         return await asyncio.wrap_future(future)
 
+    def executor(self, function: JobFunction, brief: Brief, channel: Channel) -> Executor:
+        if function.isolation:
+            return ProcessExecutor(function, brief, channel)
+        return LocalExecutor(function, brief, channel, SeparatePlaces())
+
+    def room(self, ticket: str | None = None) -> float:
+        if self._phase is not _Phase.SERVING:
+            return 0
+        if self._max_jobs is None:
+            return math.inf
+        tickets = list(self.attempts)  # In order of arrival, so that the first ones get the room.
+        return self._max_jobs - (tickets.index(ticket) if ticket in tickets else len(tickets))
+
     def serve(self) -> None:
-        if self._launched or not self._runs_jobs:
-            return
-        with self._sweeping:
-            if not self._launched:
-                self._stay_listed()
-                self._queues.launch(runnable(), self.run)
-                self._launched = True
-        self._sweep()
-
-    def start(self, new: Record) -> Record:
-        if self._runs_jobs and new.state == "queued":
-            self._queues.register(registry[new.function])
-        return super().start(new)
-
-    def enqueue(self, transaction: Transaction, record: Record, ticket: str) -> None:
-        self._queues.enqueue(transaction.connection, record, ticket)
-
-    def dispatched(self, record: Record) -> None:
-        self._queues.wake(record.function)
-
-    def forget(self, job_ids: list[str]) -> None:
-        records = self.store.find(jobs.c.id.in_(job_ids))
-        self._queues.delete([record.ticket for record in records if record.ticket])
-
-    def _watch(self) -> None:
-        swept_at, last_problem = -math.inf, None
-        while not self._closed.wait(_WATCH_SECONDS):
+        with self._launching:
+            if self._phase is not _Phase.OPEN or not self._runs_jobs:
+                return
+            self._beat()
+            self._phase = _Phase.SERVING  # DBOS may hand over a job before `launch` returns.
             try:
-                if time.monotonic() - swept_at >= _SWEEP_SECONDS:
-                    swept_at = time.monotonic()
-                    self._sweep()
-                self._read_changes()
-                last_problem = None
-            except Exception as error:
-                if type(error) is not last_problem and not self._closed.is_set():
-                    logger.warning("Still trying: %s", one_line(str(error)))
-                last_problem = type(error)
+                self._queues.launch(self.run)
+            except BaseException:
+                self._phase = _Phase.OPEN
+                raise
+            self._routines.append(Routine("heartbeat", self._keep_beating))
+            telemetry.count_open = self._count_open
+        self._supervisor.look_around()
 
-    def _read_changes(self) -> None:
-        """One query, however many conversations wait."""
-        for change in self.store.changes(self._seen):
-            board, run = boards.get(change.scope), self.runs.get(change.id)
-            if (board and not board.knows(change.id, change.version)) or (
-                run and run.version < change.version
-            ):
-                record = self.store.get(change.id)
-                if record:
-                    self.publish(record)
-            if change.state == "queued":
-                self._queues.wake(change.function)
-            self._seen = change.version
+    def prepare_for(self, function: JobFunction) -> bool:
+        if self._runs_jobs:
+            self._queues.register(function)
+        return self._runs_jobs
 
-    def _sweep(self) -> None:
-        with self._sweeping:
-            if self._launched:
-                self._stay_listed()
-            self.expire()
-            with self.store.connect() as connection:
-                others = set(connection.scalars(sa.select(processes.c.id))) - {self.process_id}
-            for process_id in others:
-                if self._locks.is_dead(process_id):
-                    self._bury(process_id)
-            if self._launched and not self._leaving:
-                self._adopt_orphans()
+    def enqueue(self, transaction: Transaction, record: Record, function: JobFunction) -> Record:
+        ticket = new_ticket(record.id)
+        self._queues.enqueue(transaction, ticket, function)
+        is_for_any = self._queues.for_workers and not record.tied
+        return moves.dispatch(record, ticket, None if is_for_any else self.process_id, clock.now())
 
-    def _stay_listed(self) -> None:
-        """Hold our lock, and be on the list of those whose death others look out for."""
-        if self._locks.hold() or not self._listed:
-            self._listed = False
-            with self.store.connect() as connection:
-                connection.execute(processes.delete().where(processes.c.id == self.process_id))
-                connection.execute(processes.insert().values(id=self.process_id))
-                connection.commit()
-            self._listed = True
+    def notify(self, change: Change) -> None:
+        self._supervisor.hear(change)
+        super().notify(change)
 
-    def _bury(self, process_id: str) -> None:
-        """Release a dead process's jobs and slots. It is safe to repeat, or to die halfway."""
-        tickets = self._queues.held_by(process_id)
+    async def run(self, job_id: str, ticket: str) -> None:
+        try:
+            await super().run(job_id, ticket)
+        finally:
+            if self._max_jobs:
+                self._supervisor.hurry()
 
-        def orphan(record: Record) -> bool:
-            was_its = record.worker == process_id or record.ticket in tickets
-            return was_its and record.orphan(clock.now())
+    def _count_open(self) -> dict[tuple[str, str], int]:
+        return self.store.count(("queued", "running", "parked", "pending", "orphaned"))
 
-        named = jobs.c.id.in_([ticket.partition("-")[2] for ticket in tickets])
-        for job_id in self.store.ids(OPEN, (jobs.c.worker == process_id) | named):
-            self.update(job_id, orphan)
-        self._queues.cancel(tickets)
-        self.store.execute(processes.delete().where(processes.c.id == process_id))
-        self._locks.forget(process_id)
+    # Being seen to be alive
 
-    def _adopt_orphans(self) -> None:
-        # `DBOS.recover_workflows` would queue a job for the address of the process that died.
-        mine = jobs.c.function.in_([function.key for function in runnable()])
-        for job_id in self.store.ids(jobs.c.state == "orphaned", mine):
-            self._queues.register(registry[self.get(job_id).function])
-            with self.store.write() as transaction:
-                record = self.store.read(transaction.connection, job_id)
-                if record is None or record.state != "orphaned":
-                    continue
-                record.enter("queued", clock.now())
-                self.dispatch(transaction, record)
-                transaction.save(record)
-            self.publish(record)
-            self.dispatched(record)
+    def _keep_beating(self) -> float:
+        with self._beating:
+            had_lost_lock = self._locks.hold()
+        if had_lost_lock or time.monotonic() - self._beaten_at >= BEAT_SECONDS:
+            self._beat()
+        return 0.25
+
+    def _beat(self) -> None:
+        description: dict[str, Any] = {
+            "kind": "worker" if self._is_worker else "agent",
+            "host": socket.gethostname(),
+            "pid": self._pid,
+            "began_at": self._began_at,
+            "max_jobs": self._max_jobs,
+            "functions": list(registry.runnable()),
+        }
+        with self._beating:
+            self._locks.hold()
+            self._processes.beat(description, leaving=self._phase is _Phase.STOPPING)
+            self._beaten_at = time.monotonic()
+
+    # Stopping
 
     def _at_exit(self) -> None:
-        """Let bodies clean up. Their records stay as they are, for the next process to settle."""
-        self._closed.set()
-        self._queues.silence()
-        self._stop_runs()
+        if self._pid == os.getpid():
+            self._queues.silence()
+            self._leave(0)
 
-    def _stop_runs(self) -> None:
-        runs, until = list(self.runs.values()), time.monotonic() + _STOP_SECONDS
-        for run in runs:
-            run.stop()
-        for run in runs:
-            run.over.wait(max(0, until - time.monotonic()))
+    def _leave(self, drain_seconds: float) -> None:
+        """Take no more jobs, and stop the running ones so that it does not count as a crash."""
+        if self._phase is _Phase.SERVING:
+            self._phase = _Phase.DRAINING
+            telemetry.count_open = dict
+            self._wait_for_attempts(drain_seconds)
+            self._phase = _Phase.STOPPING
+            try:
+                self._beat()
+            except StoreError as error:
+                logger.warning("Could not announce an orderly stop: %s", error)
+            for attempt in list(self.attempts.values()):
+                attempt.stop("shutdown")
+            self._wait_for_attempts(_STOP_SECONDS)
+        for routine in self._routines:
+            routine.stop()
+
+    def _wait_for_attempts(self, seconds: float) -> None:
+        until = time.monotonic() + seconds
+        while self.attempts and time.monotonic() < until:
+            time.sleep(0.01)
 
     def close(self, drain_seconds: float = 0) -> None:
         atexit.unregister(self._at_exit)
-        self._leaving = True
-        self._queues.close(drain_seconds)
-        self._closed.set()
-        self._watcher.join()
+        self._leave(drain_seconds)
+        self._queues.close()
+        for routine in self._routines:
+            routine.join()
+        self._watcher.close()
         self._pool.shutdown()
         self._locks.release()
-        self.store.database.dispose()
+        self.store.database.close()
+
+
+def _set_up(database: Database, locks: Locks) -> None:
+    try:
+        try:
+            if setup.inspect(database) == (FORMAT, queues.VERSION):
+                return
+        except StoreUnavailable as error:
+            if f'database "{database.url.database}" does not exist' not in str(error):
+                raise
+            queues.migrate(database)
+        with locks.setting_up():
+            found, queue_version = setup.inspect(database)
+            if found is None:
+                setup.create(database)
+            elif found < FORMAT:
+                setup.migrate(database, locks)
+            if queue_version != queues.VERSION:
+                queues.migrate(database)
+                setup.note_queue_version(database, queues.VERSION)
+    except StoreError:
+        raise
+    except Exception as error:
+        cause = one_line(str(getattr(error, "orig", error)))
+        raise StoreError(f"The job store {database.name} cannot be set up: {cause}") from None

@@ -4,57 +4,99 @@ A clock alone would not do: nothing can tell when DBOS's threads are idle and ti
 """
 
 import asyncio
+import math
 from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager, nullcontext
+from functools import partial
 from typing import Any, TypeVar
 
-import sqlalchemy as sa
-
-from .._model import clock
+from .._model import clock, moves
+from .._model.function import JobFunction
+from .._model.queries import Change, Filter
 from .._model.record import Record
-from .._store.store import Store, Transaction
-from .core import Engine
-from .function import registry
+from .._store import setup
+from .._store.database import Database
+from .._store.store import Store
+from .._store.transaction import Transaction
+from .body.channel import Brief, Channel, Executor
+from .body.local import LocalExecutor
+from .body.places import Places
+from .dispatcher import new_process_id, new_ticket
+from .engine import Engine
+from .registry import registry
 
 T = TypeVar("T")
 
 
 class MemoryEngine(Engine):
     def __init__(self) -> None:
-        super().__init__(Store(sa.create_engine("sqlite://"), "in memory"))
-        self.store.create()
+        database = Database(None)
+        setup.create(database)
+        super().__init__(Store(database), new_process_id())
         self._slots: dict[str, AbstractAsyncContextManager[Any]] = {}
-        self._tasks: set[asyncio.Task[None]] = set()
+        self._timers: dict[str, asyncio.TimerHandle] = {}
+        self._is_down = False
 
     async def offload(self, work: Callable[[], T]) -> T:
         return work()
 
-    async def in_thread(self, body: Callable[[], T]) -> T:
-        return await asyncio.to_thread(body)
+    def executor(self, function: JobFunction, brief: Brief, channel: Channel) -> Executor:
+        return LocalExecutor(function, brief, channel, Places())
+
+    def room(self, ticket: str | None = None) -> float:
+        return 0 if self._is_down else math.inf
 
     def serve(self) -> None:
         pass
 
-    def enqueue(self, transaction: Transaction, record: Record, ticket: str) -> None:
-        record.worker = self.process_id
+    def prepare_for(self, function: JobFunction) -> bool:
+        return True
 
-    def dispatched(self, record: Record) -> None:
-        loop = asyncio.get_running_loop()
-        if record.deadline_at:
-            loop.call_later(record.deadline_at - clock.now() + 1e-3, self.expire)
-        if record.ticket:
-            task = loop.create_task(self._run_in_turn(record, record.ticket))
-            self._tasks.add(task)
-            task.add_done_callback(self._tasks.discard)
+    def enqueue(self, transaction: Transaction, record: Record, function: JobFunction) -> Record:
+        ticket, limit = new_ticket(record.id), function.concurrency
+        slots = self._slots.setdefault(
+            registry.key(function), asyncio.Semaphore(limit) if limit else nullcontext()
+        )
+        self.in_background(self._run_in_turn(slots, record.id, ticket))
+        # The test's functions outlive a pretended crash, so no job is tied to its process.
+        return moves.dispatch(record.but(tied=False), ticket, self.process_id, clock.now())
 
-    async def _run_in_turn(self, record: Record, ticket: str) -> None:
-        limit = registry[record.function].concurrency
-        slots = asyncio.Semaphore(limit) if limit else nullcontext()
-        async with self._slots.setdefault(record.function, slots):
-            await self.run(record.id, ticket, record.function)
+    async def _run_in_turn(
+        self, slots: AbstractAsyncContextManager[Any], job_id: str, ticket: str
+    ) -> None:
+        async with slots:
+            await self.run(job_id, ticket)
 
-    def forget(self, job_ids: list[str]) -> None:
-        pass
+    def notify(self, change: Change) -> None:
+        if change.topic == "job":
+            if timer := self._timers.pop(change.job_id, None):
+                timer.cancel()
+            if change.due_at is not None:
+                self._timers[change.job_id] = asyncio.get_running_loop().call_later(
+                    change.due_at - clock.now() + 1e-4, self.look_at, change.job_id
+                )
+        super().notify(change)
+
+    async def restart(self, orderly: bool, down_seconds: float) -> None:
+        """Do to the jobs what the end of their process, and the start of another, would."""
+        self._is_down = True
+        try:
+            for attempt in list(self.attempts.values()):
+                if orderly:
+                    attempt.stop("shutdown")
+                else:
+                    self.apply(attempt.job_id, partial(_crash, attempt.ticket))
+            while self.attempts:
+                await asyncio.sleep(0.01)
+            await asyncio.sleep(down_seconds)
+        finally:
+            self._is_down = False
+        for job_id in self.store.ids(Filter()):
+            self.look_at(job_id)
 
     def close(self, drain_seconds: float = 0) -> None:
-        self.store.database.dispose()
+        self.store.database.close()
+
+
+def _crash(ticket: str, record: Record, now: float) -> Record:
+    return moves.interrupt(record, now, orderly=False) if record.ticket == ticket else record

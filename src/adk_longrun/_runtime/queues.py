@@ -8,42 +8,61 @@ is a hash of the code, so an edit or an upgrade strands nothing.
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable
+import os
+import time
+from collections import deque
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
-from functools import cache
+from functools import cache, partial
+from importlib.metadata import version
+from typing import Any
 
-import sqlalchemy as sa
 from dbos import DBOS, DBOSClient, DBOSPortableJSONSerializer, WorkflowSerializationFormat
 from dbos import error as dbos_error
 
 from .._model.errors import StoreError
-from .._model.record import Record
-from .._store.store import Store
-from .function import JobFunction, registry
+from .._model.function import JobFunction
+from .._store.database import Database
+from .._store.transaction import Transaction
+from .registry import registry
+
+VERSION = version("dbos")
 
 _APP = "adk-longrun"
 _SCHEMA = "longrun_dbos"
 _WORKFLOW = "adk_longrun.job"
 _WORKERS = "workers"
 _UNLIMITED = "unlimited"
+# The supervisor wakes a queue that has work, so DBOS's own polling is only the last net.
+_POLL_SECONDS = 120
+_SHARED = (
+    "DBOS allows one configuration per process. "
+    "Set LONGRUN_ENQUEUE_ONLY=true here and run the jobs with `adk-longrun worker`."
+)
 
 
-def migrate(url: sa.URL) -> None:
+def migrate(database: Database) -> None:
     """Create or upgrade DBOS's tables, and on PostgreSQL the database itself."""
-    DBOS.migrate(url.render_as_string(hide_password=False), schema=_SCHEMA)
+    DBOS.migrate(database.url.render_as_string(hide_password=False), schema=_SCHEMA)
+
+
+def job_of(ticket: str) -> str:
+    return ticket.partition("-")[2]
 
 
 class Queues:
     launched: "Queues | None" = None
 
-    def __init__(self, store: Store, process_id: str, *, for_workers: bool) -> None:
-        self._store = store
-        self._process_id = process_id
-        self._for_workers = for_workers
+    def __init__(self, database: Database, process_id: str, *, for_workers: bool) -> None:
+        self._database, self._process_id, self.for_workers = database, process_id, for_workers
+        self._pid = os.getpid()
         self._address = _WORKERS if for_workers else process_id
         self._registered: dict[str, int | None] = {}
+        self._finished: deque[tuple[float, str]] = deque()
+        # Our own connections, whose transactions the server ends if this process freezes.
+        self._connections = database.new_engine()
         self._client = DBOSClient(
-            system_database_engine=store.database,
+            system_database_engine=self._connections,
             dbos_system_schema=_SCHEMA,
             serializer=DBOSPortableJSONSerializer(),
             application_name=_APP,
@@ -52,26 +71,30 @@ class Queues:
         )
 
     def _queue_of(self, function: JobFunction) -> str:
-        # Each queue costs a polling thread, so a function gets its own only where it needs one.
-        return f"job:{function.key}" if self._for_workers or function.concurrency else _UNLIMITED
+        # Each queue costs a thread, so a function gets its own only where it needs one.
+        has_own = self.for_workers or function.concurrency
+        return f"job:{registry.key(function)}" if has_own else _UNLIMITED
 
     def register(self, function: JobFunction) -> None:
         self._register(self._queue_of(function), function.concurrency)
 
     def _register(self, queue: str, concurrency: int | None) -> None:
         if self._registered.get(queue, 0) != concurrency:
-            with self._store.translating_errors():
-                self._client.register_queue(queue, global_concurrency=concurrency)
+            with self._database.translating_errors():
+                self._client.register_queue(
+                    queue, global_concurrency=concurrency, polling_interval_sec=_POLL_SECONDS
+                )
             self._registered[queue] = concurrency
 
-    def launch(
-        self, functions: list[JobFunction], run: Callable[[str, str, str], Awaitable[None]]
-    ) -> None:
+    def launch(self, run: Callable[[str, str], Awaitable[None]]) -> None:
         """Start running jobs. Call it from a thread with no event loop, or DBOS adopts the loop."""
-        DBOS(
+        if Queues.launched and Queues.launched.is_inherited():
+            DBOS.destroy()
+        _OurDBOS(
             config={
                 "name": _APP,
-                "system_database_url": self._store.database.url.render_as_string(False),
+                "system_database_url": self._database.url.render_as_string(False),
+                "system_database_engine": self._connections,
                 "dbos_system_schema": _SCHEMA,
                 "application_version": self._address,
                 "executor_id": self._process_id,
@@ -79,77 +102,110 @@ class Queues:
                 "run_migrations": False,
                 "use_listen_notify": False,
                 "max_executor_threads": 64,
-                "sys_db_pool_size": 5,
                 "log_level": "ERROR",
             }
         )
         if DBOS.executor_id != self._process_id:  # DBOS is a singleton, and we got another's.
-            raise StoreError(
-                "This process already uses DBOS, which allows one configuration per process. "
-                "Set LONGRUN_ENQUEUE_ONLY=true here and run the jobs with `adk-longrun worker`."
-            )
-        self.run, Queues.launched = run, self
+            raise StoreError(f"This process already uses DBOS, and {_SHARED}")
+        self._run, Queues.launched = run, self
         _register_workflow()
         try:
-            for function in functions:
+            for function in registry.runnable().values():
                 self.register(function)
-            if self._for_workers:
+            if self.for_workers:
                 DBOS.listen_queues(list(self._registered))
             else:
                 self._register(_UNLIMITED, None)
-            with self._store.translating_errors():
+            with self._database.translating_errors():
                 DBOS.launch()
         except BaseException:
-            self.close(0)  # DBOS counts a failed launch as done, and would ignore the next one.
+            self._destroy()  # DBOS counts a failed launch as done, and would ignore the next one.
             raise
 
-    def enqueue(self, connection: sa.Connection, record: Record, ticket: str) -> None:
-        record.worker = None if self._for_workers else self._process_id
+    def is_inherited(self) -> bool:
+        """Whether it was made by the process that this one was forked from."""
+        return self._pid != os.getpid()
+
+    def enqueue(self, transaction: Transaction, ticket: str, function: JobFunction) -> None:
         self._client.enqueue_in_transaction(
-            connection,
+            transaction.connection,
             {
                 "workflow_name": _WORKFLOW,
                 "workflow_id": ticket,
-                "queue_name": self._queue_of(registry[record.function]),
+                "queue_name": self._queue_of(function),
                 "app_version": self._address,
                 "serialization_type": WorkflowSerializationFormat.PORTABLE,
             },
-            record.id,
+            job_of(ticket),
             ticket,
-            record.function,
+            registry.key(function),
         )
 
-    def wake(self, function: str) -> None:
-        """Have DBOS look at a function's queue now, and not at its next poll."""
-        if Queues.launched is self and function in registry:
-            with suppress(dbos_error.DBOSException):  # Shutting down, or not a queue of ours.
-                DBOS.wake_queue(self._queue_of(registry[function]))
+    async def serve_ticket(self, job_id: str, ticket: str, stored_name: str) -> None:
+        def ended(_: object) -> None:
+            self._finished.append((time.monotonic(), ticket))
+            if any(function.concurrency for function in registry.named(stored_name)):
+                self.wake(stored_name)
 
-    def held_by(self, process_id: str) -> list[str]:
+        if task := asyncio.current_task():  # The slot is free only when the whole task is over.
+            task.add_done_callback(ended)
+        await self._run(job_id, ticket)
+
+    def wake(self, stored_name: str) -> None:
+        """Have DBOS look at a function's queue now, and not at its next poll."""
+        if Queues.launched is self:
+            for queue in set(map(self._queue_of, registry.named(stored_name))):
+                with suppress(dbos_error.DBOSException):  # Shutting down, or not a queue of ours.
+                    DBOS.wake_queue(queue)
+
+    def tickets_of(self, process_id: str, *, open_only: bool = False) -> list[str]:
         """The tickets that a process has taken, and those that only it could take."""
-        find = self._client.list_workflows
-        with self._store.translating_errors():
-            taken = find(status="PENDING", executor_id=process_id, load_input=False)
-            waiting = find(status="ENQUEUED", app_version=process_id, load_input=False)
+        find = partial(self._client.list_workflows, load_input=False, load_output=False)
+        with self._database.translating_errors():
+            taken = find(status="PENDING" if open_only else None, executor_id=process_id)
+            waiting = find(status="ENQUEUED", app_version=process_id)
         return [workflow.workflow_id for workflow in taken + waiting]
 
-    def cancel(self, tickets: list[str]) -> None:
-        with self._store.translating_errors():
-            self._client.cancel_workflows(tickets)
+    def cancel(self, tickets: Sequence[str]) -> None:
+        """Free their slots. Their process may still come back and find them."""
+        with self._database.translating_errors():
+            self._client.cancel_workflows(list(tickets))
 
-    def delete(self, tickets: list[str]) -> None:
-        with self._store.translating_errors():
-            self._client.delete_workflows(tickets)
+    def delete(self, tickets: Sequence[str]) -> None:
+        with self._database.translating_errors():
+            for start in range(0, len(tickets), 500):
+                self._client.delete_workflows(list(tickets[start : start + 500]))
+
+    def delete_finished(self) -> None:
+        """Each check of a poll is a workflow, and they must not pile up."""
+        until = time.monotonic() - 1
+        old = [ticket for at, ticket in list(self._finished) if at < until]
+        self.delete(old)
+        for _ in old:
+            self._finished.popleft()
 
     def silence(self) -> None:
         """At exit DBOS's threads outlive its thread pool, and would log that as errors."""
         if Queues.launched is self:
             logging.getLogger("dbos").disabled = True
 
-    def close(self, drain_seconds: float) -> None:
+    def _destroy(self) -> None:
         if Queues.launched is self:
-            DBOS.destroy(workflow_completion_timeout_sec=round(drain_seconds))
+            DBOS.destroy()
             Queues.launched = None
+
+    def close(self) -> None:
+        self._destroy()
+        self._connections.dispose()
+
+
+class _OurDBOS(DBOS):
+    """Any later `DBOS(...)` would silently get this instance, and so our store. It is refused."""
+
+    def __init__(self, *, config: Any, **options: Any) -> None:
+        if Queues.launched and not Queues.launched.is_inherited():
+            raise StoreError(f"adk-longrun already runs jobs in this process, and {_SHARED}")
+        super().__init__(config=config, **options)
 
 
 @cache
@@ -157,9 +213,5 @@ def _register_workflow() -> None:
     # Not at import, where it would change the version hash of a host app that uses DBOS.
     @DBOS.workflow(name=_WORKFLOW)
     async def job(job_id: str, ticket: str, function: str) -> None:
-        queues, task = Queues.launched, asyncio.current_task()
-        assert queues is not None
-        assert task is not None
-        if registry[function].concurrency:  # The slot is free only when the whole task is over.
-            task.add_done_callback(lambda _: queues.wake(function))
-        await queues.run(job_id, ticket, function)
+        assert Queues.launched is not None
+        await Queues.launched.serve_ticket(job_id, ticket, function)

@@ -1,66 +1,115 @@
-"""Reads the settings, and opens the database that they name."""
+"""Connections and transactions, on SQLite or PostgreSQL."""
 
-import os
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
 from pathlib import Path
+from typing import Any
 
 import sqlalchemy as sa
-from dotenv import dotenv_values, find_dotenv
 
-from .._model.errors import StoreError
-from .._model.text import scrub
-from .store import Store
+from .._model.errors import StoreError, StoreFull, StoreUnavailable
+from .._model.text import one_line, scrub
+from . import forks
 
-_EXPECTED = "a SQLite path, sqlite:///path or postgresql://user:password@host/database"
+# Set after connecting, since PgBouncer refuses them as start-up options.
+_POSTGRES_SETTINGS = (
+    # The server ends the transaction of a process that froze, and so frees its locks.
+    "SET idle_in_transaction_session_timeout = 5000",
+    # It also notices a machine that vanished without closing its sockets.
+    "SET tcp_keepalives_idle = 5",
+    "SET tcp_keepalives_interval = 2",
+    "SET tcp_keepalives_count = 5",
+)
+_LIBPQ = {
+    "connect_timeout": 5,
+    "keepalives_idle": 5,
+    "keepalives_interval": 2,
+    "keepalives_count": 4,
+}
+_SQLITE_SETTINGS = ("PRAGMA foreign_keys = ON", "PRAGMA secure_delete = ON")
+_DISK_FULL = ("SQLITE_FULL", "SQLITE_IOERR_WRITE", "53100")
 
 
-def setting(name: str) -> str:
-    """The real environment wins over the nearest .env, which is read but not loaded."""
-    value = os.environ.get(name)
-    disabled = os.environ.get("PYTHON_DOTENV_DISABLED", "").lower() in ("1", "true", "yes")
-    if value is None and not disabled and (path := find_dotenv(usecwd=True)):
-        value = dotenv_values(path, encoding="utf-8-sig").get(name)
-    return (value or "").strip()
+class Database:
+    """`url` is None for one that lives in this thread's memory."""
 
+    def __init__(self, url: sa.URL | None) -> None:
+        self.url = url or sa.URL.create("sqlite")
+        self.is_sqlite = self.url.drivername == "sqlite"
+        self.name = str(self.url.database or "in memory")
+        if not self.is_sqlite:
+            self.name = scrub(str(self.url.set(drivername="postgresql")))
+        elif url:
+            try:
+                Path(self.name).parent.mkdir(parents=True, exist_ok=True)
+            except OSError as error:
+                raise StoreError(f"The job store {self.name} cannot be created: {error}") from None
+        # A read is one round trip, and `write` says for itself where a transaction begins.
+        self._engine = self.new_engine(isolation_level="AUTOCOMMIT")
+        # Threads queue better on a lock than in SQLite's busy handler, which sleeps.
+        self._writing = threading.Lock() if self.is_sqlite else nullcontext()
 
-def enqueue_only() -> bool:
-    value = setting("LONGRUN_ENQUEUE_ONLY").lower()
-    if value not in ("", "0", "false", "no", "off", "1", "true", "yes", "on"):
-        raise StoreError(f"LONGRUN_ENQUEUE_ONLY must be true or false, not {value!r}.")
-    return value in ("1", "true", "yes", "on")
+    def new_engine(self, **options: Any) -> sa.Engine:
+        if self.is_sqlite:
+            arguments: dict[str, Any] = {"timeout": 30, "isolation_level": "IMMEDIATE"}
+        else:
+            arguments = {key: value for key, value in _LIBPQ.items() if key not in self.url.query}
+        if self.url.database or not self.is_sqlite:
+            options["pool_size"] = 8
+        engine = sa.create_engine(self.url, connect_args=arguments, **options)
 
+        @sa.event.listens_for(engine, "connect")
+        def configure(connection: Any, _: object) -> None:
+            for statement in _SQLITE_SETTINGS if self.is_sqlite else _POSTGRES_SETTINGS:
+                connection.execute(statement)
+            connection.commit()
 
-def location() -> sa.URL:
-    text = setting("LONGRUN_DATABASE_URL")
-    if "://" not in text:
-        if "password=" in text:
-            raise StoreError(f"LONGRUN_DATABASE_URL must be {_EXPECTED}.")
-        url = sa.URL.create("sqlite", database=text or ".adk/longrun.db")
-    else:
+        forks.track(engine)
+        return engine
+
+    @contextmanager
+    def read(self) -> Iterator[sa.Connection]:
+        """A connection on which each statement stands alone."""
+        with self.translating_errors(), self._engine.connect() as connection:
+            yield connection
+
+    @contextmanager
+    def write(self) -> Iterator[sa.Connection]:
+        """A transaction. On SQLite it is the only one; on PostgreSQL it must lock its rows."""
+        with self._writing, self.read() as connection:
+            connection.exec_driver_sql("BEGIN IMMEDIATE" if self.is_sqlite else "BEGIN")
+            yield connection
+            connection.commit()
+
+    def hold_connection(self, stack: ExitStack) -> sa.Connection:
+        """A connection for a lock or a LISTEN, which ends with `stack` and is never pooled."""
+        with self.translating_errors():
+            connection = stack.enter_context(self._engine.connect())
+        stack.callback(connection.invalidate)
+        return connection
+
+    def close(self) -> None:
+        self._engine.dispose()
+
+    def refusal(self, cause: str) -> StoreError:
+        return StoreError(f"The job store {self.name} {cause}. It has been left as it is.")
+
+    @contextmanager
+    def translating_errors(self) -> Iterator[None]:
+        """Turn the database's failures into StoreErrors, with no SQL or parameters in them."""
         try:
-            url = sa.make_url(text)
-        except (sa.exc.ArgumentError, ValueError):
-            raise StoreError(f"LONGRUN_DATABASE_URL must be {_EXPECTED}.") from None
-    backend = url.drivername.partition("+")[0]
-    if backend in ("postgres", "postgresql"):
-        if "@" in (url.host or ""):  # Part of the password would be reported as the host.
-            raise StoreError("Write the @ in LONGRUN_DATABASE_URL's password as %40.")
-        return url.set(drivername="postgresql+psycopg")
-    if backend != "sqlite" or not url.database or url.database == ":memory:":
-        raise StoreError(f"LONGRUN_DATABASE_URL must be {_EXPECTED}, not {scrub(str(url))}.")
-    return sa.URL.create("sqlite", database=str(Path(url.database).expanduser().resolve()))
+            yield
+        except (sa.exc.OperationalError, sa.exc.InterfaceError, sa.exc.TimeoutError) as error:
+            raise self.unavailable(error) from None
+        except sa.exc.DBAPIError as error:
+            if error.connection_invalidated:
+                raise self.unavailable(error) from None
+            cause = one_line(str(error.orig))
+            raise self.refusal(f"is damaged or cannot be used: {cause}") from None
 
-
-def connect(url: sa.URL) -> Store:
-    if url.drivername == "sqlite":
-        path = Path(str(url.database))
-        try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-        except OSError as error:
-            raise StoreError(f"The job store {path} cannot be created: {error}") from None
-        return Store(sa.create_engine(url, connect_args={"timeout": 30}), str(path))
-    # Every writer needs one lock, so the server ends the transaction of a process that froze.
-    options = f"{url.query.get('options', '')} -c idle_in_transaction_session_timeout=5000"
-    database = sa.create_engine(
-        url, pool_pre_ping=True, connect_args={"connect_timeout": 5, "options": options}
-    )
-    return Store(database, scrub(str(url.set(drivername="postgresql"))))
+    def unavailable(self, error: Exception) -> StoreUnavailable:
+        cause = getattr(error, "orig", error)
+        code = getattr(cause, "sqlite_errorname", None) or getattr(cause, "sqlstate", None)
+        kind = StoreFull if code in _DISK_FULL else StoreUnavailable
+        return kind(f"The job store {self.name} is unavailable: {one_line(str(cause))}")

@@ -1,216 +1,190 @@
-"""Job records as JSON rows, in SQLite or PostgreSQL."""
+"""Reads jobs. `transaction.py` writes them."""
 
 import json
-import threading
+import secrets
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import Any
 
 import sqlalchemy as sa
 
-from .._model.errors import StoreError, StoreUnavailable
-from .._model.record import Progress, Record, Scope
-from .._model.text import one_line
+from .._model.journal import Entry
+from .._model.queries import Change, Filter
+from .._model.record import FINAL, Activity, Record, Scope
+from . import feed
+from .database import Database
+from .rows import CLAIMED, RECORD, column_text, decode, matching
+from .tables import blobs, jobs, journal, meta, processes
+from .transaction import Transaction
 
-FORMAT = 1
-
-_schema = sa.MetaData()
-meta = sa.Table(
-    "longrun_meta",
-    _schema,
-    sa.Column("format", sa.Integer, nullable=False),
-    sa.Column("version", sa.BigInteger, nullable=False),
+_BATCH = 500
+_GET = sa.select(*RECORD).where(jobs.c.id == sa.bindparam("job_id"))
+_UNDELIVERED = (
+    sa.select(*RECORD)
+    .where(jobs.c.scope_key == sa.bindparam("key"), ~jobs.c.delivered)
+    .order_by(jobs.c.created_at)
 )
-# `record` is the truth. The other columns repeat parts of it for the queries below.
-jobs = sa.Table(
-    "longrun_jobs",
-    _schema,
-    sa.Column("id", sa.Text, primary_key=True),
-    sa.Column("version", sa.BigInteger, nullable=False, index=True),
-    sa.Column("scope", sa.Text, nullable=False, index=True),
-    sa.Column("function", sa.Text, nullable=False),
-    sa.Column("state", sa.Text, nullable=False, index=True),
-    sa.Column("worker", sa.Text),
-    sa.Column("created_at", sa.Double, nullable=False),
-    sa.Column("expires_at", sa.Double, index=True),
-    sa.Column("ended_at", sa.Double),
-    sa.Column("delivered", sa.Boolean, nullable=False),
-    sa.Column("record", sa.Text, nullable=False),
+_BLOBS = sa.select(blobs.c.job_id, blobs.c.name, blobs.c.data).where(
+    blobs.c.job_id.in_(sa.bindparam("ids", expanding=True)),
+    blobs.c.name.in_(sa.bindparam("names", expanding=True)),
 )
-processes = sa.Table("longrun_processes", _schema, sa.Column("id", sa.Text, primary_key=True))
-
-OPEN = jobs.c.state.in_(["queued", "running", "orphaned", "pending"])
-_NEXT_VERSION = meta.update().values(version=meta.c.version + 1).returning(meta.c.version)
-_GET = sa.select(jobs.c.id, jobs.c.record).where(jobs.c.id == sa.bindparam("job_id"))
-_PUT = jobs.update().where(jobs.c.id == sa.bindparam("job_id"))
-_CHANGES = (
-    sa.select(jobs.c.id, jobs.c.version, jobs.c.scope, jobs.c.function, jobs.c.state)
-    .where(jobs.c.version > sa.bindparam("since"))
-    .order_by(jobs.c.version)
+_ENTRIES = sa.select(journal.c.entry).where(journal.c.job_id == sa.bindparam("job_id"))
+_AGENDA = sa.union_all(
+    sa.select(jobs.c.stage, jobs.c.function, sa.cast(sa.null(), sa.Double))
+    .where(jobs.c.stage.is_not(None))
+    .distinct(),
+    sa.select(sa.null(), sa.null(), sa.func.min(jobs.c.due_at)).where(jobs.c.due_at.is_not(None)),
 )
-
-
-class Change(NamedTuple):
-    id: str
-    version: int
-    scope: Scope
-    function: str
-    state: str
-
-
-def in_scope(scope: Scope | None) -> sa.ColumnElement[bool]:
-    return sa.true() if scope is None else jobs.c.scope == json.dumps(scope)
+_REPORT = (
+    jobs.update()
+    .where(
+        jobs.c.id == sa.bindparam("job"),
+        jobs.c.claimed_ticket == sa.bindparam("ticket"),
+        jobs.c.activity_serial < sa.bindparam("serial"),
+    )
+    .values(activity=sa.bindparam("text"), activity_serial=sa.bindparam("serial"))
+)
+# One statement, so that a process that freezes cannot do so in the middle of it.
+_REPORT_ALL = sa.text(
+    "UPDATE longrun_jobs SET activity = new.text, activity_serial = new.serial "
+    "FROM json_to_recordset(CAST(:rows AS json)) new(job text, ticket text, serial bigint, "
+    "text text) WHERE id = new.job AND claimed_ticket = new.ticket AND activity_serial < new.serial"
+)
 
 
 class Store:
-    def __init__(self, database: sa.Engine, name: str) -> None:
+    def __init__(self, database: Database) -> None:
         self.database = database
-        self.name = name
-        self._writing = threading.Lock()
-
-    def refusal(self, cause: str) -> StoreError:
-        return StoreError(f"The job store {self.name} {cause}. It has been left as it is.")
+        self.name = database.name
+        self.origin = secrets.token_hex(6)
 
     @contextmanager
-    def connect(self) -> Iterator[sa.Connection]:
-        with self.translating_errors(), self.database.connect() as connection:
-            yield connection
-
-    @contextmanager
-    def translating_errors(self) -> Iterator[None]:
-        """Turn the database's failures into StoreErrors, with no SQL or parameters in them."""
-        try:
-            yield
-        except (sa.exc.OperationalError, sa.exc.InterfaceError, sa.exc.TimeoutError) as error:
-            raise self._unavailable(error) from None
-        except sa.exc.DBAPIError as error:
-            if error.connection_invalidated:
-                raise self._unavailable(error) from None
-            cause = one_line(str(error.orig))
-            raise self.refusal(f"is damaged or cannot be used: {cause}") from None
-
-    def _unavailable(self, error: Exception) -> StoreUnavailable:
-        cause = one_line(str(getattr(error, "orig", error)))
-        return StoreUnavailable(f"The job store {self.name} is unavailable: {cause}")
-
-    def exists(self) -> bool:
-        with self.connect() as connection:
-            return sa.inspect(connection).has_table(meta.name)
-
-    def verify(self) -> None:
-        """Refuse a newer or damaged store, without writing."""
-        with self.connect() as connection:
-            if connection.dialect.name == "sqlite":
-                verdict = connection.exec_driver_sql("PRAGMA quick_check(1)").scalar()
-                if verdict != "ok":
-                    raise self.refusal(f"is damaged: {one_line(str(verdict))}")
-            found = set(sa.inspect(connection).get_table_names()) & set(_schema.tables)
-            if not found:
-                return
-            formats = []
-            if meta.name in found:
-                formats = list(connection.scalars(sa.select(meta.c.format)))
-        if formats and isinstance(formats[0], int) and formats[0] > FORMAT:
-            raise self.refusal(
-                f"has format {formats[0]}, which is newer than this release's format {FORMAT}: "
-                "upgrade adk-longrun"
-            )
-        if formats != [FORMAT] or found != set(_schema.tables):
-            raise self.refusal("is damaged: a table or its format version is missing")
-
-    def create(self) -> None:
-        with self.connect() as connection:
-            if connection.dialect.name == "sqlite":
-                connection.exec_driver_sql("PRAGMA journal_mode=WAL")
-                # The driver would otherwise commit each CREATE, and a crash leave half a store.
-                connection.exec_driver_sql("BEGIN IMMEDIATE")
-            _schema.create_all(connection)
-            connection.execute(meta.insert().values(format=FORMAT, version=0))
-            connection.commit()
-
-    @contextmanager
-    def write(self) -> Iterator["Transaction"]:
-        """One writer at a time, across processes: taking the next version is the lock.
-
-        Versions are therefore committed in order, and `changes` can never skip one.
-        """
-        with self._writing, self.connect() as connection:
-            transaction = Transaction(connection)
+    def write(self) -> Iterator[Transaction]:
+        with self.database.write() as connection:
+            transaction = Transaction(self.database, connection)
             yield transaction
-            if transaction.saved:
-                connection.commit()
+            self._announce(connection, transaction.notices)
+
+    def _announce(self, connection: sa.Connection, notices: Sequence[Change]) -> None:
+        feed.announce(connection, [each._replace(origin=self.origin) for each in notices])
+
+    def secret(self) -> bytes:
+        return bytes.fromhex(self._rows(sa.select(meta.c.secret))[0].secret)
 
     def get(self, job_id: str) -> Record | None:
-        with self.connect() as connection:
-            return self.read(connection, job_id)
+        rows = self._rows(_GET, job_id=job_id)
+        return decode(self.database, rows[0]) if rows else None
 
-    def read(self, connection: sa.Connection, job_id: str) -> Record | None:
-        row = connection.execute(_GET, {"job_id": job_id}).first()
-        return self._decode(*row) if row else None
+    def get_many(self, job_ids: Sequence[str]) -> list[Record]:
+        return [job for ids in _batches(job_ids) for job in self.find(Filter(ids=ids))]
 
-    def find(
-        self,
-        *conditions: sa.ColumnElement[bool],
-        newest: int | None = None,
-        connection: sa.Connection | None = None,
-    ) -> list[Record]:
+    def undelivered(self, scope: Scope) -> list[Record]:
+        return [decode(self.database, row) for row in self._rows(_UNDELIVERED, key=scope.key)]
+
+    def find(self, which: Filter, newest: int | None = None) -> list[Record]:
         """Matching records, oldest first."""
-        if connection is None:
-            with self.connect() as connection:
-                return self.find(*conditions, newest=newest, connection=connection)
-        query = sa.select(jobs.c.id, jobs.c.record).where(*conditions)
-        rows = connection.execute(query.order_by(jobs.c.created_at.desc()).limit(newest)).all()
-        return [self._decode(*row) for row in reversed(rows)]
+        query = sa.select(*RECORD).where(*matching(which)).order_by(jobs.c.created_at.desc())
+        return [decode(self.database, row) for row in reversed(self._rows(query.limit(newest)))]
 
-    def ids(self, *conditions: sa.ColumnElement[bool]) -> Sequence[str]:
-        with self.connect() as connection:
-            return connection.scalars(sa.select(jobs.c.id).where(*conditions)).all()
+    def ids(self, which: Filter) -> list[str]:
+        return [row.id for row in self._rows(sa.select(jobs.c.id).where(*matching(which)))]
 
-    def version(self) -> int:
-        with self.connect() as connection:
-            return int(connection.execute(sa.select(meta.c.version)).scalar_one())
+    def count(self, states: Sequence[str]) -> dict[tuple[str, str], int]:
+        """How many jobs there are of each tool in each of these states."""
+        query = sa.select(jobs.c.name, jobs.c.state, sa.func.count()).where(
+            jobs.c.state.in_(states)
+        )
+        rows = self._rows(query.group_by(jobs.c.name, jobs.c.state))
+        return {(name, state): count for name, state, count in rows}
 
-    def changes(self, since: int) -> list[Change]:
-        with self.connect() as connection:
-            rows = connection.execute(_CHANGES, {"since": since}).all()
-        return [Change(*row)._replace(scope=Scope(*json.loads(row.scope))) for row in rows]
+    def processes(self) -> list[dict[str, Any]]:
+        """Those that run jobs, each as it describes itself and with its running jobs."""
+        running = sa.select(jobs.c.holder, jobs.c.id).where(CLAIMED)
+        held = self._rows(running)
+        return [
+            json.loads(row.description)
+            | {"id": row.id, "beat_at": row.beat_at}
+            | {"jobs": [job.id for job in held if job.holder == row.id]}
+            for row in self._rows(sa.select(processes).order_by(processes.c.id))
+        ]
 
-    def execute(self, statement: sa.Executable) -> None:
-        with self.connect() as connection:
-            connection.execute(statement)
-            connection.commit()
-
-    def _decode(self, job_id: str, text: str) -> Record:
-        try:
-            fields = json.loads(text)
-            fields.update(scope=Scope(*fields["scope"]), progress=Progress(*fields["progress"]))
-            return Record(**fields)
-        except (ValueError, TypeError, KeyError, AttributeError):
-            raise self.refusal(f"is damaged: the record of {job_id} cannot be read") from None
-
-
-class Transaction:
-    """Saves one record."""
-
-    def __init__(self, connection: sa.Connection) -> None:
-        self.connection = connection
-        self.version: int = connection.execute(_NEXT_VERSION).scalar_one()
-        self.saved = False
-
-    def save(self, record: Record) -> None:
-        is_new, record.version = not record.version, self.version
-        row: dict[str, Any] = {
-            "version": record.version,
-            "state": record.state,
-            "worker": record.worker,
-            "expires_at": None if record.final else record.deadline_at,
-            "ended_at": record.ended_at,
-            "delivered": record.delivered,
-            "record": json.dumps(vars(record), allow_nan=False),
+    def blobs(self, job_ids: Sequence[str], *names: str) -> dict[tuple[str, str], bytes]:
+        """Keyed by job and name."""
+        return {
+            (row.job_id, row.name): row.data
+            for ids in _batches(job_ids)
+            for row in self._rows(_BLOBS, ids=ids, names=names)
         }
-        if is_new:
-            row.update(id=record.id, scope=json.dumps(record.scope), function=record.function)
-            self.connection.execute(jobs.insert(), {**row, "created_at": record.created_at})
-        else:
-            self.connection.execute(_PUT, {**row, "job_id": record.id})
-        self.saved = True
+
+    def entries(self, job_id: str) -> list[Entry]:
+        found = [Entry.decode(row.entry) for row in self._rows(_ENTRIES, job_id=job_id)]
+        return sorted(found, key=lambda entry: entry.position)
+
+    def report(self, updates: Sequence[tuple[Record, Activity]]) -> list[Change]:
+        """Write the activity of running jobs, each only if its attempt still holds the ticket."""
+        rows = [
+            {"job": job.id, "ticket": job.ticket, "serial": new.serial, "text": new.encode()}
+            for job, new in updates
+        ]
+        notices = [Change("activity", job.scope.key, job.id, new.serial) for job, new in updates]
+        with self.database.write() as connection:
+            if self.database.is_sqlite:
+                connection.execute(_REPORT, rows)
+            else:
+                # NOTIFY makes commits take turns, so this one must not wait for the disk.
+                connection.exec_driver_sql("SET LOCAL synchronous_commit = off")
+                connection.execute(_REPORT_ALL, {"rows": json.dumps(rows)})
+            self._announce(connection, notices)
+        return notices
+
+    def agenda(self) -> tuple[set[str], set[str], float | None]:
+        """The functions that have ready jobs, those with enqueued ones, and the next due time."""
+        rows = self._rows(_AGENDA)
+        ready, enqueued = (
+            {json.loads(f'"{function}"') for stage, function, _ in rows if stage == wanted}
+            for wanted in ("ready", "enqueued")
+        )
+        return ready, enqueued, next(due_at for stage, _, due_at in rows if stage is None)
+
+    def ready(self, function: str) -> Iterator[Record]:
+        """The jobs that wait for a process to enqueue them, oldest first."""
+        query = sa.select(*RECORD).where(
+            jobs.c.stage == "ready", jobs.c.function == column_text(function)
+        )
+        rows = self._rows(query.order_by(jobs.c.created_at).limit(_BATCH))
+        return (decode(self.database, row) for row in rows)
+
+    def due(self, now: float) -> list[str]:
+        query = sa.select(jobs.c.id).where(jobs.c.due_at <= now).order_by(jobs.c.due_at)
+        return [row.id for row in self._rows(query.limit(100))]
+
+    def changed_since(self, at: float) -> list[Change]:
+        """Stands in for the notices that may have been lost since then."""
+        columns = (jobs.c.scope_key, jobs.c.id, jobs.c.version, jobs.c.activity_serial)
+        query = sa.union(
+            sa.select(*columns).where(jobs.c.changed_at >= at),
+            sa.select(*columns).where(jobs.c.state == "running"),
+        )
+        return [
+            change
+            for key, job_id, version, serial in self._rows(query)
+            for change in (
+                Change("job", key, job_id, version),
+                Change("activity", key, job_id, serial),
+            )
+        ]
+
+    def prunable(self, which: Filter) -> list[str]:
+        """The matching jobs that have ended, and that no process still works on."""
+        query = sa.select(jobs.c.id).where(
+            *matching(which), jobs.c.state.in_(FINAL), jobs.c.settled
+        )
+        return [row.id for row in self._rows(query)]
+
+    def _rows(self, query: sa.Executable, **values: Any) -> Sequence[Any]:
+        with self.database.read() as connection:
+            return connection.execute(query, values).all()
+
+
+def _batches(ids: Sequence[str]) -> Iterator[Sequence[str]]:
+    return (ids[start : start + _BATCH] for start in range(0, len(ids), _BATCH))

@@ -2,6 +2,6 @@
 
 from ..offline import call
 from ._gemini import MockGemini, api_error
-from ._virtual_time import virtual_time
+from ._virtual_time import restart, virtual_time
 
-__all__ = ["MockGemini", "api_error", "call", "virtual_time"]
+__all__ = ["MockGemini", "api_error", "call", "restart", "virtual_time"]

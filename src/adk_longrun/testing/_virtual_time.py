@@ -40,6 +40,22 @@ def virtual_time(test: Callable[P, Coroutine[Any, Any, T]]) -> Callable[P, T]:
     return run
 
 
+async def restart(*, orderly: bool = False, down_seconds: float = 0) -> None:
+    """In virtual time, crash the process that runs the jobs, and start another.
+
+    Running bodies are stopped. A restartable one then replays, and any other fails as interrupted.
+
+    Args:
+        orderly: Stop as a deploy does, which uses up no attempt.
+        down_seconds: How long no process runs jobs.
+    """
+    from .._runtime.memory import MemoryEngine
+
+    if not isinstance(engine := _runtime.current(), MemoryEngine):
+        raise RuntimeError("restart() works only in a test that has @virtual_time.")
+    await engine.restart(orderly, down_seconds)
+
+
 class _Selector(selectors.DefaultSelector):
     now = 0.0
     busy_threads = 0

@@ -11,6 +11,7 @@ from google import genai
 from google.adk.models import BaseLlm, Gemini
 
 from .. import _runtime
+from .._runtime import settings
 from ._gemini import MockGemini
 
 
@@ -35,8 +36,9 @@ def job_store(tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> Iterator[Path]
     _runtime.close()
     monkeypatch.setenv("LONGRUN_DATABASE_URL", str(path))
     monkeypatch.setenv("LONGRUN_ENQUEUE_ONLY", "false")
-    yield path
-    _runtime.close()
+    with settings.for_one_test():
+        yield path
+        _runtime.close()
 
 
 @pytest.fixture

@@ -1,0 +1,140 @@
+"""What happens when the model calls a job tool: from the call to its first response."""
+
+import asyncio
+import inspect
+import logging
+import secrets
+import weakref
+from dataclasses import asdict
+from typing import Any
+
+from google.adk.tools import ToolContext
+
+from .. import _runtime
+from .._delivery.ledger import scope_of
+from .._model import clock
+from .._model.errors import JobError
+from .._model.function import JobFunction, Private, word_question
+from .._model.record import Record, Wait, digest, new_job_id
+from .._model.values import pack_context
+from .._runtime import telemetry
+from .._runtime.board import Board
+from .._runtime.body.failures import outcome_of
+from .._runtime.body.secrets import Secrets
+from .._runtime.registry import registry
+
+logger = logging.getLogger("adk_longrun")
+
+#: A lock for each turn, so that the same call, made twice at once, words its question once.
+_wording: "weakref.WeakValueDictionary[str, asyncio.Lock]" = weakref.WeakValueDictionary()
+
+
+async def start(
+    function: JobFunction, args: dict[str, Any], context: ToolContext
+) -> dict[str, Any]:
+    listed, private = function.parameters.store(args, _as_called(context))
+    if function.prepare:
+        prepared = await _prepare(function, context)
+        if needed := _needed_from_user(context):
+            return {"message": f"No job has started: the user must {needed} first."}
+        private = private.but(context=pack_context(prepared))
+    new = _new_record(function, context, listed, private)
+    board = Board.of(new.scope)
+    engine = await _runtime.serving(board)
+    if function.question:
+        async with _wording.setdefault(context.invocation_id, asyncio.Lock()):
+            twin = new.twin_among(board.records())
+            new = new.but(wait=twin.wait if twin else await _ask(function, listed, private))
+            record = await engine.call(engine.start, new, function, listed, Private())
+    else:
+        record = await engine.call(engine.start, new, function, listed, private)
+    if function.inline_seconds:
+        record = await _briefly_awaited(board, record, function.inline_seconds)
+    payload = record.payload(clock.now())
+    if record.final:
+        return payload
+    if record.id != new.id:
+        payload["message"] = (
+            f"The same job was open already; this call joined it. {payload['message']}"
+        )
+    elif not record.question:
+        payload["message"] = "Started. Progress and the result will arrive by themselves."
+    return payload
+
+
+def _as_called(context: ToolContext) -> dict[str, Any]:
+    """The model's own arguments. ADK drops those it does not know, which would hide a typo."""
+    for event in reversed(context.session.events):
+        for call in event.get_function_calls():
+            if call.id == context.function_call_id:
+                return call.args or {}
+    return {}
+
+
+async def _prepare(function: JobFunction, context: ToolContext) -> Any:
+    assert function.prepare is not None
+    try:
+        value = function.prepare(context)
+        return await value if inspect.isawaitable(value) else value
+    except JobError:
+        raise
+    except Exception as error:
+        failure = outcome_of(error, Secrets())
+        logger.error("The prepare of %s failed.\n%s", function.name, failure.traceback)
+        raise JobError(
+            f"No job has started, because preparing it failed. {failure.error}"
+        ) from None
+
+
+def _needed_from_user(context: ToolContext) -> str | None:
+    """ADK calls the tool again once the user has done it."""
+    if context.function_call_id in context.actions.requested_auth_configs:
+        return "sign in"
+    if context.function_call_id in context.actions.requested_tool_confirmations:
+        return "confirm"
+    return None
+
+
+def _new_record(
+    function: JobFunction, context: ToolContext, listed: dict[str, Any], private: Private
+) -> Record:
+    return Record(
+        id=new_job_id(),
+        scope=scope_of(context.session),
+        name=function.name,
+        calls=[context.function_call_id or ""],
+        created_at=clock.now(),
+        function=registry.key(function),
+        instance=function.instance,
+        tied=registry.is_tied(function) and not function.question,
+        args_digest=digest(listed),
+        private_digest=digest([private.given, private.context]),
+        seal=secrets.token_hex(16),
+        trace=telemetry.current_trace(),
+        for_person=function.question is not None,
+        restartable=function.restartable,
+        max_attempts=function.max_attempts,
+        expected_seconds=function.expected_seconds,
+        deadline_seconds=function.deadline_seconds,
+        check_ins=asdict(function.check_ins) if function.check_ins else None,
+        hint=function.hint,
+    )
+
+
+async def _ask(function: JobFunction, listed: dict[str, Any], private: Private) -> Wait:
+    assert function.question is not None
+    words = await asyncio.to_thread(function.body, **function.parameters.load(listed, private))
+    text = word_question(str(await words if inspect.isawaitable(words) else words))
+    return Wait(kind="ask", entry="", question=function.question.but(text=text))
+
+
+async def _briefly_awaited(board: Board, record: Record, seconds: float) -> Record:
+    """The job once it has ended, if that is soon. Otherwise as it was, to be followed as usual."""
+    loop = asyncio.get_running_loop()
+    until = loop.time() + seconds
+    with board.bell() as bell:
+        while not (newest := board.record(record.id) or record).final:
+            if newest.question or until - loop.time() < 1e-3:
+                return record
+            await bell.wait(until - loop.time())
+    return newest

@@ -1,0 +1,105 @@
+"""Names a function so that the name means the same code and the same data in every process."""
+
+import dataclasses
+import datetime
+import enum
+import functools
+import inspect
+import sys
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from decimal import Decimal
+from pathlib import Path, PurePath
+from typing import Any
+from uuid import UUID
+
+import pydantic
+
+from .record import digest
+
+_PLAIN = (str, bytes, int, float, PurePath, enum.Enum, Decimal, UUID, datetime.timedelta)
+_MAX_DEPTH = 6
+_MAX_ITEMS = 1000
+
+
+def qualified_name(body: Callable[..., Any]) -> str:
+    module = body.__module__
+    if module == "__main__":
+        module = Path(getattr(sys.modules[module], "__file__", module)).stem
+    return f"{module}.{body.__qualname__}"
+
+
+def identity(body: Callable[..., Any]) -> str:
+    """The qualified name, and for one of many such functions a hash of what this one holds."""
+    name = qualified_name(body)
+    return f"{name}#{digest(_held(body, _MAX_DEPTH, True))[:12]}" if is_made(body) else name
+
+
+def is_made(body: Callable[..., Any]) -> bool:
+    """Whether it was made by a factory or bound to an object, so that it can have namesakes."""
+    if "<locals>" in body.__qualname__ or inspect.ismethod(body):
+        return True
+    # A wrapper of a function that the module also offers bare. Decorator syntax leaves none.
+    named = getattr(sys.modules.get(body.__module__), body.__qualname__, None)
+    if named is None or named is body or not hasattr(body, "__wrapped__"):
+        return False
+    return inspect.unwrap(body, stop=lambda inner: inner is named) is named
+
+
+def is_importable(body: Callable[..., Any]) -> bool:
+    """Whether a new process, with the same `sys.path`, would find it by its name."""
+    if is_made(body) or "<" in body.__qualname__:
+        return False
+    if body.__module__ in ("__main__", "__mp_main__"):
+        return Path(getattr(sys.modules.get(body.__module__), "__file__", "")).is_file()
+    package = body.__module__.partition(".")[0]
+    return any(finder.find_spec(package, None) for finder in sys.meta_path)
+
+
+def _held(value: Any, depth: int, opens_objects: bool) -> Any:
+    """The plain data in a value, as JSON.
+
+    Objects of other kinds are opened one level only. Deeper down, clients and pools hold ids that
+    differ from process to process.
+    """
+
+    def inside(item: Any, opens: bool = opens_objects) -> Any:
+        return _held(item, depth - 1, opens)
+
+    if value is None or isinstance(value, _PLAIN):
+        return repr(value)
+    if isinstance(value, pydantic.SecretStr | pydantic.SecretBytes):
+        return repr(value.get_secret_value())
+    if inspect.isclass(value) or inspect.ismodule(value):
+        return value.__name__
+    if not depth:
+        return None
+    if inspect.ismethod(value):
+        return [inside(value.__func__), inside(value.__self__)]
+    if inspect.isfunction(value) and hasattr(value, "job_function"):
+        return inside(value.job_function.body)
+    if inspect.isfunction(value):
+        cells = []
+        for cell in value.__closure__ or ():
+            with suppress(ValueError):  # The variable has no value yet.
+                cells.append(inside(cell.cell_contents))
+        return [value.__qualname__, cells, inside(value.__defaults__), inside(value.__kwdefaults__)]
+    if isinstance(value, functools.partial):
+        return [inside(value.func), inside(value.args), inside(value.keywords)]
+    if isinstance(value, dict | list | tuple | set | frozenset) and len(value) > _MAX_ITEMS:
+        return None
+    if isinstance(value, dict):
+        return sorted(([inside(key), inside(item)] for key, item in value.items()), key=repr)
+    if isinstance(value, set | frozenset):
+        return sorted(map(inside, value), key=repr)
+    if isinstance(value, list | tuple):
+        return list(map(inside, value))
+    if dataclasses.is_dataclass(value) or isinstance(value, pydantic.BaseModel):
+        return [type(value).__name__, inside(_attributes(value), False)]
+    return [type(value).__name__, inside(_attributes(value), False) if opens_objects else None]
+
+
+def _attributes(value: object) -> Mapping[str, Any]:
+    slots = [name for kind in type(value).__mro__ for name in vars(kind).get("__slots__", ())]
+    own = {name: getattr(value, name, None) for name in slots if not name.startswith("__")}
+    return own | dict(getattr(value, "__dict__", {}))

@@ -1,0 +1,290 @@
+"""Every change to a record, by name.
+
+A move returns the new record, or the same object if there is nothing to do. It raises
+`JobRefused` when the caller should hear why not.
+"""
+
+from typing import Any
+
+from .errors import InvalidAnswer, JobRefused
+from .record import Activity, Progress, Record, State, Wait, digest
+from .text import bounded
+
+MAX_NUDGES = 100
+NEEDS_NAME = (
+    "more than one function is known as {function}, and they cannot be told apart. "
+    "Give each a name= of its own in long_running."
+)
+_KEPT_HISTORY = 200
+_KEPT_SIGNAL_IDS = 200
+
+
+def _note(record: Record, now: float, event: str) -> Record:
+    return record.but(history=(*record.history, (now, event))[-_KEPT_HISTORY:])
+
+
+def _enter(record: Record, state: State, now: float, **changes: Any) -> Record:
+    return _note(record.but(state=state, changed_state_at=now, **changes), now, state)
+
+
+def _end(record: Record, state: State, now: float, **outcome: Any) -> Record:
+    """A running attempt keeps its ticket, to store what it has finished before it lets go."""
+    ticket = record.ticket if record.claimed else None
+    return _enter(
+        record, state, now, ended_at=now, ticket=ticket, wait=None, private_digest=None, **outcome
+    )
+
+
+def _stop(record: Record, state: State, now: float, **outcome: Any) -> Record:
+    """End a job against its body's will, so that its steps are undone."""
+    return _end(record, state, now, undo="owed" if record.undo else None, crashes=0, **outcome)
+
+
+def _let_go(record: Record) -> Record:
+    return record.but(ticket=None, claimed=False)
+
+
+def _wake(record: Record, now: float) -> Record:
+    """Waking is no news and leaves no history, since a poll may do it a million times."""
+    woken = record.but(state="queued", queued_at=now)
+    return _enter(woken, "queued", now) if record.state == "pending" else woken
+
+
+# Starting
+
+
+def create(record: Record, now: float) -> Record:
+    return _enter(record, "pending" if record.for_person else "queued", now, queued_at=now)
+
+
+def join(record: Record, calls: list[str]) -> Record:
+    return record.but(calls=list(dict.fromkeys(record.calls + calls)))
+
+
+def dispatch(record: Record, ticket: str, worker: str | None, now: float) -> Record:
+    """`worker` is the one process that may take the ticket, or None for any worker."""
+    record = record.but(ticket=ticket, claimed=False, worker=worker, obstacle=None)
+    return _enter(record, "queued", now, queued_at=now) if record.state == "orphaned" else record
+
+
+def claim(record: Record, ticket: str, worker: str, now: float) -> Record:
+    if record.ticket != ticket or record.claimed:
+        return record
+    record = record.but(claimed=True, worker=worker)
+    if record.final:  # The ticket is for its undo.
+        return record
+    if record.wait and record.wait.kind == "poll" and not record.interrupted:
+        return record.but(state="running")  # One more check is no news.
+    attempts = record.attempts + (record.interrupted or not record.attempts)
+    started_at = record.started_at or now
+    return _enter(record, "running", now, attempts=attempts, started_at=started_at, wait=None)
+
+
+def hand_back(record: Record, ticket: str) -> Record:
+    """The process that was given the ticket will not run it, so any other may."""
+    if record.ticket != ticket or record.claimed:
+        return record
+    return record.but(ticket=None, worker=record.worker if record.tied else None)
+
+
+def find_ambiguous(record: Record) -> Record:
+    return record.but(obstacle=NEEDS_NAME.format(function=record.function))
+
+
+# What the attempt that holds the ticket does
+
+
+def keep(
+    record: Record, activity: Activity, files: dict[str, str | None], state: dict[str, Any]
+) -> Record:
+    """Take in what the body has reported, attached and set so far."""
+    newest = max(activity, record.activity, key=lambda each: each.serial)
+    return record.but(activity=newest, files=record.files | files, state_delta=state)
+
+
+def begin_undoable_step(record: Record) -> Record:
+    return record if record.final else record.but(undo="possible")
+
+
+def end_wait(record: Record, now: float) -> Record:
+    return _enter(record, "running", now, wait=None) if record.wait else record
+
+
+def park(record: Record, wait: Wait, signals_seen: int, now: float) -> Record:
+    is_news = not record.wait or record.wait.entry != wait.entry or record.interrupted
+    record = _let_go(record).but(wait=wait, interrupted=False)
+    state: State = "pending" if wait.question else "parked"
+    record = _enter(record, state, now) if is_news else record.but(state=state)
+    missed_signal = wait.kind in ("poll", "receive") and record.signals > signals_seen
+    return _wake(record, now) if missed_signal else record
+
+
+def finish(record: Record, state: State, now: float, **outcome: Any) -> Record:
+    return _end(_let_go(record), state, now, undo=None, **outcome)
+
+
+def release(record: Record) -> Record:
+    """The body of a job that was cancelled, or passed its deadline, has stopped."""
+    return _let_go(record)
+
+
+def finish_undo(record: Record, problems: list[str], now: float) -> Record:
+    record = _let_go(record).but(undo="failed" if problems else "done")
+    return _note(record, now, f"undo failed: {'; '.join(problems)}" if problems else "undone")
+
+
+# What time and crashes do
+
+
+def tick(record: Record, now: float) -> Record:
+    """Apply a deadline or a wake-up time that has passed."""
+    if record.due_at is None or now < record.due_at:
+        return record
+    if record.deadline_at is None or now < record.deadline_at:
+        return _wake(record, now)
+    limit = f"{record.deadline_seconds:g} seconds"
+    if not (record.for_person and record.question):
+        return _stop(record, "failed", now, error=f"The job passed its deadline of {limit}.")
+    if record.question.default is None:
+        return _end(record, "failed", now, error=f"Nobody answered within {limit}.")
+    return answer(record, record.question.default, "default", now)
+
+
+def interrupt(record: Record, now: float, *, orderly: bool) -> Record:
+    """Its process is gone. Fail the job, unless it is safe for another process to run it."""
+    was_running, crashed = record.claimed, record.claimed and not orderly
+    record = _let_go(record).but(crashes=record.crashes + crashed)
+    gave_up = record.crashes >= record.max_attempts
+    if record.final:
+        if record.undo == "owed" and (gave_up or record.tied):
+            return finish_undo(record, ["its process stopped"], now)
+        return record
+    if was_running and not record.restartable:
+        error = "The job was interrupted when its process stopped. It may have partly run."
+    elif record.tied:
+        error = f"Its process stopped, and {NEEDS_NAME.format(function=record.function)}"
+    elif gave_up:
+        times = "once" if record.crashes == 1 else f"{record.crashes} times"
+        error = f"The job was interrupted {times} and will not be run again."
+    else:
+        if was_running:
+            record = record.but(interrupted=True, restarts=record.restarts + 1)
+        if not record.activity.has_steps:  # It begins again from nothing.
+            activity = record.activity.but(
+                serial=record.activity.serial + 1,
+                progress=Progress(),
+                reports=0,
+                log_position=(0, 0),
+                nudges_read=0,
+            )
+            record = record.but(activity=activity, started_at=None, files={}, state_delta={})
+        return _enter(record, "orphaned", now, worker=None)
+    return _end(record, "failed", now, error=error, undo=None)
+
+
+# What people, agents and services do
+
+
+def cancel(record: Record, by: str, now: float) -> Record:
+    return record if record.final else _stop(record, "cancelled", now, cancelled_by=by)
+
+
+def valid_answer(record: Record, given: Any, question_id: str | None, by: str) -> Any:
+    """The answer as it will be stored. `by` is "operator", "person" or "model"."""
+    if not (question := record.question):
+        raise JobRefused(f"{record.id} is {record.state}, not waiting for a person's answer.")
+    if question_id not in (None, question.id):
+        raise JobRefused(
+            f"{record.id} asks question {question.id} now, not {str(question_id)[:40]!r}."
+        )
+    if question.operator_only and by != "operator":
+        raise JobRefused(f"Only an operator can answer {record.id}.")
+    if record.for_person and by == "model":
+        raise JobRefused(f"{record.id} is a person's task, which you cannot answer for them.")
+    if not question.choices:
+        return given
+    for choice in question.choices:
+        if choice.casefold() == str(given).strip().casefold():
+            return choice
+    raise InvalidAnswer(f"The answer must be one of: {', '.join(question.choices)}.")
+
+
+def answer(record: Record, value: Any, by: str, now: float) -> Record:
+    if not record.for_person:
+        return _wake(_note(record, now, f"answered by the {by}"), now)
+    result, truncated = bounded(task_result(value, by))
+    return _end(record, "done", now, result=result, truncated=truncated)
+
+
+def task_result(value: Any, by: str) -> dict[str, Any]:
+    return {"answer": value, "answered_by": "default" if by == "default" else "person"}
+
+
+def nudge(record: Record, message: str, now: float) -> Record:
+    if record.final:
+        return record
+    if len(record.nudges) >= MAX_NUDGES:
+        raise JobRefused(f"{record.id} has had {MAX_NUDGES} nudges, which is the limit.")
+    return _note(record.but(nudges=(*record.nudges, message)), now, "nudged")
+
+
+def signal(record: Record, delivery_id: str | None, now: float) -> Record:
+    """A late signal, or a repeat of one delivery, changes nothing."""
+    ids = () if delivery_id is None else (digest(delivery_id),)
+    if record.final or (ids and ids[0] in record.signal_ids):
+        return record
+    record = record.but(
+        signals=record.signals + 1, signal_ids=(*record.signal_ids, *ids)[-_KEPT_SIGNAL_IDS:]
+    )
+    listens = record.state == "parked" and record.wait and record.wait.kind in ("poll", "receive")
+    return _wake(record, now) if listens else record
+
+
+def forget_private(record: Record) -> Record:
+    return record.but(has_private=False)
+
+
+def set_check_in(record: Record, at: float) -> Record:
+    return record.but(next_check_in_at=at)
+
+
+def set_delivered(record: Record, delivered: bool) -> Record:
+    return record if record.delivered == delivered else record.but(delivered=delivered)
+
+
+def abandon(record: Record, now: float) -> Record:
+    return cancel(record, "operator", now).but(abandoned=True, delivered=True)
+
+
+def supersede(record: Record, new_id: str, now: float) -> Record:
+    """Note on a failed job that `successor` carries it on."""
+    if record.state != "failed":
+        raise JobRefused(f"{record.id} is {record.state}. Only a failed job can be retried.")
+    if record.retried_as:
+        raise JobRefused(f"{record.id} has been retried already, as {record.retried_as}.")
+    if record.for_person:
+        raise JobRefused(f"{record.id} is a person's task. Have the agent ask again.")
+    if record.abandoned:
+        raise JobRefused(f"The conversation of {record.id} is gone.")
+    if not record.over:
+        raise JobRefused(f"{record.id} is still being stopped or undone. Try again afterwards.")
+    return _note(record.but(retried_as=new_id), now, f"retried as {new_id}")
+
+
+def successor(failed: Record, new_id: str, seal: str, now: float, *, undoable: bool) -> Record:
+    """A new job for the same calls, with the same options."""
+    same = (
+        *("scope", "name", "calls", "function", "instance", "tied", "args_digest", "trace"),
+        *("restartable", "max_attempts", "expected_seconds", "deadline_seconds", "check_ins"),
+        *("hint", "files", "state_delta", "has_private", "worker"),
+    )
+    record = Record(
+        **{field: getattr(failed, field) for field in same},
+        id=new_id,
+        created_at=now,
+        seal=seal,
+        private_digest=new_id,  # No later call joins it.
+        retry_of=failed.id,
+        undo="possible" if undoable else None,
+    )
+    return create(record, now)

@@ -1,0 +1,48 @@
+"""What the runtime asks of the store, and what the store tells every process."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from .record import Scope
+
+
+@dataclass(frozen=True, kw_only=True)
+class Filter:
+    """Which jobs. A field that is None matches all."""
+
+    ids: Sequence[str] | None = None
+    #: A conversation's own view, which leaves out the jobs of an earlier session of that id.
+    scope: Scope | None = None
+    app: str | None = None
+    user: str | None = None
+    session: str | None = None
+    states: Sequence[str] | None = None
+    #: A tool's name, or a function's name in the store.
+    function: str | None = None
+    holder: str | None = None
+    #: If set, only the jobs that an attempt is running.
+    claimed: bool = False
+    final: bool | None = None
+    delivered: bool | None = None
+    created_before: float | None = None
+    created_after: float | None = None
+    ended_before: float | None = None
+
+
+class Change(NamedTuple):
+    """A notice on the change feed. It says where to look; the tables hold the truth."""
+
+    #: "job" is a move, "activity" a report, and "session" anything else about a conversation.
+    #: "resync" comes every few seconds, and means that other notices may have been lost.
+    topic: Literal["job", "activity", "deleted", "session", "resync"]
+    scope_key: str = ""
+    job_id: str = ""
+    #: The record's version, or the activity's serial.
+    version: int = 0
+    #: "ready" if the job needs a process to enqueue it, and "enqueued" until one claims it.
+    stage: str | None = None
+    function: str = ""
+    due_at: float | None = None
+    #: Names the connection to the store that wrote it, which has no need to hear it again.
+    origin: str = ""

@@ -1,0 +1,23 @@
+"""The base of everything that is stored as JSON."""
+
+import json
+from typing import Any, Self
+
+from pydantic import BaseModel, ConfigDict
+
+
+class Stored(BaseModel):
+    """An immutable value. It keeps the keys that a later release adds, and writes them back."""
+
+    model_config = ConfigDict(frozen=True, extra="allow", defer_build=True)
+
+    def but(self, **changes: Any) -> Self:
+        return self.model_copy(update=changes)
+
+    def encode(self, *, without: str = "") -> str:
+        # `json` escapes the NULs and lone surrogates that databases refuse.
+        return json.dumps(self.model_dump(exclude={without}, exclude_defaults=True))
+
+    @classmethod
+    def decode(cls, text: str | bytes) -> Self:
+        return cls.model_validate(json.loads(text))

@@ -1,0 +1,146 @@
+"""Turns users' values into JSON and back. Pydantic does the work, and nothing is pickled."""
+
+import base64
+import functools
+import inspect
+import json
+import typing
+from collections.abc import Awaitable, Callable, Coroutine, Mapping
+from types import SimpleNamespace
+from typing import Any
+
+import pydantic
+import pydantic_core
+
+from .errors import JobError
+
+MAX_RESULT_BYTES = 16 << 20
+MAX_CONTEXT_BYTES = 20 << 20
+MAX_STEP_BYTES = 1 << 20
+
+
+def to_bytes(value: Any) -> bytes:
+    """`json.loads` reads this back."""
+    return json.dumps(value, ensure_ascii=False, allow_nan=False).encode(errors="surrogatepass")
+
+
+def as_json(value: Any, what: str, limit: int = MAX_RESULT_BYTES) -> Any:
+    """A copy of `value` as the store will give it back, or a JobError that says what is wrong."""
+    try:
+        plain = pydantic_core.to_jsonable_python(value, inf_nan_mode="null")
+        size = len(to_bytes(plain))
+    except (TypeError, ValueError, RecursionError) as error:
+        raise JobError(f"The {what} is not JSON: {error}.") from None
+    if size > limit:
+        advice = " Write it to a file and attach that." if what == "result" else ""
+        raise JobError(f"The {what} is {size:,} bytes; the limit is {limit:,}.{advice}")
+    return plain
+
+
+def dump(adapter: pydantic.TypeAdapter[Any], value: Any) -> Any:
+    """The JSON from which `adapter` makes the same value again, with its secrets readable."""
+    options: dict[str, Any] = {"by_alias": True, "round_trip": True, "warnings": False}
+    masked = adapter.dump_python(value, mode="json", **options)
+    return _reveal(masked, adapter.dump_python(value, **options))
+
+
+def _reveal(masked: Any, original: Any) -> Any:
+    if hasattr(original, "get_secret_value"):
+        return pydantic_core.to_jsonable_python(original.get_secret_value())
+    if isinstance(masked, dict) and isinstance(original, dict) and len(masked) == len(original):
+        return dict(zip(masked, map(_reveal, masked.values(), original.values()), strict=True))
+    if isinstance(masked, list) and isinstance(original, list | tuple | set | frozenset):
+        return list(map(_reveal, masked, original))
+    return masked
+
+
+def resolve_hints(
+    owner: Any, annotations: dict[str, Any], names: dict[str, Any] | None = None
+) -> dict[str, Any]:
+    """Some of a function's annotations, with those that are strings evaluated."""
+    given = {key: hint for key, hint in annotations.items() if hint is not inspect.Signature.empty}
+    owner = inspect.unwrap(owner.func if isinstance(owner, functools.partial) else owner)
+    holder, namespace = SimpleNamespace(__annotations__=given), getattr(owner, "__globals__", {})
+    return typing.get_type_hints(holder, namespace, names or {}, include_extras=True)
+
+
+class Returned:
+    """The way of a function's value into the journal and back, by its return annotation."""
+
+    def __init__(self, function: Callable[..., Any], what: str) -> None:
+        self._what = what
+        try:
+            annotation = inspect.signature(function).return_annotation
+            hint = resolve_hints(function, {"return": annotation}).get("return", Any)
+        except (NameError, ValueError):  # Only a type checker knows it, or it is a builtin.
+            hint = Any
+        if typing.get_origin(hint) in (Awaitable, Coroutine):
+            hint = typing.get_args(hint)[-1]
+        try:
+            self._adapter = _adapter(hint)
+        except (TypeError, pydantic.PydanticUserError):
+            raise JobError(
+                f"The {what} would be a {getattr(hint, '__name__', hint)}, which cannot be stored. "
+                "Return JSON or a pydantic model, such as an id that finds the object again."
+            ) from None
+
+    def store(self, value: Any) -> Any:
+        try:
+            stored = as_json(dump(self._adapter, [value])[0], self._what, MAX_STEP_BYTES)
+        except ValueError as error:
+            raise JobError(f"The {self._what} is not JSON: {error}.") from None
+        self.load(stored)
+        return stored
+
+    def load(self, stored: Any) -> Any:
+        try:
+            return self._adapter.validate_json(json.dumps([stored]))[0]
+        except pydantic.ValidationError as error:
+            cause = error.errors()[0]["msg"]
+            raise JobError(f"The {self._what} does not fit its annotation: {cause}.") from None
+
+
+@functools.lru_cache(maxsize=256)
+def _adapter(hint: Any) -> pydantic.TypeAdapter[Any]:
+    # A model takes no config from outside, but a list of models does.
+    config = pydantic.ConfigDict(ser_json_bytes="base64", val_json_bytes="base64")
+    return pydantic.TypeAdapter(list[hint], config=None if hint is Any else config)
+
+
+def pack_context(context: Any) -> Any:
+    """JSON for a value that may hold bytes. Each dict is wrapped, so none is taken for bytes."""
+    size = 0
+
+    def pack(item: Any) -> Any:
+        nonlocal size
+        if isinstance(item, Mapping):
+            size += sum(len(str(key)) for key in item)
+            return {"dict": {str(key): pack(value) for key, value in item.items()}}
+        if isinstance(item, list | tuple):
+            return [pack(each) for each in item]
+        if isinstance(item, bytes | bytearray):
+            size += len(item)
+        elif item is None or isinstance(item, str | int | float):
+            size += len(to_bytes(item))
+        else:
+            raise TypeError(f"it holds a {type(item).__name__}")
+        if size > MAX_CONTEXT_BYTES:
+            raise JobError(f"The job's context is over the limit of {MAX_CONTEXT_BYTES:,} bytes.")
+        if isinstance(item, bytes | bytearray):
+            return {"bytes": base64.b64encode(item).decode()}
+        return item
+
+    try:
+        return pack(context)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise JobError(f"prepare must return JSON values and bytes, but {error}.") from None
+
+
+def unpack_context(packed: Any) -> Any:
+    if isinstance(packed, list):
+        return [unpack_context(each) for each in packed]
+    if not isinstance(packed, dict):
+        return packed
+    if "bytes" in packed:
+        return base64.b64decode(packed["bytes"])
+    return {key: unpack_context(value) for key, value in packed["dict"].items()}

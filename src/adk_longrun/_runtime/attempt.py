@@ -1,0 +1,219 @@
+"""One run of one job, on the engine's side: claim the ticket, run the body, store what it did."""
+
+import asyncio
+import enum
+import logging
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import TYPE_CHECKING, Any
+
+from .._model import moves
+from .._model.errors import JobNotFound, StoreFull
+from .._model.journal import Entry, Outcome, Snapshot
+from .._model.record import Activity, Record
+from .._model.text import bounded
+from .._model.values import to_bytes
+from . import briefing, telemetry
+from .attachments import Attachments, file_blob
+from .body.channel import Executor, Mail, StopReason
+
+if TYPE_CHECKING:
+    from .dispatcher import Dispatcher, Edit
+
+_REPORT_SECONDS = 0.5
+
+logger = logging.getLogger("adk_longrun")
+
+
+class Phase(enum.Enum):
+    CLAIMING = enum.auto()
+    STARTING = enum.auto()
+    RUNNING = enum.auto()
+    #: The body has ended, and its outcome is being stored.
+    STORING = enum.auto()
+    OVER = enum.auto()
+
+
+class Attempt:
+    """It is also its body's `Channel`."""
+
+    def __init__(self, engine: "Dispatcher", job_id: str, ticket: str) -> None:
+        self.job_id, self.ticket = job_id, ticket
+        self.phase = Phase.CLAIMING
+        #: The newest copy of the record that this attempt has seen.
+        self.record: Record | None = None
+        self._engine = engine
+        self._loop = asyncio.get_running_loop()
+        self._executor: Executor | None = None
+        self._files = Attachments()
+        self._mail = Mail()
+        self._is_undo = False
+        self._lock = threading.RLock()
+        #: Keeps two writes from storing their copies of a file in the wrong order.
+        self._writing = threading.Lock()
+
+    async def run(self) -> None:
+        try:
+            await self._run()
+        except JobNotFound:
+            pass  # It was cancelled and deleted meanwhile.
+        finally:
+            self.phase = Phase.OVER
+
+    async def _run(self) -> None:
+        engine = self._engine
+        claimed = await engine.persist(engine.claim, self.job_id, self.ticket)
+        if claimed is None:
+            return
+        record, function = claimed
+        with self._lock:  # A newer copy may have come in while the claim was on its way.
+            newest, self.record, self._is_undo = self.record or record, None, record.final
+            self.phase = Phase.STARTING
+            self.observe(max(newest, record, key=lambda each: each.version))
+        brief = await engine.persist(briefing.brief, engine, record, function)
+        with telemetry.RunSpan(record) as span:
+            with self._lock:
+                brief = brief.but(mail=self._mail, trace=span.trace)
+                self._executor = executor = engine.executor(function, brief, self)
+                self.phase = Phase.RUNNING
+            span.outcome = outcome = await executor.run()
+        self.phase = Phase.STORING
+        await engine.persist(self._conclude, executor.snapshot(), outcome)
+
+    # What the world tells the body
+
+    def observe(self, record: Record) -> None:
+        """Take in a change to the record. Safe from any thread."""
+        with self._lock:
+            if self.record and record.version <= self.record.version:
+                return
+            self.record, reason = record, None
+            if self.phase is Phase.CLAIMING:
+                return
+            if record.final and not self._is_undo:
+                reason = briefing.stop_reason(record)
+            elif record.ticket != self.ticket:
+                reason = "shutdown"
+            self._tell(self._mail.but(nudges=record.nudges, signals=record.signals), reason)
+
+    def stop(self, reason: StopReason) -> None:
+        with self._lock:
+            self._tell(self._mail, reason)
+
+    def _tell(self, mail: Mail, reason: StopReason | None) -> None:
+        stops = reason and not mail.stop
+        before, self._mail = self._mail, mail.but(stop=mail.stop or reason)
+        if self._executor and self.phase is Phase.RUNNING and self._mail != before:
+            self._executor.tell(self._mail)
+            if stops:  # A thread may never stop, so store now what it has done.
+                self.news(True)
+
+    # What the body tells the store
+
+    @property
+    def report_seconds(self) -> float:
+        """How long its reports may wait. Several must fit between two check-ins."""
+        check_ins = self.record and self.record.check_ins
+        return min(_REPORT_SECONDS, check_ins["every"] / 4) if check_ins else _REPORT_SECONDS
+
+    def news(self, urgent: bool) -> None:
+        self._engine.reporter.note(self, urgent, self._loop)
+
+    def take_report(self) -> tuple[Record, Activity] | None:
+        """Its new activity, for the reporter to write with others'. It stores files by itself."""
+        record, executor = self.record, self._executor
+        if not record or not executor or self.phase is not Phase.RUNNING:
+            return None
+        snapshot = executor.snapshot()
+        if self._files.are_new(snapshot.files) or (self._mail.stop and snapshot.files):
+            self._engine.in_background(self._engine.persist(self._keep, snapshot))
+        return (record.but(ticket=self.ticket), snapshot.activity) if record.claimed else None
+
+    async def save(self, entry: Entry) -> Entry | None:
+        assert self._executor is not None
+        try:
+            return await self._engine.persist(self._save, self._executor.snapshot(), entry)
+        except JobNotFound:
+            return None
+
+    def _save(self, snapshot: Snapshot, entry: Entry) -> Entry | None:
+        with self._editing(snapshot) as edit:
+            if not edit or (edit.record.final and not entry.ended and entry.until is None):
+                return None
+            if entry.kind == "receive" and not entry.ended:
+                entry = _with_signal(edit, entry)
+            if entry.undoable:
+                edit.record = moves.begin_undoable_step(edit.record)
+            if entry.ended and entry.kind != "step":
+                edit.record = moves.end_wait(edit.record, edit.now)
+            edit.transaction.put_entry(self.job_id, entry)
+        return entry
+
+    def _keep(self, snapshot: Snapshot) -> None:
+        with suppress(JobNotFound), self._editing(snapshot):
+            pass
+
+    def _conclude(self, snapshot: Snapshot, outcome: Outcome) -> None:
+        try:
+            self._store_outcome(snapshot, outcome)
+        except StoreFull as error:
+            logger.error("The outcome of %s does not fit: %s", self.job_id, error)
+            failed = Outcome(kind="failed", error="The job store has no room for the job's result.")
+            smaller = failed if outcome.kind in ("done", "failed") else outcome
+            self._store_outcome(snapshot.but(files=[]), smaller)
+
+    def _store_outcome(self, snapshot: Snapshot, outcome: Outcome) -> None:
+        # This is slow for a big result, so it comes before the job is locked.
+        result, result_cut = bounded(outcome.result)
+        details, details_cut = bounded(outcome.details, wide=True)
+        shown = {"result": result, "details": details, "truncated": result_cut or details_cut}
+        whole = None
+        if outcome.traceback or result != outcome.result:
+            whole = to_bytes(outcome.model_dump(include={"result", "details", "traceback"}))
+        with self._editing(snapshot) as edit:
+            if not edit:
+                return
+            record, now = edit.record, edit.now
+            if outcome.kind == "stopped" and self._mail.stop == "shutdown":
+                edit.record = moves.interrupt(record, now, orderly=True)
+            elif self._is_undo:
+                problems = [*outcome.undo_problems, *filter(None, [outcome.error])]
+                edit.record = moves.finish_undo(record, problems, now)
+            elif record.final:
+                edit.record = moves.release(record)
+            elif outcome.wait:
+                edit.record = moves.park(record, outcome.wait, outcome.signals_seen, now)
+            else:
+                state: Any = "done" if outcome.kind == "done" else "failed"
+                edit.record = moves.finish(record, state, now, error=outcome.error, **shown)
+                edit.traceback = outcome.traceback
+                if whole:
+                    edit.transaction.put_blob(self.job_id, "outcome", whole)
+
+    @contextmanager
+    def _editing(self, snapshot: Snapshot) -> Iterator["Edit | None"]:
+        """A change that also keeps the snapshot. Gives None if the ticket is no longer ours."""
+        with self._writing:
+            files = self._files.read_changed(snapshot.files)
+            with self._engine.editing(self.job_id) as edit:
+                if not edit.record.held_by(self.ticket):
+                    yield None
+                    return
+                for file in files:
+                    if file.data is not None:
+                        edit.transaction.put_blob(self.job_id, file_blob(file.path), file.data)
+                notes = {file.path: file.note for file in files}
+                edit.record = moves.keep(edit.record, snapshot.activity, notes, snapshot.state)
+                yield edit
+            self._files.stored(files)
+
+
+def _with_signal(edit: "Edit", entry: Entry) -> Entry:
+    job_id = edit.record.id
+    for stored in edit.transaction.entries(job_id, entry.name):
+        if stored.ended:  # The commit of an earlier try got through.
+            return stored
+    for data in edit.transaction.take_signal(job_id):
+        return entry.but(state="done", value=data, ended_at=edit.now)
+    return entry

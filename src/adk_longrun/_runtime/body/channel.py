@@ -1,0 +1,63 @@
+"""What passes between a body and its attempt. All of it is JSON, so it can cross to a process."""
+
+from typing import Any, Literal, Protocol
+
+from ..._model.function import Private
+from ..._model.journal import Entry, Outcome, Snapshot
+from ..._model.record import Scope
+from ..._model.stored import Stored
+
+StopReason = Literal["cancelled", "deadline", "shutdown", "parked"]
+
+
+class Mail(Stored):
+    """What the world has to say to a running body. Each replaces the one before."""
+
+    nudges: tuple[str, ...] = ()
+    #: How many signals have ever come.
+    signals: int = 0
+    stop: StopReason | None = None
+
+
+class Brief(Stored):
+    """Everything that a body starts from."""
+
+    job_id: str
+    scope: Scope
+    args: dict[str, Any]
+    private: Private
+    entries: list[Entry]
+    snapshot: Snapshot
+    mail: Mail
+    milestones: tuple[float, ...]
+    restartable: bool
+    #: Whether the last run was cut off.
+    interrupted: bool
+    #: Set if this run is only to undo the steps, to the reason for that.
+    undo: StopReason | None
+    callback_token: str
+    public_url: str | None
+    trace: dict[str, str] | None
+
+
+class Channel(Protocol):
+    """The attempt, as its body sees it."""
+
+    def news(self, urgent: bool) -> None:
+        """The body has a new snapshot. Safe from any thread."""
+
+    async def save(self, entry: Entry) -> Entry | None:
+        """Store an entry with the body's snapshot. Gives it as stored, or None if that is refused.
+
+        A `receive` that has begun is stored as done if a signal is there for it.
+        """
+
+
+class Executor(Protocol):
+    """The body, as its attempt sees it. All but `run` are safe from any thread."""
+
+    async def run(self) -> Outcome: ...
+
+    def tell(self, mail: Mail) -> None: ...
+
+    def snapshot(self) -> Snapshot: ...

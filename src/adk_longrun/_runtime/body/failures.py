@@ -1,0 +1,76 @@
+"""Turns an exception into words for the model, or into JSON for the journal and back."""
+
+import traceback
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
+from ..._model.errors import JobError
+from ..._model.journal import Failure, Outcome
+from ..._model.text import one_line, scrub
+from ..._model.values import MAX_STEP_BYTES, as_json
+from .secrets import Secrets
+
+_TRACEBACK_CHARS = 20_000
+
+
+def cause_of(error: BaseException, secrets: Secrets) -> str:
+    while isinstance(error, BaseExceptionGroup) and len(error.exceptions) == 1:
+        error = error.exceptions[0]
+    cause = traceback.format_exception_only(error)[0]
+    if isinstance(error, JobError):
+        cause = str(error) or cause
+    elif isinstance(error, SyntaxError):
+        cause = f"SyntaxError: {error}"
+    return one_line(secrets.hide(cause))
+
+
+def outcome_of(error: BaseException, secrets: Secrets) -> Outcome:
+    details = None
+    if isinstance(error, JobError):
+        try:
+            details = secrets.hide(as_json(error.details, "details object"))
+        except JobError as problem:
+            details = str(problem)
+    trace = secrets.hide("".join(traceback.format_exception(error)))
+    trace = scrub(trace[-2 * _TRACEBACK_CHARS :])[-_TRACEBACK_CHARS:]
+    return Outcome(kind="failed", error=cause_of(error, secrets), details=details, traceback=trace)
+
+
+def freeze(error: Exception, secrets: Secrets) -> Failure:
+    """What is not JSON is left out."""
+    cause = cause_of(error, secrets)
+    args, attributes = [cause], {}
+    with suppress(JobError):
+        args = _json(error.args, secrets)
+    for name, value in vars(error).items():
+        with suppress(JobError):
+            attributes[name] = _json(value, secrets)
+    kinds = [_name(kind) for kind in type(error).__mro__]
+    return Failure(kinds=kinds, cause=cause, args=args, attributes=attributes)
+
+
+def thaw(failure: Failure) -> Exception:
+    """An exception that the same `except` clauses catch. Nothing is imported or called for it."""
+    known = {_name(kind): kind for kind in _family(Exception)}
+    for kind in filter(None, map(known.get, failure.kinds)):
+        with suppress(Exception):  # This class cannot be made so, but one of its bases can.
+            error = kind.__new__(kind, *failure.args)
+            error.args = tuple(failure.args)
+            vars(error).update(failure.attributes)
+            return error
+    return Exception(*failure.args)
+
+
+def _json(value: Any, secrets: Secrets) -> Any:
+    return secrets.hide(as_json(value, "error", MAX_STEP_BYTES // 16))
+
+
+def _name(kind: type) -> str:
+    return f"{kind.__module__}.{kind.__qualname__}"
+
+
+def _family(kind: type[Exception]) -> Iterator[type[Exception]]:
+    yield kind
+    for child in kind.__subclasses__():
+        yield from _family(child)

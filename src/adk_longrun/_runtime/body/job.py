@@ -1,0 +1,159 @@
+"""The handle that a job's body holds."""
+
+import os
+from collections.abc import Callable, Coroutine, Sequence
+from pathlib import Path
+from typing import Any
+
+from ..._model.errors import JobError
+from ..._model.function import check_question
+from ..._model.policy import require_positive
+from .channel import StopReason
+from .operations import Operations
+from .steps import Step
+
+
+class Job:
+    """A running job, as its body sees it. Annotate a parameter with `Job` to receive one.
+
+    `Job("any-id")` serves to test a bare body. Its steps run and are not stored.
+    """
+
+    def __init__(
+        self,
+        id: str,
+        milestones: Sequence[float] = (),
+        on_news: Callable[[bool], None] = lambda urgent: None,
+        *,
+        context: Any = None,
+        app_name: str = "app",
+        user_id: str = "user",
+        session_id: str = "session",
+        _operations: Operations | None = None,
+    ) -> None:
+        self.id = id
+        #: What `prepare` returned.
+        self.context = context
+        self.app_name, self.user_id, self.session_id = app_name, user_id, session_id
+        self._operations = _operations or Operations.bare(milestones, on_news)
+        self._tally = self._operations.tally
+
+    @property
+    def stop_reason(self) -> StopReason | None:
+        """Why this run is ending: "cancelled", "deadline", "shutdown" or "parked"."""
+        return self._tally.stop_reason
+
+    @property
+    def callback_url(self) -> str:
+        """An unguessable URL, the same on every replay. A POST there is a signal to this job."""
+        if url := self._operations.callback_url:
+            return url
+        raise JobError(
+            "job.callback_url needs LONGRUN_PUBLIC_URL: the address at which others reach the "
+            "router, with its prefix."
+        )
+
+    def report(self, done: float, total: float | None = None, message: str | None = None) -> None:
+        """Say how far the work has come. Cheap enough to call for every row.
+
+        Raises `asyncio.CancelledError` once the job has been cancelled or is past its deadline.
+        """
+        tally = self._tally
+        try:
+            if 0 <= done < tally.limit and total == tally.total:
+                tally.latest = (done, total, message)
+                return
+        except TypeError:
+            pass
+        tally.report(done, total, message)
+
+    def log(self, text: str) -> None:
+        """Add to the job's log, whose tail can be read while it runs."""
+        self._tally.log(str(text))
+
+    def attach(self, path: str | os.PathLike[str]) -> None:
+        """Hand a file to the user when the job ends, as an ADK artifact."""
+        file = Path(path).absolute()
+        if self._tally.replaying:  # The store has it, and this machine may not.
+            return
+        if not file.is_file():
+            raise FileNotFoundError(f"Cannot attach {file}: there is no such file.")
+        self._tally.attach(str(file))
+
+    def set_state(self, key: str, value: Any) -> None:
+        """Set a key of the session's state. It arrives with the `done` response."""
+        self._tally.set_state(key, value)
+
+    def nudges(self) -> list[str]:
+        """The messages that the agent has sent with `nudge_job` since the last call."""
+        return self._tally.unread_nudges()
+
+    # These are not `async def`, so that a sync body gets an error and not an idle coroutine.
+
+    def step(
+        self,
+        name: str,
+        func: Callable[..., Any],
+        *args: Any,
+        retries: int = 0,
+        undo: Callable[[Any], Any] | None = None,
+        repeat: bool = True,
+    ) -> Coroutine[Any, Any, Any]:
+        """Run `func(*args)`, sync or async, and store its value. A replay gets the stored value.
+
+        Args:
+            name: Unique within the job.
+            retries: How many more tries an exception earns. `JobError` earns none.
+            undo: Called with the value if the job is later cancelled or passes its deadline.
+            repeat: Whether the step may run again after a crash has cut it off.
+        """
+        step = Step(name, func, args, retries, undo, repeat)
+        self._operations.replay.admit("job.step" + "(undo=)" * bool(undo), replays=bool(undo))
+        return self._operations.steps.run(step)
+
+    def sleep(self, seconds: float) -> Coroutine[Any, Any, None]:
+        """Wait, across restarts too."""
+        if seconds != 0:
+            require_positive("seconds", seconds)
+        self._operations.replay.admit("job.sleep", replays=True)
+        return self._operations.waits.sleep(seconds)
+
+    def poll(
+        self, check: Callable[..., Any], *args: Any, every: float = 10
+    ) -> Coroutine[Any, Any, Any]:
+        """Call `check(*args)` every few seconds, and at each signal, until it is not None.
+
+        A `JobError` from `check` ends the wait. Any other exception is outlasted.
+        """
+        require_positive("every", every)
+        if not callable(check):
+            raise JobError("job.poll takes a function and its arguments, not a call of it.")
+        self._operations.replay.admit("job.poll", replays=True)
+        return self._operations.waits.poll(check, args, every)
+
+    def receive(self, expires_seconds: float | None = None) -> Coroutine[Any, Any, Any]:
+        """The data of the next signal, even one that came early. `TimeoutError` on expiry."""
+        if expires_seconds is not None:
+            require_positive("expires_seconds", expires_seconds)
+        self._operations.replay.admit("job.receive", replays=True)
+        return self._operations.waits.receive(expires_seconds)
+
+    def ask(
+        self,
+        question: str,
+        choices: Sequence[str] | None = None,
+        expires_seconds: float | None = None,
+        default: Any = None,
+        operator_only: bool = False,
+    ) -> Coroutine[Any, Any, Any]:
+        """Ask a person, and give their answer. The job is `pending` meanwhile.
+
+        Args:
+            choices: The answers that are accepted. Without it, any JSON is.
+            expires_seconds: How long they have.
+            default: The answer if they miss that. Without it, `TimeoutError` is raised.
+            operator_only: Accept no answer from the conversation. Use it for money.
+        """
+        asked = check_question(choices, expires_seconds, default, operator_only)
+        self._operations.replay.admit("job.ask", replays=True)
+        return self._operations.waits.ask(asked.but(text=str(question)), expires_seconds)

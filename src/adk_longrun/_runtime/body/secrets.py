@@ -1,0 +1,39 @@
+"""Hides a job's own secrets from its errors, logs and progress messages."""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+_SECRET_KEY = re.compile(r"token|secret|key|passw|credential|auth|cookie", re.IGNORECASE)
+_SHORTEST = 6
+
+
+class Secrets:
+    """The callback token, and the context's texts that have no key or one that sounds secret."""
+
+    def __init__(self, context: Any = None, callback_token: str = "") -> None:
+        found = {callback_token, *_texts(context, isinstance(context, str))}
+        self._texts = sorted((each for each in found if len(each) >= _SHORTEST), key=len)
+
+    def hide(self, value: Any) -> Any:
+        if not self._texts:
+            return value
+        if isinstance(value, dict):
+            return {key: self.hide(each) for key, each in value.items()}
+        if isinstance(value, list):
+            return [self.hide(each) for each in value]
+        if isinstance(value, str):
+            for secret in reversed(self._texts):
+                value = value.replace(secret, "***")
+        return value
+
+
+def _texts(value: Any, is_secret: bool) -> Iterator[str]:
+    if isinstance(value, dict):
+        for key, each in value.items():
+            yield from _texts(each, is_secret or bool(_SECRET_KEY.search(key)))
+    elif isinstance(value, list):
+        for each in value:
+            yield from _texts(each, is_secret)
+    elif is_secret and isinstance(value, str):
+        yield value

@@ -1,0 +1,169 @@
+"""What a body reports, logs, attaches and sets, kept until its attempt takes a snapshot."""
+
+import asyncio
+import math
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from ..._model import clock
+from ..._model.errors import JobError
+from ..._model.journal import Snapshot
+from ..._model.record import Activity, Progress
+from ..._model.values import as_json
+from .channel import StopReason
+from .log import Log
+from .secrets import Secrets
+
+MAX_STATE_BYTES = 64 << 10
+_NEXT_REPORT = -math.inf
+
+
+class Tally:
+    """Safe from any thread. It starts from what earlier runs stored."""
+
+    def __init__(
+        self,
+        milestones: Sequence[float],
+        on_news: Callable[[bool], None],
+        secrets: Secrets,
+        stored: Snapshot | None = None,
+        *,
+        interrupted: bool = False,
+    ) -> None:
+        stored = stored or Snapshot(activity=Activity(), files=[], state={})
+        done, total, message, self._milestone = stored.activity.progress
+        #: `Job.report` only sets `latest` while `done` is under `limit` and `total` is the same.
+        self.latest: tuple[float, float | None, str | None] = (done, total, message)
+        self.limit: float = _NEXT_REPORT
+        self.total: float | None = None
+        self.stop_reason: StopReason | None = None
+        #: While it is set, the body is repeating what is stored already.
+        self.replaying = False
+        self.nudges: Sequence[str] = ()
+        self._on_news, self._secrets = on_news, secrets
+        self._lock = threading.Lock()
+        self._ahead = sorted(each for each in milestones if each > self._milestone)
+        # The step that was cut off runs again, and must not be seen to go backwards.
+        self._floor = (done, total) if interrupted and stored.activity.has_steps else None
+        self._activity = self._taken = stored.activity
+        self._files, self._state = list(stored.files), dict(stored.state)
+        self._log = Log(stored.activity.log_position, secrets)
+
+    def report(self, done: float, total: float | None, message: str | None) -> None:
+        try:
+            valid = 0 <= done < math.inf and (total is None or 0 <= total < math.inf)
+        except TypeError:
+            valid = False
+        if not valid:
+            raise ValueError(
+                f"report() needs two numbers of 0 or more, not {done!r}, {total!r}. "
+                "Leave the total out if it is unknown."
+            )
+        with self._lock:
+            if self.replaying:
+                return
+            if self.stop_reason:
+                raise asyncio.CancelledError
+            awaited, before = self.limit == _NEXT_REPORT, self._milestone
+            if self._floor and _share(done, total) < _share(*self._floor):
+                self.latest, awaited = (*self._floor, message), message != self.latest[2]
+            else:
+                self.latest, self._floor = (done, total, message), None
+                self._pass_milestones(float(done), total)
+        if awaited or self._milestone > before:
+            self._on_news(self._milestone > before)
+
+    def _pass_milestones(self, done: float, total: float | None) -> None:
+        self.total, self.limit = total, float(total) if total else math.inf
+        if total and done < total:
+            while self._ahead and done * 100 >= float(total) * self._ahead[0]:
+                self._milestone = self._ahead.pop(0)
+            if self._ahead:
+                self.limit *= self._ahead[0] / 100 - 1e-9
+        elif total:
+            self.limit = 0
+
+    def log(self, text: str) -> None:
+        with self._lock:
+            # What a body logs as it parks is not part of its way, and would recur at every park.
+            is_news = self.stop_reason != "parked" and self._log.add(text)
+        if is_news:
+            self._on_news(False)
+
+    def attach(self, path: str) -> None:
+        with self._lock:
+            if path in self._files:
+                return
+            self._files.append(path)
+        self._on_news(True)
+
+    def set_state(self, key: str, value: Any) -> None:
+        if not isinstance(key, str) or not key:
+            raise JobError(f"A key of the state must be text, not {key!r}.")
+        with self._lock:
+            if not self.replaying:
+                self._state = as_json({**self._state, key: value}, "state", MAX_STATE_BYTES)
+
+    def unread_nudges(self) -> list[str]:
+        with self._lock:
+            unread = list(self.nudges[self._activity.nudges_read :])
+            if self.replaying or not unread:
+                return []
+            self._activity = self._activity.but(nudges_read=len(self.nudges))
+        return unread
+
+    def resume_log(self) -> None:
+        """What is logged from now on is new, and no repeat of an earlier run."""
+        with self._lock:
+            self._log.catch_up()
+
+    def operation_began(self) -> None:
+        """A step or a wait does real work."""
+        with self._lock:
+            self.replaying = False
+            is_first = not self._activity.has_steps
+            self._activity = self._activity.but(has_steps=True)
+        if is_first:
+            self._on_news(False)
+
+    def operation_ended(self, *, live: bool) -> None:
+        with self._lock:
+            self._log.next_operation()
+            if live:
+                self._floor = None
+
+    def checked(self, problem: str | None) -> None:
+        """A poll has asked its service, which answered unless there is a `problem`."""
+        with self._lock:
+            answered_at = self._activity.answered_at if problem else clock.now()
+            self._activity = self._activity.but(answered_at=answered_at, poll_error=problem)
+
+    def stop(self, reason: StopReason) -> None:
+        with self._lock:
+            self.stop_reason, self.limit = self.stop_reason or reason, _NEXT_REPORT
+
+    def snapshot(self) -> Snapshot:
+        """The report or line after this one calls `on_news` again."""
+        with self._lock:
+            self.limit = _NEXT_REPORT
+            activity = self._log.onto(self._with_progress(self._activity))
+            if activity != self._taken:
+                activity = activity.but(serial=activity.serial + 1)
+            self._activity = self._taken = activity
+            return Snapshot(activity=activity, files=list(self._files), state=self._state)
+
+    def _with_progress(self, activity: Activity) -> Activity:
+        done, total, message = self.latest
+        text = None if message is None else self._secrets.hide(str(message)[:4000])[:2000]
+        done = min(done, total) if total else done
+        progress = Progress(float(done), float(total or 0), text, self._milestone)
+        if progress == activity.progress:
+            return activity
+        return activity.but(
+            progress=progress, reports=activity.reports + 1, reported_at=clock.now()
+        )
+
+
+def _share(done: float, total: float | None) -> float:
+    return float(done) / float(total) if total else float(done)

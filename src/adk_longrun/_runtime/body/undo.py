@@ -1,0 +1,89 @@
+"""Undoes the steps of a job that was cancelled or passed its deadline.
+
+An `undo` is a function in the body, so the body is replayed to find it. The undoing happens before
+the body unwinds, while the clients that it has opened are still open.
+"""
+
+import asyncio
+from collections.abc import Callable
+from typing import Any
+
+from ..._model.errors import JobError
+from ..._model.journal import Entry, Outcome
+from ..._model.values import Returned
+from . import failures
+from .replay import Replay
+
+_TRIES = 8
+_TRY_SECONDS = 120
+
+
+def backoff(failed_tries: int) -> int:
+    return min(1 << min(failed_tries - 1, 6), 60)
+
+
+class Undo:
+    def __init__(self, replay: Replay) -> None:
+        self._replay = replay
+        self._owed = {name for name, entry in replay.entries.items() if entry.needs_undo}
+        self._found: list[tuple[Entry, Callable[[Any], Any], Returned]] = []
+        self._running: asyncio.Task[Outcome] | None = None
+
+    @property
+    def needs_body(self) -> bool:
+        return bool(self._owed)
+
+    async def reached(
+        self,
+        entry: Entry | None,
+        undo: Callable[[Any], Any] | None = None,
+        returned: Returned | None = None,
+    ) -> None:
+        """The replay has come to an operation. Returns only if it is to go on past that."""
+        if entry and entry.needs_undo and undo and returned:
+            self._found.append((entry, undo, returned))
+        if entry and entry.ended and len(self._found) < len(self._owed):
+            return
+        # Steps that run side by side get the time to be found too.
+        while len(self._found) < len(self._owed):
+            found = len(self._found)
+            await asyncio.sleep(0.05)
+            if len(self._found) == found:
+                break
+        self._replay.end(await self.run())
+
+    async def run(self) -> Outcome:
+        self._running = self._running or asyncio.create_task(self._run())
+        return await self._running
+
+    async def _run(self) -> Outcome:
+        replay = self._replay
+        replay.tally.resume_log()
+        for entry, undo, returned in sorted(self._found, key=lambda each: -each[0].position):
+            problem = await self._undo(entry, undo, returned)
+            await replay.save(
+                entry.but(undo_error=problem) if problem else entry.but(state="undone")
+            )
+        problems = []
+        for entry in replay.entries.values():
+            if entry.undo_error or entry.needs_undo:
+                problems.append(
+                    f"{entry.name}: {entry.undo_error or 'the replay did not reach it'}"
+                )
+            elif entry.undoable and not entry.ended and entry.until is None:
+                problems.append(f"{entry.name}: it was cut off before it returned a value")
+        return Outcome(kind="undone", undo_problems=tuple(problems))
+
+    async def _undo(
+        self, entry: Entry, undo: Callable[[Any], Any], returned: Returned
+    ) -> str | None:
+        tries = 0
+        while True:
+            try:
+                async with asyncio.timeout(_TRY_SECONDS):
+                    await self._replay.call(undo, returned.load(entry.value))
+                return None
+            except Exception as error:
+                if (tries := tries + 1) == _TRIES or isinstance(error, JobError):
+                    return failures.cause_of(error, self._replay.secrets)
+            await asyncio.sleep(backoff(tries))

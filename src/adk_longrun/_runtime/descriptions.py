@@ -1,0 +1,80 @@
+"""Describes jobs as `Jobs` gives them. No description holds a context, a seal or a step's value."""
+
+import json
+from typing import TYPE_CHECKING, Any
+
+from .._model import clock
+from .._model.journal import Entry
+from .._model.queries import Filter
+from .._model.record import Record
+
+if TYPE_CHECKING:
+    from .._store.store import Store
+
+Description = dict[str, Any]
+
+_SHOWN_LOG_CHARS = 2000
+_SHOWN_HOLDERS = 10
+
+
+def for_conversation(store: "Store", records: list[Record]) -> list[Description]:
+    blobs = store.blobs([record.id for record in records], "args")
+    described = []
+    for record in records:
+        job = record.payload(clock.now())
+        if record.activity.log:
+            job["log"] = record.activity.log_tail(_SHOWN_LOG_CHARS)
+        args = json.loads(blobs.get((record.id, "args"), "{}"))
+        described.append(job | {"name": record.name, "args": args, "state": record.state})
+    return described
+
+
+def for_operator(store: "Store", records: list[Record], with_steps: bool) -> list[Description]:
+    outcomes = store.blobs([record.id for record in records if record.final], "outcome")
+    queued = {record.function for record in records if record.state == "queued"}
+    holders = {function: _slot_holders(store, function) for function in queued}
+    described = for_conversation(store, records)
+    for job, record in zip(described, records, strict=True):
+        whole = json.loads(outcomes.get((record.id, "outcome"), "{}"))
+        if record.state == "done":
+            job["result"] = whole.get("result", record.result)
+            job.pop("truncated", None)
+        job |= {
+            **record.scope._asdict(),
+            "function": record.function,
+            "created_at": record.created_at,
+            "attempts": record.attempts,
+            "delivered": record.delivered,
+            "files": list(record.files),
+            "nudges": list(record.nudges),
+            "history": [{"at": at, "event": event} for at, event in record.history],
+            "traceback": whole.get("traceback"),
+        }
+        optional = {
+            "log": record.activity.log_tail(),
+            "worker": record.worker,
+            "waits_until": record.wakes_at,
+            "last_poll_error": not record.final and record.activity.poll_error,
+            "slots_held_by": record.state == "queued" and holders[record.function],
+            "undo": record.final and record.undo != "possible" and record.undo,
+            "retried_as": record.retried_as,
+            "steps": with_steps and list(map(_step, store.entries(record.id))),
+        }
+        job.update((key, value) for key, value in optional.items() if value)
+    return described
+
+
+def _slot_holders(store: "Store", function: str) -> list[str]:
+    """A cancelled job holds its slot too, for as long as its thread goes on."""
+    return store.ids(Filter(function=function, claimed=True))[:_SHOWN_HOLDERS]
+
+
+def _step(entry: Entry) -> dict[str, Any]:
+    step = entry.model_dump(
+        exclude_defaults=True, exclude={"value", "failure", "position", "undoable", "until"}
+    )
+    if entry.failure:
+        step["error"] = entry.failure.cause
+    if entry.kind == "ask" and entry.state == "done":
+        step["answer"] = entry.value
+    return step | {"state": entry.state}

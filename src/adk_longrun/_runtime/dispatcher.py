@@ -1,0 +1,223 @@
+"""The machinery of every engine: changing a record, enqueueing it, and running its attempts."""
+
+import asyncio
+import hashlib
+import hmac
+import logging
+import math
+import secrets
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Coroutine, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from .._model import clock, moves
+from .._model.errors import JobNotFound, StoreError, StoreUnavailable
+from .._model.function import JobFunction
+from .._model.queries import Change
+from .._model.record import Activity, Record
+from .._store.store import Store
+from .._store.transaction import Transaction
+from . import transitions
+from .attempt import Attempt
+from .board import boards
+from .body.channel import Brief, Channel, Executor
+from .registry import registry
+from .reporter import Reporter
+
+logger = logging.getLogger("adk_longrun")
+T = TypeVar("T")
+
+
+@dataclass
+class Edit:
+    """A locked job. Set `record` to what a move returns, and it is saved."""
+
+    transaction: Transaction
+    record: Record
+    now: float
+    #: For the log, if the job fails.
+    traceback: str | None = None
+
+
+class Dispatcher(ABC):
+    """Methods that are not async block on the database: reach them through `call`."""
+
+    def __init__(self, store: Store, process_id: str) -> None:
+        self.store, self.process_id = store, process_id
+        #: A secret that every process on this store shares.
+        self.signing_key = store.secret()
+        #: By ticket.
+        self.attempts: dict[str, Attempt] = {}
+        self._by_job: dict[str, list[Attempt]] = {}
+        self.reporter = Reporter(self)
+        self._listeners: list[Callable[[Change], None]] = []
+        self._tasks: set[asyncio.Task[Any]] = set()
+
+    # What a kind of engine supplies
+
+    @abstractmethod
+    async def offload(self, work: Callable[[], T]) -> T:
+        """Do a short piece of database work without blocking the loop."""
+
+    @abstractmethod
+    def executor(self, function: JobFunction, brief: Brief, channel: Channel) -> Executor:
+        """What runs one body."""
+
+    @abstractmethod
+    def room(self, ticket: str | None = None) -> float:
+        """How many more jobs this process would run now, leaving this ticket's out of the count."""
+
+    @abstractmethod
+    def enqueue(self, transaction: Transaction, record: Record, function: JobFunction) -> Record:
+        """Give the job a ticket, and arrange for `run` to get it if the transaction commits."""
+
+    # Reaching the store from a loop
+
+    async def call(
+        self,
+        method: Callable[..., T],
+        *args: Any,
+        patience: float = 10,
+        retry_on: type[StoreError] = StoreUnavailable,
+    ) -> T:
+        """Call a blocking method, and keep trying for `patience` seconds if the store is down."""
+        loop = asyncio.get_running_loop()
+        give_up, pause = loop.time() + patience, 0.05
+        while True:
+            try:
+                return await self.offload(lambda: method(*args))
+            except retry_on as error:
+                if loop.time() >= give_up:
+                    raise
+                if pause == 0.4:
+                    logger.warning("Still trying: %s", error)
+            await asyncio.sleep(pause := min(pause * 2, 1))
+
+    async def persist(self, method: Callable[..., T], *args: Any) -> T:
+        """`call`, for what must not be lost however long the store is down."""
+        return await self.call(method, *args, patience=math.inf, retry_on=StoreError)
+
+    def in_background(self, work: Coroutine[Any, Any, Any]) -> None:
+        self._tasks.add(task := asyncio.create_task(work))
+        task.add_done_callback(self._tasks.discard)
+
+    # Changing a job
+
+    @contextmanager
+    def write(self) -> Iterator[Transaction]:
+        """A transaction. Once it commits, this process and every other hears of what it did."""
+        with self.store.write() as transaction:
+            yield transaction
+        for record in transaction.saved:
+            self.publish(record)
+        for notice in transaction.notices:
+            self.notify(notice)
+
+    @contextmanager
+    def editing(self, job_id: str) -> Iterator[Edit]:
+        """Lock a job. A deadline or a wake-up time that has passed is applied first."""
+        with self.write() as transaction:
+            before, now = transaction.lock(job_id), clock.now()
+            yield (edit := Edit(transaction, moves.tick(before, now), now))
+            record = self._tidy(transaction, self.take_on(transaction, edit.record))
+            edit.record = before if record is before else transaction.save(record)
+        if edit.record is before:
+            self.publish(before)
+        else:
+            transitions.announce(transitions.Transition(before, edit.record, edit.traceback))
+
+    def apply(self, job_id: str, move: Callable[[Record, float], Record]) -> Record:
+        with self.editing(job_id) as edit:
+            edit.record = move(edit.record, edit.now)
+        return edit.record
+
+    def look_at(self, job_id: str) -> None:
+        """Let time take its effect on a job, and enqueue it if it is ready and ours to run."""
+        with suppress(JobNotFound), self.editing(job_id):
+            pass
+
+    def take_on(self, transaction: Transaction, record: Record) -> Record:
+        if record.needs_process and self.room() > 0 and (function := registry.find(record)):
+            return self.enqueue(transaction, record, function)
+        return record
+
+    def _tidy(self, transaction: Transaction, record: Record) -> Record:
+        """A failed job keeps its private inputs, for a retry."""
+        if record.has_private and record.over and (record.state != "failed" or record.retried_as):
+            transaction.drop_blobs(record.id, "private")
+            return moves.forget_private(record)
+        return record
+
+    def report(self, reports: Sequence[tuple[Record, Activity]]) -> None:
+        for notice in self.store.report(reports):
+            self.notify(notice)
+        for record, activity in reports:
+            if board := boards.get(record.scope.key):
+                board.post(record.but(activity=activity))
+
+    # Telling those in this process who care
+
+    def publish(self, record: Record) -> None:
+        if board := boards.get(record.scope.key):
+            board.post(record)
+        for attempt in self.attempts_of(record.id):
+            attempt.observe(record)
+
+    def notify(self, change: Change) -> None:
+        for listener in list(self._listeners):
+            listener(change)
+
+    @contextmanager
+    def listening(self, listener: Callable[[Change], None]) -> Iterator[None]:
+        """Hear every process's changes. `listener` is called on any thread, and must be quick."""
+        self._listeners.append(listener)
+        try:
+            yield
+        finally:
+            self._listeners.remove(listener)
+
+    # Running a job
+
+    def attempts_of(self, job_id: str) -> list[Attempt]:
+        """Usually none or one. An attempt that has lost its ticket may still be stopping."""
+        return list(self._by_job.get(job_id, ()))
+
+    async def run(self, job_id: str, ticket: str) -> None:
+        if ticket in self.attempts:
+            return
+        attempt = self.attempts[ticket] = Attempt(self, job_id, ticket)
+        self._by_job.setdefault(job_id, []).append(attempt)
+        try:
+            await attempt.run()
+        finally:
+            del self.attempts[ticket]
+            self._by_job[job_id].remove(attempt)
+            if not self._by_job[job_id]:
+                del self._by_job[job_id]
+
+    def claim(self, job_id: str, ticket: str) -> tuple[Record, JobFunction] | None:
+        with self.editing(job_id) as edit:
+            function = registry.find(edit.record)
+            if function and self.room(ticket) > 0:
+                edit.record = moves.claim(edit.record, ticket, self.process_id, edit.now)
+            else:
+                edit.record = moves.hand_back(edit.record, ticket)
+        is_ours = edit.record.held_by(ticket) and edit.record.worker == self.process_id
+        return (edit.record, function) if function and is_ours else None
+
+    def callback_token(self, job_id: str) -> str:
+        """It is computed, so that the store, which operators read, does not hold it."""
+        proof = hmac.new(self.signing_key, f"callback {job_id}".encode(), hashlib.sha256)
+        return f"{job_id}-{proof.hexdigest()[:40]}"
+
+
+def new_process_id() -> str:
+    return secrets.token_hex(7)
+
+
+def new_ticket(job_id: str) -> str:
+    # The time comes first because DBOS breaks ties in a queue's order by id.
+    return f"{time.time_ns():020d}-{job_id}"

@@ -1,0 +1,214 @@
+"""What callers can do with jobs. A subclass supplies the queue and the threads."""
+
+import hmac
+import secrets
+from abc import abstractmethod
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+from .._model import moves
+from .._model.errors import JobError, JobNotFound, JobRefused
+from .._model.function import JobFunction, Private
+from .._model.journal import carried_over
+from .._model.queries import Change, Filter
+from .._model.record import JOB_ID, Record, Scope, new_job_id
+from .._model.values import as_json, to_bytes
+from . import transitions
+from .attachments import FILE_BLOBS, file_blob
+from .board import Board, boards
+from .dispatcher import Dispatcher
+from .settings import Settings
+
+MAX_OPEN_JOBS = 100
+MAX_SIGNALS = 100
+MAX_SIGNAL_BYTES = 64 << 10
+MAX_ANSWER_BYTES = 16 << 20
+
+
+class Engine(Dispatcher):
+    #: None if it takes no notice of the settings.
+    opened_with: Settings | None = None
+
+    @abstractmethod
+    def serve(self) -> None:
+        """Get ready to start jobs. An engine that is only opened reads and signals them."""
+
+    @abstractmethod
+    def prepare_for(self, function: JobFunction) -> bool:
+        """Get ready to enqueue a function's jobs. Says whether this process would run them."""
+
+    @abstractmethod
+    def close(self, drain_seconds: float = 0) -> None:
+        """Stop, after giving running jobs this long to end."""
+
+    # Starting
+
+    def start(
+        self, new: Record, function: JobFunction, args: dict[str, Any], private: Private
+    ) -> Record:
+        """Store and enqueue a job, or join its call to the same job if that is still open."""
+        if not new.for_person and not self.prepare_for(function) and new.tied:
+            raise JobRefused(
+                f"No worker can run it: {moves.NEEDS_NAME.format(function=new.function)}"
+            )
+        inputs = {"args": args, "private": private.model_dump(exclude_defaults=True)}
+        blobs = {name: to_bytes(value) for name, value in inputs.items() if value}
+        with self.write() as transaction:
+            others = transaction.lock_scope(new.scope, new.id)
+            for other in others:
+                if other.id == new.id:  # The commit of an earlier try got through.
+                    return other
+            if twin := new.twin_among(others):
+                twin = transaction.lock(twin.id)
+                if not twin.final:
+                    return transaction.save(moves.join(twin, new.calls))
+            if len(others) >= MAX_OPEN_JOBS:
+                raise JobRefused(
+                    f"This conversation already has {MAX_OPEN_JOBS} open jobs, which is the limit. "
+                    "Wait for one to end, or cancel one."
+                )
+            record = moves.create(new.but(has_private="private" in blobs), new.created_at)
+            if record.needs_process:
+                record = self.enqueue(transaction, record, function)
+            record = transaction.save(record)
+            for name, data in blobs.items():
+                transaction.put_blob(record.id, name, data)
+        transitions.announce(transitions.Transition(None, record))
+        return record
+
+    def retry(self, job_id: str) -> Record:
+        """A new job that carries on from a failed one."""
+        new_id = new_job_id()
+        with self.editing(job_id) as edit:
+            failed, transaction = edit.record, edit.transaction
+            edit.record = moves.supersede(failed, new_id, edit.now)
+            kept = carried_over(sorted(transaction.entries(job_id), key=lambda each: each.position))
+            undoable = any(entry.undoable for entry in kept)
+            record = moves.successor(
+                failed, new_id, secrets.token_hex(16), edit.now, undoable=undoable
+            )
+            record = transaction.save(self.take_on(transaction, record))
+            transaction.copy_inputs(job_id, new_id)
+            for entry in kept:
+                transaction.put_entry(new_id, entry)
+        transitions.announce(transitions.Transition(None, record))
+        return record
+
+    # Reading
+
+    def get(self, job_id: str, scope: Scope | None = None) -> Record:
+        record = self.store.get(job_id) if JOB_ID.fullmatch(job_id) else None
+        if record is None or (scope and (scope != record.scope or record.abandoned)):
+            raise JobNotFound.named(job_id)
+        return record
+
+    def list_jobs(self, which: Filter, newest: int | None) -> list[Record]:
+        """Every open job that matches and the newest finished ones, oldest first."""
+        found = self.store.find(replace(which, final=False))
+        found += self.store.find(replace(which, final=True), newest)
+        return sorted({job.id: job for job in found}.values(), key=lambda job: job.created_at)
+
+    def file(self, job_id: str, path: str) -> bytes | None:
+        """An attached file. None if the store lacks it, as for the jobs of format 1."""
+        return self.store.blobs([job_id], file_blob(path)).get((job_id, file_blob(path)))
+
+    def load(self, board: Board) -> None:
+        for record in self.store.undelivered(board.scope):
+            board.post(record)
+        board.loaded = True
+
+    # Steering
+
+    def cancel(self, job_id: str, by: str = "operator") -> Record:
+        return self.apply(job_id, lambda record, now: moves.cancel(record, by, now))
+
+    def nudge(self, job_id: str, message: str) -> Record:
+        return self.apply(job_id, lambda record, now: moves.nudge(record, message, now))
+
+    def resolve(
+        self, job_id: str, answer: Any, question_id: str | None = None, by: str = "person"
+    ) -> Record:
+        """Answer a job's question. `by` is "operator", "person" or "model"."""
+        given = _accepted(answer, "answer", MAX_ANSWER_BYTES)
+        with self.editing(job_id) as edit:
+            record, transaction = edit.record, edit.transaction
+            value = moves.valid_answer(record, given, question_id, by)
+            if record.for_person:
+                whole = {"result": moves.task_result(value, by)}
+                transaction.put_blob(job_id, "outcome", to_bytes(whole))
+            elif record.wait:
+                [entry] = transaction.entries(job_id, record.wait.entry)
+                entry = entry.but(state="done", value=value, answered_by=by, ended_at=edit.now)
+                transaction.put_entry(job_id, entry)
+            edit.record = moves.answer(record, value, by, edit.now)
+        return edit.record
+
+    def signal(self, job_id: str, data: Any = None, delivery_id: str | None = None) -> Record:
+        """A late signal, or a repeat of one `delivery_id`, is dropped."""
+        data, is_full = _accepted(data, "signal", MAX_SIGNAL_BYTES), False
+        with self.editing(job_id) as edit:
+            record = moves.signal(edit.record, delivery_id, edit.now)
+            if record is not edit.record:
+                if is_full := edit.transaction.count_signals(job_id) >= MAX_SIGNALS:
+                    record = moves.signal(edit.record, None, edit.now)  # A poll still wakes.
+                else:
+                    edit.transaction.put_signal(job_id, record.signals, data)
+            edit.record = record
+        if is_full:
+            raise JobRefused(f"{job_id} holds {MAX_SIGNALS} unread signals, which is the limit.")
+        return edit.record
+
+    def signal_by_token(self, token: str, data: Any, delivery_id: str | None = None) -> Record:
+        job_id = token.rpartition("-")[0]
+        given = token.encode(errors="replace")
+        if JOB_ID.fullmatch(job_id) and hmac.compare_digest(
+            given, self.callback_token(job_id).encode()
+        ):
+            with suppress(JobNotFound):
+                if not (record := self.signal(job_id, data, delivery_id)).final:
+                    return record
+        raise JobNotFound("No open job has this callback URL.")
+
+    # Keeping track of delivery
+
+    def set_check_in(self, job_id: str, at: float) -> None:
+        self.apply(job_id, lambda record, _: moves.set_check_in(record, at))
+
+    def mark_delivered(self, job_id: str) -> None:
+        with self.editing(job_id) as edit:
+            edit.record = moves.set_delivered(edit.record, True)
+            if edit.record.files and edit.record.state != "failed":  # A retry would need them.
+                edit.transaction.drop_blobs(job_id, FILE_BLOBS)
+
+    def mark_undelivered(self, job_id: str) -> None:
+        self.apply(job_id, lambda record, _: moves.set_delivered(record, record.abandoned))
+
+    def abandon(self, scope: Scope, before: float | None = None) -> None:
+        """The session is gone. Cancel the jobs that it started by then, and hide them."""
+        for job_id in self.store.ids(Filter(scope=scope, created_before=before)):
+            with suppress(JobNotFound):
+                self.apply(job_id, moves.abandon)
+
+    # Deleting
+
+    def delete(self, job_ids: list[str]) -> int:
+        for start in range(0, len(job_ids), 200):
+            with self.write() as transaction:
+                notices = transaction.delete(job_ids[start : start + 200])
+            for notice in notices:
+                self.forget(notice)
+        return len(job_ids)
+
+    def forget(self, deleted: Change) -> None:
+        if board := boards.get(deleted.scope_key):
+            board.drop(deleted.job_id)
+        for attempt in self.attempts_of(deleted.job_id):
+            attempt.stop("cancelled")
+
+
+def _accepted(value: Any, what: str, limit: int) -> Any:
+    try:
+        return as_json(value, what, limit)
+    except JobError as error:
+        raise JobRefused(str(error)) from None

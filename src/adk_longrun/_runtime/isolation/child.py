@@ -1,0 +1,129 @@
+"""The main program of a job's own process."""
+
+import asyncio
+import importlib.machinery
+import operator
+import os
+import socket
+import sys
+import types
+from contextlib import suppress
+
+from ... import _runtime
+from ..._model.errors import JobError
+from ..._model.function import JobFunction
+from ..._model.journal import Entry, Outcome
+from ..body import failures
+from ..body.channel import Brief, Mail
+from ..body.job import Job
+from ..body.local import LocalExecutor
+from ..body.places import SeparatePlaces
+from ..body.secrets import Secrets
+from ..registry import registry
+from ..settings import configured
+from .link import Link
+
+_NEWS_SECONDS = 0.1
+
+
+def main(descriptor: int) -> None:
+    os.set_inheritable(descriptor, False)
+    end = socket.socket(fileno=descriptor)
+    # A process that the body forks must not keep the link open after this one has died.
+    os.register_at_fork(after_in_child=end.close)
+    asyncio.run(_serve(end))
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(OSError, ValueError):
+            stream.flush()
+    os._exit(0)  # The body's threads get no say in this.
+
+
+async def _serve(end: socket.socket) -> None:
+    link = await Link.over(end)
+    _, fields = await anext(link.messages())
+    configured.update(fields["configured"])
+    try:
+        function = await asyncio.to_thread(
+            _find, fields["module"], fields["script"], fields["name"]
+        )
+    except BaseException as error:
+        outcome, snapshot = failures.outcome_of(error, Secrets()), None
+    else:
+        relay = _Relay(link, function, Brief.decode(fields["brief"]))
+        outcome, snapshot = await relay.run(), relay.snapshot()
+    link.send("outcome", outcome=outcome.encode(), snapshot=snapshot)
+    await link.close()
+
+
+def _find(module: str, script: str | None, name: str) -> JobFunction:
+    why = 'A job\'s process is importing this script. Start it under `if __name__ == "__main__":`.'
+    with _runtime.barred(why):
+        if script:
+            module = "__mp_main__"  # As multiprocessing does.
+            loader = importlib.machinery.SourceFileLoader(module, script)
+            sys.modules[module] = loaded = types.ModuleType(module)
+            loaded.__file__ = script
+            loader.exec_module(loaded)
+        else:
+            loaded = importlib.import_module(module)
+    for function in registry.functions():
+        if (function.body.__module__, function.body.__qualname__) == (module, name):
+            return function
+    try:  # It was decorated in another module.
+        return JobFunction(body=operator.attrgetter(name)(loaded), handle=Job)
+    except AttributeError:
+        raise JobError(
+            f"The job's process cannot import {name}. Define it at the top level of its module."
+        ) from None
+
+
+class _Relay:
+    """The body's channel, in the child."""
+
+    def __init__(self, link: Link, function: JobFunction, brief: Brief) -> None:
+        self._link, self._loop = link, asyncio.get_running_loop()
+        self._executor = LocalExecutor(function, brief, self, SeparatePlaces())
+        self._replies: dict[str, asyncio.Future[str | None]] = {}
+        self._has_news = False
+        self._sent_at = 0.0
+
+    def snapshot(self) -> str:
+        return self._executor.snapshot().encode()
+
+    async def run(self) -> Outcome:
+        listener = asyncio.create_task(self._listen())
+        try:
+            return await self._executor.run()
+        finally:
+            listener.cancel()
+
+    async def _listen(self) -> None:
+        async for kind, fields in self._link.messages():
+            if kind == "mail":
+                self._executor.tell(Mail.model_validate(fields))
+            elif not (reply := self._replies.pop(fields["name"])).done():
+                reply.set_result(fields["entry"])
+        os._exit(1)  # The parent is gone.
+
+    def news(self, urgent: bool) -> None:
+        if urgent:
+            self._loop.call_soon_threadsafe(self._send_news, True)
+        elif not self._has_news:
+            self._has_news = True
+            when = self._sent_at + _NEWS_SECONDS
+            self._loop.call_soon_threadsafe(self._loop.call_at, when, self._send_news, False)
+
+    def _send_news(self, urgent: bool) -> None:
+        self._has_news, self._sent_at = False, self._loop.time()
+        self._link.send("news", urgent=urgent, snapshot=self.snapshot())
+
+    async def save(self, entry: Entry) -> Entry | None:
+        reply = asyncio.run_coroutine_threadsafe(self._ask_to_save(entry), self._loop)
+        stored = await asyncio.wrap_future(reply)
+        return Entry.decode(stored) if stored else None
+
+    async def _ask_to_save(self, entry: Entry) -> str | None:
+        reply = self._replies[entry.name] = self._loop.create_future()
+        self._link.send("save", entry=entry.encode(), snapshot=self.snapshot())
+        stored: str | None = await reply
+        return stored

@@ -1,0 +1,117 @@
+"""Runs a body in a child process, and relays its channel."""
+
+import asyncio
+import os
+import signal
+import socket
+import subprocess
+import sys
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from ..._model.function import JobFunction
+from ..._model.journal import Entry, Outcome, Snapshot
+from ..body.channel import Brief, Channel, Mail
+from ..settings import configured
+from .link import Link
+
+#: How long a stopped body has for its `finally` before it is killed.
+_GRACE_SECONDS = 0.4
+_WARDEN = Path(__file__).with_name("warden.py")
+_CHILD = (
+    "import sys; sys.path[:] = sys.argv[2:]; "
+    f"from {__package__}.child import main; main(int(sys.argv[1]))"
+)
+
+
+class ProcessExecutor:
+    def __init__(self, function: JobFunction, brief: Brief, channel: Channel) -> None:
+        self._function, self._brief, self._channel = function, brief, channel
+        self._loop = asyncio.get_running_loop()
+        self._snapshot, self._mail = brief.snapshot, brief.mail
+        self._link: Link | None = None
+        self._warden: subprocess.Popen[bytes] | None = None
+        self._saves: set[asyncio.Task[None]] = set()
+
+    def snapshot(self) -> Snapshot:
+        return self._snapshot
+
+    def tell(self, mail: Mail) -> None:
+        self._mail = mail
+        with suppress(RuntimeError):  # The loop has closed.
+            self._loop.call_soon_threadsafe(self._send_mail)
+
+    def _send_mail(self) -> None:
+        if self._link and self._warden:
+            self._link.send("mail", **self._mail.model_dump())
+            if self._mail.stop:
+                self._loop.call_later(_GRACE_SECONDS, self._warden.terminate)
+
+    async def run(self) -> Outcome:
+        ours, theirs = socket.socketpair()
+        self._link = link = await Link.over(ours)
+        try:
+            with theirs:
+                self._warden = warden = self._spawn(theirs.fileno())
+        except OSError as error:
+            await link.close()
+            return Outcome(kind="failed", error=f"The job's process could not start: {error}")
+        try:
+            link.send("brief", **self._introduction(), brief=self._brief.encode())
+            self._send_mail()
+            outcome = await self._relay(link)
+            self._loop.call_later(_GRACE_SECONDS, warden.terminate)
+            while warden.poll() is None:
+                await asyncio.sleep(0.01)
+            await asyncio.gather(*self._saves)
+        finally:
+            warden.terminate()
+            await link.close()
+        if self._mail.stop:
+            return Outcome(kind="stopped")
+        return outcome or Outcome(kind="failed", error=_death(warden.returncode))
+
+    def _spawn(self, descriptor: int) -> "subprocess.Popen[bytes]":
+        child = [sys.executable, "-P", "-c", _CHILD, str(descriptor), *map(str, sys.path)]
+        return subprocess.Popen(
+            [sys.executable, "-P", _WARDEN, str(os.getpid()), str(descriptor), *child],
+            stdin=subprocess.DEVNULL,
+            pass_fds=[descriptor],
+            start_new_session=True,  # Ctrl-C is for the parent, which then stops its jobs in order.
+        )
+
+    def _introduction(self) -> dict[str, Any]:
+        body = self._function.body
+        script = sys.modules["__main__"].__file__ if body.__module__ == "__main__" else None
+        return {
+            "module": body.__module__,
+            "script": script,
+            "name": body.__qualname__,
+            "configured": configured,
+        }
+
+    async def _relay(self, link: Link) -> Outcome | None:
+        async for kind, fields in link.messages():
+            if fields["snapshot"]:
+                self._snapshot = Snapshot.decode(fields["snapshot"])
+            if kind == "news":
+                self._channel.news(fields["urgent"])
+            elif kind == "save":
+                task = asyncio.create_task(self._save(link, Entry.decode(fields["entry"])))
+                self._saves.add(task)
+                task.add_done_callback(self._saves.discard)
+            else:
+                return Outcome.decode(fields["outcome"])
+        return None
+
+    async def _save(self, link: Link, entry: Entry) -> None:
+        stored = await self._channel.save(entry)
+        link.send("saved", name=entry.name, entry=stored and stored.encode())
+
+
+def _death(code: int) -> str:
+    how = f"exited with code {code}"
+    with suppress(ValueError):
+        how = f"was killed by {signal.Signals(-code if code < 0 else code - 128).name}"
+    return f"The job's process {how}. It may have partly run."

@@ -1,0 +1,61 @@
+"""Writes the progress of all running jobs together, at a rate that the store can bear."""
+
+import asyncio
+import contextvars
+import math
+import weakref
+from contextlib import suppress
+from typing import TYPE_CHECKING
+
+from .board import Bell
+
+if TYPE_CHECKING:
+    from .attempt import Attempt
+    from .dispatcher import Dispatcher
+
+#: The least time between two writes that are not urgent.
+_BATCH_SECONDS = 0.1
+
+
+class Reporter:
+    def __init__(self, engine: "Dispatcher") -> None:
+        self._engine = engine
+        self._due: dict[Attempt, float] = {}
+        self._written_at: weakref.WeakKeyDictionary[Attempt, float] = weakref.WeakKeyDictionary()
+        self._last_write = -math.inf
+        #: Set while the writing task runs.
+        self._bell: Bell | None = None
+
+    def note(self, attempt: "Attempt", urgent: bool, loop: asyncio.AbstractEventLoop) -> None:
+        """The attempt has news. Safe from any thread."""
+        with suppress(RuntimeError):  # The loop has closed.
+            loop.call_soon_threadsafe(self._note, attempt, urgent, context=contextvars.Context())
+
+    def _note(self, attempt: "Attempt", urgent: bool) -> None:
+        earliest = self._written_at.get(attempt, -math.inf) + attempt.report_seconds
+        due = -math.inf if urgent else max(earliest, 0)
+        self._due[attempt] = min(due, self._due.get(attempt, math.inf))
+        if self._bell is None:
+            self._bell = Bell()
+            self._engine.in_background(self._write_until_quiet(self._bell))
+        elif urgent or len(self._due) == 1 or earliest < self._last_write + _BATCH_SECONDS:
+            self._bell.ring()
+
+    async def _write_until_quiet(self, bell: Bell) -> None:
+        loop = asyncio.get_running_loop()
+        try:
+            while self._due:
+                at = min(self._due.values())
+                at = at if at == -math.inf else max(at, self._last_write + _BATCH_SECONDS)
+                if at - loop.time() > 1e-3:
+                    await bell.wait(at - loop.time())
+                    continue
+                self._last_write = now = loop.time()
+                ready = [attempt for attempt, due in self._due.items() if due <= now + 1e-3]
+                for attempt in ready:
+                    del self._due[attempt]
+                    self._written_at[attempt] = now
+                if reports := list(filter(None, (attempt.take_report() for attempt in ready))):
+                    await self._engine.persist(self._engine.report, reports)
+        finally:
+            self._bell = None

@@ -1,0 +1,116 @@
+"""Spans and metrics, through OpenTelemetry's API alone. With no SDK set up they cost nothing.
+
+They hold names, ids and times, and never an argument, a result or an error's text.
+"""
+
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
+from typing import Any
+
+from opentelemetry import context, metrics, trace
+from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
+
+from .._model import clock
+from .._model.journal import Outcome
+from .._model.record import Record
+from . import transitions
+
+Trace = dict[str, str]
+
+_tracer = trace.get_tracer("adk_longrun")
+_meter = metrics.get_meter("adk_longrun")
+_carrier = TraceContextTextMapPropagator()
+
+#: Counts the open jobs by tool and state. The engine sets it while it runs jobs.
+count_open: Callable[[], dict[tuple[str, str], int]] = dict
+
+
+def current_trace(of: context.Context | None = None) -> Trace | None:
+    carried: Trace = {}
+    _carrier.inject(carried, of)
+    return carried or None
+
+
+def join(carried: Trace | None) -> None:
+    """Make it the parent of the spans that the current context starts."""
+    if carried:
+        context.attach(_carrier.extract(carried, context.Context()))
+
+
+def span(name: str) -> AbstractContextManager[trace.Span]:
+    return _tracer.start_as_current_span(
+        name, record_exception=False, set_status_on_exception=False
+    )
+
+
+class RunSpan:
+    """One run of a body, in the trace of the call that started the job."""
+
+    def __init__(self, record: Record) -> None:
+        self._span = _tracer.start_span(
+            f"{'undo' if record.final else 'job'} {record.name}",
+            _carrier.extract(record.trace or {}, context.Context()),
+            attributes={**_attributes(record), "longrun.job.attempt": record.attempts},
+        )
+        self.trace = current_trace(trace.set_span_in_context(self._span))
+        self.outcome: Outcome | None = None
+
+    def __enter__(self) -> "RunSpan":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        kind = self.outcome.kind if self.outcome else "stopped"
+        self._span.set_attribute("longrun.job.outcome", kind)
+        if kind == "failed":
+            self._span.set_status(trace.StatusCode.ERROR)
+        self._span.end()
+
+
+def note_update(record: Record) -> None:
+    """Link the current span, that of an update's turn, to the trace of its job."""
+    if record.trace:
+        job = trace.get_current_span(_carrier.extract(record.trace, context.Context()))
+        trace.get_current_span().add_link(job.get_span_context(), _attributes(record))
+
+
+def _attributes(record: Record) -> dict[str, Any]:
+    return {"longrun.job.id": record.id, "longrun.job.name": record.name}
+
+
+def _observe_open(_: metrics.CallbackOptions) -> Iterable[metrics.Observation]:
+    for (name, state), count in count_open().items():
+        yield metrics.Observation(count, {"longrun.job.name": name, "longrun.job.state": state})
+
+
+_meter.create_observable_gauge(
+    "longrun.jobs.open", [_observe_open], "{job}", "The store's open jobs, by state"
+)
+_ended = _meter.create_counter("longrun.jobs.ended", "{job}", "Jobs that ended, by state")
+_BUCKETS = [0.01, 0.05, 0.25, 1, 5, 15, 60, 300, 1800, 7200, 86400]
+_wait, _run, _lag = (
+    _meter.create_histogram(name, "s", about, explicit_bucket_boundaries_advisory=_BUCKETS)
+    for name, about in (
+        ("longrun.job.queue_time", "From being queued to being claimed"),
+        ("longrun.job.run_time", "From a job's first start to its end"),
+        ("longrun.job.delivery_lag", "From a job's end until the model has read its result"),
+    )
+)
+
+
+def _measure(transition: transitions.Transition) -> None:
+    before, after = transition.before, transition.after
+    if before is None:
+        return
+    name, now = {"longrun.job.name": after.name}, clock.now()
+    if before.state == "queued" and after.state == "running":
+        _wait.record(max(0, now - (after.queued_at or after.created_at)), name)
+    if after.final and not before.final:
+        outcome = name | {"longrun.job.state": after.state}
+        _ended.add(1, outcome)
+        if after.started_at:
+            _run.record(max(0, now - after.started_at), outcome)
+    if after.delivered and not before.delivered and after.ended_at and not after.abandoned:
+        _lag.record(max(0, now - after.ended_at), name)
+
+
+transitions.subscribers.append(_measure)

@@ -1,0 +1,114 @@
+"""The change feed: how one process hears of another's writes.
+
+PostgreSQL notifies its listeners. SQLite has one writer at a time, so a numbered table serves.
+"""
+
+import json
+import selectors
+import time
+from collections.abc import Sequence
+from contextlib import ExitStack
+from typing import Any
+
+import sqlalchemy as sa
+
+from .._model.queries import Change
+from .database import Database
+from .tables import changes
+
+_CHANNEL = "longrun"
+_NOTIFICATION_BYTES = 8000
+_POLL_SECONDS = 0.05
+_KEEP_SECONDS = 60
+_NOTIFY = sa.text(f"SELECT pg_notify('{_CHANNEL}', each) FROM unnest(CAST(:all AS text[])) each")
+_APPEND = changes.insert()
+_SINCE = (
+    sa.select(changes.c.number, changes.c.notices)
+    .where(changes.c.number > sa.bindparam("seen"))
+    .order_by(changes.c.number)
+)
+
+
+def announce(connection: sa.Connection, notices: Sequence[Change]) -> None:
+    """Every process hears these if the transaction commits, this one included."""
+    if not notices:
+        return
+    if connection.dialect.name == "sqlite":
+        row = {"at": time.time(), "notices": json.dumps(notices)}
+        if (number := connection.execute(_APPEND, row).lastrowid) % 500 == 0:
+            old = changes.c.at < time.time() - _KEEP_SECONDS
+            connection.execute(changes.delete().where(old, changes.c.number < number))
+    else:
+        connection.execute(_NOTIFY, {"all": _notifications(notices)})
+
+
+def _notifications(notices: Sequence[Change]) -> list[str]:
+    text, half = json.dumps(notices), len(notices) // 2
+    if len(text) < _NOTIFICATION_BYTES or not half:
+        return [text]
+    return _notifications(notices[:half]) + _notifications(notices[half:])
+
+
+def _parse(text: str) -> list[Change]:
+    return [Change(*each[: len(Change._fields)]) for each in json.loads(text)]
+
+
+class PolledFeed:
+    def __init__(self, database: Database) -> None:
+        self._database = database
+        with database.read() as connection:
+            self._seen = connection.scalar(sa.select(sa.func.max(changes.c.number))) or 0
+
+    def read(self) -> list[Change]:
+        """Wait a moment for notices."""
+        time.sleep(_POLL_SECONDS)
+        with self._database.read() as connection:
+            rows = connection.execute(_SINCE, {"seen": self._seen}).all()
+        self._seen = rows[-1].number if rows else self._seen
+        return [change for row in rows for change in _parse(row.notices)]
+
+    def close(self) -> None:
+        pass
+
+
+class NotifiedFeed:
+    def __init__(self, database: Database) -> None:
+        self._database = database
+        self._stack = ExitStack()
+        self._listener: Any = None
+        self._listen()
+
+    def _listen(self) -> None:
+        with ExitStack() as stack, self._database.translating_errors():
+            connection = self._database.hold_connection(stack)
+            connection.exec_driver_sql(f"LISTEN {_CHANNEL}")
+            self._listener, self._stack = connection.connection.driver_connection, stack.pop_all()
+
+    def read(self) -> list[Change]:
+        import psycopg
+
+        if self._listener is None:
+            self._listen()
+            return [Change("resync")]
+        try:
+            has_input(self._listener, 0.25)
+            arrived = list(self._listener.notifies(timeout=0))
+        except psycopg.Error as error:
+            self.close()
+            raise self._database.unavailable(error) from None
+        return [change for each in arrived for change in _parse(each.payload)]
+
+    def close(self) -> None:
+        self._listener = None
+        self._stack.close()
+
+
+def open_feed(database: Database) -> PolledFeed | NotifiedFeed:
+    return PolledFeed(database) if database.is_sqlite else NotifiedFeed(database)
+
+
+def has_input(connection: Any, seconds: float) -> bool:
+    """Wait for the server to send something unasked."""
+    with selectors.DefaultSelector() as selector:
+        selector.register(connection, selectors.EVENT_READ)
+        return bool(selector.select(seconds))

@@ -1,0 +1,65 @@
+"""Turns the `database_url` setting into a URL that SQLAlchemy can open."""
+
+import functools
+import logging
+import os
+import re
+import tempfile
+from pathlib import Path
+
+import sqlalchemy as sa
+
+from .._model.errors import StoreError
+from .._model.text import scrub
+
+_DEFAULT = Path(".adk/longrun.db")
+_EXPECTED = "a SQLite path, sqlite:///path or postgresql://user:password@host/database"
+# What was surely meant as a server's address: libpq's keywords, or a URL that lost a slash.
+_NOT_A_PATH = re.compile(
+    r"(^|\s)(host|hostaddr|dbname|user|service)\s*=|password\s*=|^(postgres(ql)?|sqlite)(\+\w+)?:"
+)
+
+logger = logging.getLogger("adk_longrun")
+
+
+def locate(setting: str) -> sa.URL:
+    wrong = StoreError(f"LONGRUN_DATABASE_URL must be {_EXPECTED}.")
+    if "://" not in setting:
+        if _NOT_A_PATH.search(setting):
+            raise wrong
+        url = sa.URL.create("sqlite", database=setting or str(_default_path(Path.cwd())))
+    else:
+        try:
+            url = sa.make_url(setting)
+        except (sa.exc.ArgumentError, ValueError):
+            raise wrong from None
+    backend = url.drivername.partition("+")[0]
+    if backend in ("postgres", "postgresql"):
+        if "@" in (url.host or ""):  # Part of the password would be reported as the host.
+            raise StoreError("Write the @ in LONGRUN_DATABASE_URL's password as %40.")
+        return url.set(drivername="postgresql+psycopg")
+    if backend != "sqlite" or not url.database or url.database == ":memory:":
+        raise StoreError(f"LONGRUN_DATABASE_URL must be {_EXPECTED}, not {scrub(str(url))}.")
+    return sa.URL.create("sqlite", database=str(Path(url.database).expanduser().resolve()))
+
+
+def missing_file(url: sa.URL) -> Path | None:
+    """The path of a SQLite store that has not been created."""
+    path = Path(str(url.database))
+    return path if url.drivername == "sqlite" and not path.exists() else None
+
+
+@functools.cache
+def _default_path(folder: Path) -> Path:
+    path = folder / _DEFAULT
+    nearest = path.parent if os.path.lexists(path.parent) else folder
+    if os.path.lexists(path) or (nearest.is_dir() and os.access(nearest, os.W_OK)):
+        return path
+    temporary = Path(tempfile.mkdtemp(prefix="adk-longrun-"), _DEFAULT.name)
+    logger.warning(
+        "%s is not writable, so jobs are kept in %s and will not outlive this process. "
+        "Set LONGRUN_DATABASE_URL to keep them.",
+        nearest,
+        temporary,
+    )
+    return temporary

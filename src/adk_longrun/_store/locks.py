@@ -1,0 +1,121 @@
+"""Tells a dead process from a busy one. Each holds a lock that only its death releases."""
+
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+import sqlalchemy as sa
+from filelock import FileLock, Timeout
+
+from .._model.errors import StoreUnavailable
+from .database import Database
+from .feed import has_input
+
+
+class FileLocks:
+    """For SQLite: lock files in a folder beside the database."""
+
+    #: How long a lock must be free before its process counts as dead.
+    grace_seconds = 0.0
+    check_seconds = 0.25
+
+    def __init__(self, database: Database, process_id: str) -> None:
+        self._folder = Path(f"{database.name}-locks")
+        self._mine = self._lock(process_id)
+
+    def _lock(self, name: str) -> FileLock:
+        # Names come from the database, so keep them from being paths.
+        return FileLock(self._folder / f"{Path(name).name}.lock", thread_local=False)
+
+    @contextmanager
+    def setting_up(self) -> Iterator[None]:
+        with self._lock("setup"):
+            yield
+
+    def hold(self) -> bool:
+        """Make sure of this process's lock. Says whether it had to be taken."""
+        if self._mine.is_locked:
+            return False
+        self._mine.acquire()
+        return True
+
+    def free(self, connection: sa.Connection, process_ids: list[str]) -> set[str]:
+        """Those of the processes whose lock nobody holds."""
+        found = set()
+        for process_id in process_ids:
+            with suppress(Timeout), self._lock(process_id).acquire(blocking=False):
+                found.add(process_id)
+        return found
+
+    def forget(self, process_id: str) -> None:
+        with suppress(OSError):
+            Path(self._lock(process_id).lock_file).unlink()
+
+    def release(self) -> None:
+        self._mine.release()
+
+
+class AdvisoryLocks:
+    """For PostgreSQL: a session lock on a connection kept for the purpose."""
+
+    # A live process that lost its connection needs a moment to lock again.
+    grace_seconds = 0.75
+    check_seconds = 0.5
+
+    _SETUP_KEY = 0x6C6F6E6772756E
+    _FREE = sa.text(
+        "SELECT key FROM unnest(CAST(:keys AS bigint[])) key "
+        "WHERE pg_try_advisory_xact_lock_shared(key)"
+    )
+
+    def __init__(self, database: Database, process_id: str) -> None:
+        self._database = database
+        self._key = int(process_id, 16)
+        self._connection: sa.Connection | None = None
+        self._stack = ExitStack()
+
+    @contextmanager
+    def setting_up(self) -> Iterator[None]:
+        # DBOS builds indexes concurrently, which waits for every open transaction and statement.
+        with ExitStack() as stack:
+            connection = self._database.hold_connection(stack)
+            while not self._try_lock(connection, self._SETUP_KEY):
+                time.sleep(0.05)
+            yield
+
+    def hold(self) -> bool:
+        if self._connection is not None:
+            # The server says nothing on this connection, unless to end it.
+            if not has_input(self._connection.connection.driver_connection, 0):
+                return False
+            self.release()
+        with ExitStack() as stack:
+            connection = self._database.hold_connection(stack)
+            if not self._try_lock(connection, self._key):
+                raise StoreUnavailable(f"The job store {self._database.name} has our old lock.")
+            self._connection, self._stack = connection, stack.pop_all()
+        return True
+
+    def free(self, connection: sa.Connection, process_ids: list[str]) -> set[str]:
+        keys = {int(each, 16): each for each in process_ids}
+        found = connection.scalars(self._FREE, {"keys": list(keys)}) if keys else ()
+        return {keys[key] for key in found}
+
+    def forget(self, process_id: str) -> None:
+        pass
+
+    def release(self) -> None:
+        self._connection = None
+        self._stack.close()
+
+    def _try_lock(self, connection: sa.Connection, key: int) -> bool:
+        with self._database.translating_errors():
+            return bool(connection.scalar(sa.select(sa.func.pg_try_advisory_lock(key))))
+
+
+Locks = FileLocks | AdvisoryLocks
+
+
+def locks_for(database: Database, process_id: str) -> Locks:
+    return (FileLocks if database.is_sqlite else AdvisoryLocks)(database, process_id)

@@ -1,0 +1,73 @@
+"""Checks a store, and creates it or brings it up to this release's format."""
+
+import secrets
+from pathlib import Path
+
+import sqlalchemy as sa
+
+from .._model.text import one_line
+from . import format1
+from .database import Database
+from .locks import Locks
+from .tables import FORMAT, meta, schema
+
+# Checking reads the whole file, which would slow every start on a large store.
+_CHECKED_BYTES = 32 << 20
+
+
+def inspect(database: Database) -> tuple[int | None, str | None]:
+    """The store's format, or None if it is empty, and the version of the queue's tables.
+
+    A newer or damaged store is refused, and nothing is written.
+    """
+    with database.read() as connection:
+        if database.is_sqlite and Path(database.name).stat().st_size <= _CHECKED_BYTES:
+            verdict = connection.exec_driver_sql("PRAGMA quick_check(1)").scalar()
+            if verdict != "ok":
+                raise database.refusal(f"is damaged: {one_line(str(verdict))}")
+        tables = set(sa.inspect(connection).get_table_names()) & set(schema.tables)
+        if not tables:
+            return None, None
+        everything = f"SELECT * FROM {meta.name}"
+        rows = (
+            connection.exec_driver_sql(everything).mappings().all() if meta.name in tables else []
+        )
+        # Another process may have migrated the store since the tables were listed.
+        tables = set(sa.inspect(connection).get_table_names()) & set(schema.tables)
+    found = rows[0].get("format") if len(rows) == 1 else None
+    if isinstance(found, int) and found > FORMAT:
+        raise database.refusal(
+            f"has format {found}, which is newer than this release's format {FORMAT}: "
+            "upgrade adk-longrun"
+        )
+    if found not in (1, FORMAT) or not tables >= (
+        format1.TABLES if found == 1 else {*schema.tables}
+    ):
+        raise database.refusal("is damaged: a table or its format version is missing")
+    return found, rows[0].get("queue_version")
+
+
+def create(database: Database) -> None:
+    if database.is_sqlite:
+        with database.read() as connection:
+            connection.exec_driver_sql("PRAGMA journal_mode=WAL")
+    with database.write() as connection:
+        _create_tables(connection)
+
+
+def migrate(database: Database, locks: Locks) -> None:
+    """From format 1, in one transaction: a process that is killed halfway changes nothing."""
+    with database.write() as connection:
+        format1.set_aside(database, connection, locks)
+        _create_tables(connection)
+        format1.copy(database, connection)
+
+
+def note_queue_version(database: Database, version: str) -> None:
+    with database.write() as connection:
+        connection.execute(meta.update().values(queue_version=version))
+
+
+def _create_tables(connection: sa.Connection) -> None:
+    schema.create_all(connection)
+    connection.execute(meta.insert().values(format=FORMAT, secret=secrets.token_hex(32)))

@@ -1,0 +1,126 @@
+"""Writes jobs. A job's row is the lock on everything that is stored for it."""
+
+import json
+from collections.abc import Sequence
+from typing import Any
+
+import sqlalchemy as sa
+from sqlalchemy.dialects import postgresql, sqlite
+
+from .._model.errors import JobNotFound
+from .._model.journal import Entry
+from .._model.queries import Change
+from .._model.record import Record, Scope, digest
+from .database import Database
+from .rows import RECORD, changing_columns, decode, fixed_columns, stage
+from .tables import blobs, jobs, journal, signals
+
+
+def _upserts(table: sa.Table, column: str) -> dict[str, sa.Executable]:
+    inserts = {"sqlite": sqlite.insert(table), "postgresql": postgresql.insert(table)}
+    return {
+        dialect: insert.on_conflict_do_update(  # type: ignore[attr-defined]
+            index_elements=list(table.primary_key),
+            set_={column: insert.excluded[column]},  # type: ignore[attr-defined]
+        )
+        for dialect, insert in inserts.items()
+    }
+
+
+_JOB = sa.bindparam("job", type_=sa.Text)
+_LOCK = sa.select(*RECORD).where(jobs.c.id == _JOB).with_for_update()
+_LOCK_SCOPE = sa.text("SELECT pg_advisory_xact_lock(1819242087, hashtext(:key))")
+_OPEN_OR_THIS = sa.select(*RECORD).where(
+    jobs.c.scope_key == sa.bindparam("key"), jobs.c.ended_at.is_(None) | (jobs.c.id == _JOB)
+)
+_INSERT = jobs.insert()
+_UPDATE = jobs.update().where(jobs.c.id == _JOB)
+_PUT_BLOB = _upserts(blobs, "data")
+_PUT_ENTRY = _upserts(journal, "entry")
+_DROP_BLOBS = blobs.delete().where(blobs.c.job_id == _JOB, blobs.c.name.like(sa.bindparam("like")))
+
+
+class Transaction:
+    def __init__(self, database: Database, connection: sa.Connection) -> None:
+        self.connection = connection
+        #: What the change feed will carry on commit.
+        self.notices: list[Change] = []
+        self.saved: list[Record] = []
+        self._database = database
+
+    def lock(self, job_id: str) -> Record:
+        row = self.connection.execute(_LOCK, {"job": job_id}).first()
+        if row is None:
+            raise JobNotFound.named(job_id)
+        return decode(self._database, row)
+
+    def lock_scope(self, scope: Scope, job_id: str) -> list[Record]:
+        """Keep others from starting jobs in a conversation. Gives its open jobs, and this one."""
+        if not self._database.is_sqlite:
+            self.connection.execute(_LOCK_SCOPE, {"key": scope.key})
+        rows = self.connection.execute(_OPEN_OR_THIS, {"key": scope.key, "job": job_id})
+        return [decode(self._database, row) for row in rows]
+
+    def save(self, record: Record) -> Record:
+        saved = record.but(version=record.version + 1)
+        if record.version:
+            self.connection.execute(_UPDATE, {**changing_columns(saved), "job": saved.id})
+        else:
+            self.connection.execute(_INSERT, fixed_columns(saved) | changing_columns(saved))
+        notice = Change("job", saved.scope.key, saved.id, saved.version, due_at=saved.due_at)
+        if waiting := stage(saved):
+            notice = notice._replace(stage=waiting, function=saved.function)
+        self.notices.append(notice)
+        self.saved.append(saved)
+        return saved
+
+    def put_blob(self, job_id: str, name: str, data: bytes) -> None:
+        row = {"job_id": job_id, "name": name, "data": data}
+        self.connection.execute(_PUT_BLOB[self.connection.dialect.name], row)
+
+    def drop_blobs(self, job_id: str, prefix: str) -> None:
+        self.connection.execute(_DROP_BLOBS, {"job": job_id, "like": f"{prefix}%"})
+
+    def copy_inputs(self, job_id: str, to: str) -> None:
+        """Everything but the outcome."""
+        source = sa.select(sa.literal(to), blobs.c.name, blobs.c.data).where(
+            blobs.c.job_id == job_id, blobs.c.name != "outcome"
+        )
+        self.connection.execute(blobs.insert().from_select(["job_id", "name", "data"], source))
+
+    def entries(self, job_id: str, name: str | None = None) -> list[Entry]:
+        query = sa.select(journal.c.entry).where(journal.c.job_id == job_id)
+        query = query if name is None else query.where(journal.c.name == digest(name))
+        return [Entry.decode(text) for text in self.connection.scalars(query)]
+
+    def put_entry(self, job_id: str, entry: Entry) -> None:
+        row = {"job_id": job_id, "name": digest(entry.name), "entry": entry.encode()}
+        self.connection.execute(_PUT_ENTRY[self.connection.dialect.name], row)
+
+    def count_signals(self, job_id: str) -> int:
+        query = sa.select(sa.func.count()).where(signals.c.job_id == job_id)
+        return self.connection.scalar(query) or 0
+
+    def put_signal(self, job_id: str, number: int, data: Any) -> None:
+        row = {"job_id": job_id, "number": number, "data": json.dumps(data)}
+        self.connection.execute(signals.insert(), row)
+
+    def take_signal(self, job_id: str) -> list[Any]:
+        """The oldest signal's data, in a list that is empty if there is none."""
+        mine = signals.c.job_id == job_id
+        oldest = sa.select(sa.func.min(signals.c.number)).where(mine).scalar_subquery()
+        taken = signals.delete().where(mine, signals.c.number == oldest).returning(signals.c.data)
+        return [json.loads(text) for text in self.connection.scalars(taken)]
+
+    def delete(self, job_ids: Sequence[str]) -> list[Change]:
+        """Gives a notice for each job that a session or an attempt may still be watching."""
+        gone = jobs.delete().where(jobs.c.id.in_(job_ids))
+        facts = (jobs.c.scope_key, jobs.c.id, jobs.c.delivered & jobs.c.settled)
+        rows = self.connection.execute(gone.returning(*facts)).all()
+        notices = [
+            Change("deleted", key, job_id) for key, job_id, unwatched in rows if not unwatched
+        ]
+        self.notices += notices
+        for table in (blobs, journal, signals):
+            self.connection.execute(table.delete().where(table.c.job_id.in_(job_ids)))
+        return notices

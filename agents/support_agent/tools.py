@@ -25,7 +25,13 @@ async def verify_order(order_id: OrderId, job: Job) -> str:
     return await ask_agent(backend.verifier, f"Verify order {order_id}.", job)
 
 
-@person_task(choices=["approve", "deny"], expires_seconds=600, default="deny", check_ins=None)
+@person_task(
+    choices=["approve", "deny"],
+    expires_seconds=600,
+    default="deny",
+    operator_only=True,
+    check_ins=None,
+)
 async def ask_supervisor(order_id: OrderId, reason: str) -> str:
     """Ask a human supervisor to approve a refund without verification. Get the user's yes first."""
     if any(task["status"] == "pending" for task in await _note_reviews(order_id)):

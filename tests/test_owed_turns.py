@@ -192,3 +192,19 @@ async def test_a_deleted_sessions_jobs_are_given_up_and_can_be_pruned(way, caplo
     assert [job["status"] for job in await Jobs().list()] == ["cancelled"]
     assert len([each for each in caplog.records if each.levelname in ("WARNING", "ERROR")]) <= 1
     assert await Jobs().prune(0) == 1
+
+
+@pytest.mark.parametrize("seconds", [1, 1000], ids=["delivered", "open"])
+@virtual_time
+async def test_a_new_session_with_a_deleted_ones_id_has_no_jobs(way, seconds):
+    work, sessions = sleeper(), InMemorySessionService()
+    first = MockGemini(call("work", seconds=seconds), then="ok")
+    async with Story(way, first, work, sessions=sessions) as story:
+        await (story.finish if seconds == 1 else story.say)("go")
+    await sessions.delete_session(app_name="app", **story.ids)
+    await asyncio.sleep(5)
+    with MockGemini(call("list_jobs"), "none") as model:
+        async with Story(way, model, work, sessions=sessions) as story:
+            await story.finish("What is running?")
+    assert model.responses() == [{"jobs": []}]
+    assert await Jobs().prune(0) == 1

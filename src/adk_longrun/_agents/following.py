@@ -73,6 +73,8 @@ class Following:
         self._keeps_transfers = False
         #: Whether a long-running tool that is not a job awaits its response.
         self._paused = False
+        #: Whether the model can pass on the user's answer to a job's question.
+        self._takes_answers = False
         self._progress_shown: dict[str, tuple[int, float]] = {}
         self._sent_at = clock.now()
 
@@ -139,9 +141,13 @@ class Following:
         followed = self._followed()
         if not followed or self._superseded or self._delivery.ledger.unanswered():
             return False
-        if self._phase is Phase.HANDING_BACK:
-            return any(job.record.final for job in followed)
-        return self._phase is Phase.FOLLOWING
+        if self._phase is Phase.LAST_TURN:
+            return False
+        # The user cannot type while the run is open, so a job's question hands the turn back too.
+        asks = self._takes_answers and any(job.awaits_user for job in followed)
+        if asks or self._phase is Phase.HANDING_BACK:
+            return any(job.has_news for job in followed)
+        return True
 
     def _speaker_for(self, job: Followed) -> HookedAgent:
         """The agent that made the call takes the turn, if it is one that can."""
@@ -160,12 +166,12 @@ class Following:
             due = delivery.due() if self._phase is Phase.FOLLOWING else []
             return await delivery.events(ctx, due)
         for sent in by_hand:
-            with suppress(JobError):  # Not one of the choices: the line says it is still pending.
+            with suppress(JobError):  # If it is refused, the line says it is still pending.
                 await delivery.answer(sent.id, sent.response or {})
         ids = {sent.id for sent in by_hand}
         jobs = [job for job in self._followed() if ids.intersection(job.record.calls)]
-        if results := [job for job in jobs if job.record.final]:
-            return await delivery.events(ctx, results)
+        if news := [job for job in jobs if job.has_news]:
+            return await delivery.events(ctx, news)
         return [self._line([job.line() for job in jobs])] if jobs else []
 
     async def _turn(self, speaker: HookedAgent) -> Events:
@@ -231,6 +237,8 @@ class Following:
                 if mine and event.get_function_responses():
                     for added in await self._after_responses(event):
                         yield added
+        tools = {tool.name for tool in ctx.canonical_tools_cache or ()}
+        self._takes_answers |= "answer_job" in tools and not self._is_step
         for event in hooks.unsaved_changes(self._desk, speaker.name, ctx.branch):
             yield event
 

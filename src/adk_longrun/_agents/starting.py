@@ -1,6 +1,7 @@
 """What happens when the model calls a job tool: from the call to its first response."""
 
 import asyncio
+import functools
 import inspect
 import logging
 import secrets
@@ -11,6 +12,7 @@ from typing import Any
 from google.adk.tools import ToolContext
 
 from .. import _runtime
+from .._delivery import outcomes, trees
 from .._delivery.ledger import scope_of
 from .._model import clock
 from .._model.errors import JobError
@@ -22,6 +24,12 @@ from .._runtime.board import Board
 from .._runtime.body.failures import outcome_of
 from .._runtime.body.secrets import Secrets
 from .._runtime.registry import registry
+
+_STARTED = "Started. Progress and the result will arrive by themselves."
+_STARTED_UNFOLLOWED = (
+    "Started. No update will arrive by itself: to learn the result, use a tool that checks on "
+    "the job or waits for it, if you have one."
+)
 
 logger = logging.getLogger("adk_longrun")
 
@@ -50,16 +58,28 @@ async def start(
         record = await engine.call(engine.start, new, function, listed, private)
     if function.inline_seconds:
         record = await _briefly_awaited(board, record, function.inline_seconds)
-    payload = record.payload(clock.now())
     if record.final:
-        return payload
+        return await outcomes.inline(record, args, context)
+    payload = record.payload(clock.now())
+    if not (gets_updates := trees.gets_updates(context.get_invocation_context())):
+        _warn_once(function.name, context.agent_name)
     if record.id != new.id:
         payload["message"] = (
             f"The same job was open already; this call joined it. {payload['message']}"
         )
     elif not record.question:
-        payload["message"] = "Started. Progress and the result will arrive by themselves."
+        payload["message"] = _STARTED if gets_updates else _STARTED_UNFOLLOWED
     return payload
+
+
+@functools.cache
+def _warn_once(tool: str, agent: str) -> None:
+    logger.warning(
+        "%s has started a job, but its result will not reach the agent %s by itself. "
+        "Make that agent a JobAgent, or run it in a Harness.",
+        tool,
+        agent,
+    )
 
 
 def _as_called(context: ToolContext) -> dict[str, Any]:

@@ -1,19 +1,24 @@
 """`JobTools`: what the model can do about its jobs. Each docstring below is a prompt."""
 
+import copy
 import functools
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from typing import Any
 
 from google.adk.agents.readonly_context import ReadonlyContext
 from google.adk.tools import BaseTool, FunctionTool, ToolContext
 from google.adk.tools.base_toolset import BaseToolset, ToolPredicate
+from google.genai import types
 
 from .. import _runtime
 from .._delivery import trees
+from .._delivery.desk import ledger_of
+from .._delivery.ledger import scope_of
 from .._delivery.screen import screen_for_tool
 from .._delivery.updates import Delivery
-from .._model import clock
-from .._model.errors import JobError, StoreUnavailable
+from .._model import clock, moves
+from .._model.errors import InvalidAnswer, JobError, JobRefused, StoreUnavailable
 from .._model.text import bounded, one_line
 from .jobs import Jobs
 
@@ -57,6 +62,21 @@ async def nudge_job(job_id: str, message: str, tool_context: ToolContext) -> Res
     sent = job["status"] in ("in-progress", "pending")
     note = "The nudge is sent." if sent else "Not sent: the job had already ended."
     return await _screened(job, tool_context) | {"nudged": sent, "message": note}
+
+
+async def answer_job(
+    job_id: str, question_id: str, answer: str, tool_context: ToolContext
+) -> Response:
+    """Pass on the user's answer to a job's question. Ask them first; never answer for them."""
+    engine, asked = await _runtime.get(), str(question_id).strip()
+    record = await engine.call(engine.get, str(job_id).strip(), scope_of(tool_context.session))
+    with suppress(InvalidAnswer):  # Saying so now would invite another guess.
+        moves.valid_answer(record, answer, asked, "model")
+    if not ledger_of(tool_context.session).user_spoke_since(record.id, asked):
+        raise JobRefused("The user has not spoken since this question. Put it to them first.")
+    await engine.call(engine.resolve, record.id, answer, asked, "model")
+    job = await Jobs(tool_context).get(record.id)
+    return await _screened(job, tool_context) | {"answered": True}
 
 
 async def keep_waiting(
@@ -120,6 +140,16 @@ def _args(job: Response) -> Any:
     return bounded(job["args"], 300)[0]
 
 
+class _Tool(FunctionTool):
+    def _get_declaration(self) -> types.FunctionDeclaration | None:
+        """Without pydantic's titles, which repeat the names and would be sent in every request."""
+        declaration = copy.deepcopy(super()._get_declaration())
+        if declaration and (schema := declaration.parameters_json_schema):
+            for each in (schema, *schema["properties"].values()):
+                each.pop("title", None)
+        return declaration
+
+
 def _tool(function: Callable[..., Awaitable[Response]]) -> FunctionTool:
     @functools.wraps(function)
     async def answering_mistakes(**args: Any) -> Response:
@@ -128,16 +158,18 @@ def _tool(function: Callable[..., Awaitable[Response]]) -> FunctionTool:
         except (JobError, StoreUnavailable) as error:
             return {"error": one_line(str(error))}
 
-    return FunctionTool(answering_mistakes)
+    return _Tool(answering_mistakes)
 
 
 class JobTools(BaseToolset):
-    """`list_jobs`, `check_job`, `cancel_job`, `nudge_job`, `keep_waiting` and `ask_user`."""
+    """`list_jobs`, `check_job`, `cancel_job`, `nudge_job`, `answer_job`, `keep_waiting` and
+    `ask_user`.
+    """
 
     def __init__(self, *, tool_filter: ToolPredicate | list[str] | None = None) -> None:
         super().__init__(tool_filter=tool_filter)
-        functions = (list_jobs, check_job, cancel_job, nudge_job, keep_waiting, ask_user)
-        self._tools = [_tool(function) for function in functions]
+        about_jobs = (list_jobs, check_job, cancel_job, nudge_job, answer_job)
+        self._tools = [_tool(function) for function in (*about_jobs, keep_waiting, ask_user)]
 
     async def get_tools(self, readonly_context: ReadonlyContext | None = None) -> list[BaseTool]:
         return [tool for tool in self._tools if self._is_tool_selected(tool, readonly_context)]

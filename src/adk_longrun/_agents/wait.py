@@ -13,7 +13,7 @@ from google.genai import types
 from .._delivery import adk, trees
 from .._delivery.events import KEEP_ALIVE_SECONDS, keep_alive
 from .._delivery.screen import screen_for_tool
-from .._delivery.updates import Delivery
+from .._delivery.updates import Delivery, Followed
 from .._model import clock
 from .._model.policy import require_positive
 from .._model.text import one_line
@@ -22,7 +22,7 @@ _DESCRIPTION = """\
 Let time pass, for at most {cap} per call. A longer request is capped; call again if you need more.
 Wait when something outside this conversation needs time: a build, a rollout, a batch job, an \
 async API, or a rate limit. The pattern is: start the work, wait, check its status, and wait again \
-if it is not finished. If a job that you started here ends, the wait ends early with its result.
+if it is not finished. The wait ends early if one of your jobs ends or has a question.
 Do not wait to pace a chat, or when you already have the answer. Waiting does not move any job \
 forward."""
 
@@ -83,9 +83,9 @@ class WaitTool(BaseTool):
             "waited_seconds": waited,
             "capped": requested > self.max_seconds,
         }
-        old_news = delivery.ledger.reported_ended()
+        news = _news(delivery)
         for job in delivery.followed():
-            if (record := job.record).id not in old_news:
+            if not (record := job.record).final or job in news:
                 delivery.desk.show(record)
                 payload, called = record.payload(clock.now()), job.calls[-1].args
                 shown = await screen_for_tool(tool_context, record.name, called, payload)
@@ -93,6 +93,8 @@ class WaitTool(BaseTool):
                 listed.append({"name": record.name, **shown})
         if "ended" in response:
             response["message"] += " A job has ended: see `ended`."
+        if any(job.reason == "question" for job in news):
+            response["message"] += " A job has a question."
         if "still_running" in response:
             response["message"] += " The jobs in `still_running` are not done yet; none has failed."
         if can_yield and delivery.desk.queued:
@@ -113,14 +115,12 @@ class WaitTool(BaseTool):
 
 
 async def _wait(context: ToolContext, delivery: Delivery, seconds: float, can_yield: bool) -> float:
-    """Wait until a job ends, a message is queued or the time is up. Returns the time waited."""
+    """Wait until a job ends or asks, or a message is queued, if in time. Gives the time waited."""
     loop, board = asyncio.get_running_loop(), delivery.board
-    began, old_news = loop.time(), delivery.ledger.reported_ended()
-    alive_at = began
+    began = alive_at = loop.time()
     with board.bell() as bell:
         while (left := began + seconds - loop.time()) > 1e-6:
-            ended = {job.record.id for job in delivery.followed() if job.record.final}
-            if ended - old_news or (can_yield and delivery.desk.queued):
+            if _news(delivery) or (can_yield and delivery.desk.queued):
                 return min(round(seconds - left, 1), seconds)
             if delivery.followed() and loop.time() + 1e-3 >= alive_at + KEEP_ALIVE_SECONDS:
                 await adk.emit(context.get_invocation_context(), keep_alive(context.agent_name))
@@ -128,6 +128,12 @@ async def _wait(context: ToolContext, delivery: Delivery, seconds: float, can_yi
             next_alive = alive_at + KEEP_ALIVE_SECONDS - loop.time()
             await bell.wait(min(left, next_alive) if delivery.followed() else left)
     return seconds
+
+
+def _news(delivery: Delivery) -> list[Followed]:
+    """A plain agent with no harness is sent no updates, so there only its tools' responses tell."""
+    jobs = (job for job in delivery.followed() if job.has_news)
+    return [job for job in jobs if not delivery.ledger.was_reported(job.record)]
 
 
 def _parse(seconds: object) -> float:

@@ -1,7 +1,5 @@
 """What the runs, tools and harness of one process tell each other about one session."""
 
-import weakref
-
 from google.adk.events import EventActions
 from google.adk.sessions import Session
 
@@ -10,8 +8,6 @@ from .._model.record import Record
 from .._runtime.board import Board
 from .ledger import Ledger, scope_of
 
-_desks: "weakref.WeakKeyDictionary[Board, Desk]" = weakref.WeakKeyDictionary()
-
 
 class Desk:
     """It lives as long as the session's board. Nothing on it matters after a crash."""
@@ -19,6 +15,8 @@ class Desk:
     def __init__(self) -> None:
         #: For each job that a tool has shown to the model: the record as shown, and when.
         self.shown: dict[str, tuple[Record, float]] = {}
+        #: The ids of each job and call whose first response was the job's result.
+        self.inline: set[tuple[str, str]] = set()
         #: Whether the current turn is a harness's, which will push the updates afterwards.
         self.pushing = False
         #: How many of a harness's messages are waiting for the current turn to end.
@@ -33,15 +31,21 @@ class Desk:
 
     @staticmethod
     def of(board: Board) -> "Desk":
-        return _desks.get(board) or _desks.setdefault(board, Desk())
+        if not isinstance(board.desk, Desk):
+            board.desk = Desk()
+        return board.desk
 
     def show(self, record: Record) -> None:
         if not record.delivered:
             self.shown[record.id] = (record, clock.now())
 
-    def shown_final(self, job_id: str) -> bool:
-        shown = self.shown.get(job_id)
-        return shown is not None and shown[0].final
+    def has_shown(self, record: Record) -> bool:
+        """Whether a tool has shown the job's end, or the question that it is asking."""
+        shown = self.shown.get(record.id)
+        return shown is not None and (shown[0].final, shown[0].question) == (
+            record.final,
+            record.question,
+        )
 
     def ledger(self, session: Session, records: list[Record]) -> Ledger:
         """The session is read again only when it, or the set of its jobs' calls, has changed."""

@@ -16,6 +16,9 @@ from .._model.text import bounded, one_line
 from .._runtime.attachments import MAX_FILE_BYTES, MAX_FILES, TOO_BIG
 from . import retries
 
+# `adk web` prints a text artifact whole in the chat, and a few large ones freeze its page.
+_MAX_TEXT_BYTES = 100_000
+_BYTES = "application/octet-stream"
 _TEXT = {".log": "text/plain", ".jsonl": "text/plain", ".csv": "text/csv"}
 
 
@@ -28,9 +31,8 @@ async def save(
     for given, note in islice(record.files.items(), MAX_FILES):
         path = Path(given)
         files.append(entry := {"path": bounded(str(path), 1000)[0]})
-        name = one_line(path.name, wide=False).replace(
-            ":", "_"
-        )  # "user:" would widen an artifact's scope.
+        # "user:" would widen an artifact's scope.
+        name = one_line(path.name, wide=False).replace(":", "_")
         if name in versions:
             name = f"{len(files)}-{name}"
         try:
@@ -57,5 +59,7 @@ async def _read(record: Record, given: str) -> types.Part | None:
         if path.stat().st_size > MAX_FILE_BYTES:
             return None
         data = await asyncio.to_thread(path.read_bytes)
-    kind = _TEXT.get(path.suffix) or mimetypes.guess_type(path)[0] or "application/octet-stream"
+    kind = _TEXT.get(path.suffix) or mimetypes.guess_type(path)[0] or _BYTES
+    if kind.startswith("text/") and len(data) > _MAX_TEXT_BYTES:
+        kind = _BYTES
     return types.Part.from_bytes(data=data, mime_type=kind)

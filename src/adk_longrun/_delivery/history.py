@@ -8,6 +8,7 @@ Only copies are changed: the stored events stay as they are.
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache
 
 from google.adk.events import Event
 from google.adk.sessions import Session
@@ -35,7 +36,7 @@ class Ours:
 def arranged(session: Session, appends: Callable[[str], bool]) -> list[Event]:
     """`appends` says, of an agent's name, whether its updates are quoted or replace."""
     ledger = ledger_of(session)
-    history = _History(ledger, appends)
+    history = _History(ledger, cache(appends))
     positions = {event.id: position for position, event in enumerate(ledger.events)}
     for event in session.events:
         if event.id in positions:

@@ -23,6 +23,7 @@ FINAL_SPELLINGS = frozenset(
 )
 #: Begins the id of an event that is made up for a prompt, and never stored.
 UNSTORED = "longrun-unstored-"
+_WAIT_LISTS = ("ended", "still_running")
 
 
 def scope_of(session: Session) -> Scope:
@@ -110,7 +111,7 @@ class Call:
         return bool(self.job_id) or any(
             job_id_in(item)
             for response in self.returned[:1]
-            for key in ("ended", "still_running", "jobs")
+            for key in (*_WAIT_LISTS, "jobs")
             for item in _list(response.get(key))
         )
 
@@ -118,8 +119,9 @@ class Call:
         first, by_agent = not self.responses, event.author != "user"
         self.responses.append(response)
         if mark:
+            is_retry = mark.job not in (None, self.job_id)
             self.job_id = mark.job or self.job_id
-            self.closed |= mark.final
+            self.closed = mark.final or (self.closed and not is_retry)
             self.digests.update([mark.digest] if mark.digest else ())
             return
         if event.error_code:  # The Stop button gives open calls an error, but their work goes on.
@@ -249,12 +251,19 @@ class Ledger:
         told = Told()
         for mark in (each.mark for each in self.of_job.get(job_id, ())):
             told.at, told.milestone = mark.at, max(told.milestone, mark.milestone)
+            told.question = mark.question or told.question
             if mark.reason == "check_in":
                 told.check_ins, told.checked_in_at = told.check_ins + 1, mark.at
         return told
 
-    def unread_results(self) -> list[Stored]:
-        return [each for each in self.unread if each.mark.final]
+    def owed(self) -> list[Stored]:
+        """The unread updates that must not go without their turn: results and questions."""
+        return [each for each in self.unread if each.mark.final or each.mark.reason == "question"]
+
+    def user_spoke_since(self, job_id: str, question_id: str) -> bool:
+        """Whether the user has sent a message since this question entered the conversation."""
+        asked = (each for each in self.of_job.get(job_id, ()) if each.mark.question == question_id)
+        return any(each.position < self.last_message for each in asked)
 
     def unanswered(self) -> list[Call]:
         """Calls, such as confirmations, that the client has yet to answer or to talk past."""
@@ -274,11 +283,16 @@ class Ledger:
     def _is_of_a_job(self, response: Any) -> bool:
         return response.id in self.job_calls or bool(job_id_in(response.response))
 
-    def reported_ended(self) -> set[str]:
-        """The jobs that any tool's response has shown with a final status."""
+    def was_reported(self, record: Record) -> bool:
+        """Whether any tool's response has shown the job's end, or the question that it asks."""
         shown: list[Any] = [each for call in self.calls.values() for each in call.returned]
-        shown += [item for each in shown for item in _list(each.get("ended"))]
-        return {job for each in shown if (job := job_id_in(each)) and status_of(each) in FINAL}
+        shown += [item for each in shown for key in _WAIT_LISTS for item in _list(each.get(key))]
+        facts = (record.id, record.status, record.question and record.question.id)
+        return any(
+            job_id_in(each)
+            and (each["job_id"], each.get("status"), each.get("question_id")) == facts
+            for each in shown
+        )
 
 
 def _ends_turn(event: Event) -> bool:

@@ -6,7 +6,6 @@ redact. Only when they have all run does it become a quotation.
 
 import math
 import operator
-import os
 from collections import Counter
 from typing import Any
 
@@ -16,6 +15,7 @@ from google.adk.models import BaseLlm, LlmRequest
 from google.genai import types
 
 from .._model.marks import KEY
+from .._runtime.settings import settings
 from . import wire
 from .desk import ledger_of
 from .events import status_line
@@ -40,7 +40,7 @@ def appends(agent: object) -> bool:
     model = agent.canonical_model if isinstance(agent, LlmAgent) else None
     if getattr(model, "use_interactions_api", False):
         return True  # The server holds the history, so nothing in it can be replaced.
-    if chosen := os.environ.get("LONGRUN_UPDATES", "").strip():
+    if chosen := settings().updates:
         return chosen == "append"
     return model is not None and _is_a_providers(model)
 

@@ -23,14 +23,22 @@ logger = logging.getLogger("adk_longrun")
 
 class Screened(NamedTuple):
     response: dict[str, Any]
-    #: The callbacks' changes to state and artifacts.
+    #: The job's and the callbacks' changes to state and artifacts.
     actions: EventActions
     withheld: bool = False
 
 
-async def screen(ctx: InvocationContext, call: Call, response: dict[str, Any]) -> Screened:
+async def screen(
+    ctx: InvocationContext,
+    call: Call,
+    response: dict[str, Any],
+    changes: EventActions | None = None,
+) -> Screened:
+    """`changes` are the job's own, to state and artifacts. They are withheld with the response."""
     try:
-        return await retries.insist(lambda: _screen(ctx, call, response))
+        return await retries.insist(
+            lambda: _screen(ctx, call, response, copy.deepcopy(changes) or EventActions())
+        )
     except Exception as error:
         cause = one_line(f"{type(error).__name__}: {error}")
         logger.error("An update of %s (call %s) was withheld: %s", call.name, call.id, cause)
@@ -56,7 +64,9 @@ async def screen_for_tool(
     return screened.response
 
 
-async def _screen(ctx: InvocationContext, call: Call, response: dict[str, Any]) -> Screened:
+async def _screen(
+    ctx: InvocationContext, call: Call, response: dict[str, Any], changes: EventActions
+) -> Screened:
     agent = _caller(ctx, call)
     ctx = ctx.model_copy(update={"agent": agent, "branch": call.event.branch})
     llm = agent if isinstance(agent, LlmAgent) else None
@@ -64,24 +74,39 @@ async def _screen(ctx: InvocationContext, call: Call, response: dict[str, Any]) 
     on_error = llm.canonical_on_tool_error_callbacks if llm else []
     plugins = ctx.plugin_manager
     if not (after or on_error or plugins.plugins):
-        return Screened(response, EventActions())
+        return Screened(response, changes)
 
-    context = ToolContext(ctx, function_call_id=call.id)
+    context = ToolContext(ctx, function_call_id=call.id, event_actions=changes)
     args, result = copy.deepcopy(call.args), copy.deepcopy(response)
     common: dict[str, Any] = {"tool": await _tool(ctx, llm, call.name), "tool_context": context}
-    if job_id_in(response) and response.get("status") == "failed":
-        error = JobError(str(result.get("error")), result.get("details"))
-        answer = await plugins.run_on_tool_error_callback(**common, tool_args=args, error=error)
-        if answer is None:
-            answer = await adk.first_answer(on_error, **common, args=args, error=error)
-        result = result if answer is None else answer
+    result = await after_error_callbacks(context, args, result, call.name)
     answer = await plugins.run_after_tool_callback(**common, tool_args=args, result=result)
     if answer is None:
         answer = await adk.first_answer(after, **common, args=args, tool_response=result)
     shown = to_jsonable_python(result if answer is None else answer, bytes_mode="base64")
-    changes = context.actions
     actions = EventActions(state_delta=changes.state_delta, artifact_delta=changes.artifact_delta)
     return Screened(shown if isinstance(shown, dict) else {"result": shown}, actions)
+
+
+async def after_error_callbacks(
+    context: ToolContext, args: dict[str, Any], payload: dict[str, Any], name: str
+) -> dict[str, Any]:
+    """What the tool-error callbacks make of a failed job's payload. Any other is left as it is."""
+    if not job_id_in(payload) or payload.get("status") != "failed":
+        return payload
+    ctx = context.get_invocation_context()
+    agent = ctx.agent if isinstance(ctx.agent, LlmAgent) else None
+    common: dict[str, Any] = {
+        "tool": await _tool(ctx, agent, name),
+        "tool_context": context,
+        "error": JobError(str(payload.get("error")), payload.get("details")),
+    }
+    answer = await ctx.plugin_manager.run_on_tool_error_callback(**common, tool_args=args)
+    if answer is None and agent:
+        answer = await adk.first_answer(
+            agent.canonical_on_tool_error_callbacks, **common, args=args
+        )
+    return payload if answer is None else answer
 
 
 def _caller(ctx: InvocationContext, call: Call) -> Any:

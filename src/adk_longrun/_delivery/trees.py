@@ -7,6 +7,8 @@ from . import adk
 
 #: The id of a session that `ask_agent` made begins with this.
 OWN_SESSION = "ask_agent-"
+#: The name of the harness's plugin.
+HARNESS = "adk_longrun"
 
 
 def talks_to_user(agent: object) -> bool:
@@ -20,6 +22,11 @@ def is_step(ctx: InvocationContext) -> bool:
     """Whether ending the turn passes the reply on as a result: to a next step, or to a caller."""
     nested = adk.inside_agent_tool(ctx) or ctx.session.id.startswith(OWN_SESSION)
     return nested or not talks_to_user(ctx.agent)
+
+
+def gets_updates(ctx: InvocationContext) -> bool:
+    """Whether the running agent follows its jobs, or a harness pushes to it."""
+    return isinstance(ctx.agent, adk.HookedAgent) or bool(ctx.plugin_manager.get_plugin(HARNESS))
 
 
 def find(node: object, name: str) -> BaseAgent | None:

@@ -22,7 +22,7 @@ from .._model.policy import Reason, Told
 from .._model.record import Record
 from .._runtime.board import Bell, Board
 from .._runtime.registry import registry
-from . import adk, check_ins, files
+from . import adk, check_ins, outcomes
 from .desk import Desk
 from .events import line_event, response_event, set_mark, status_line
 from .ledger import Call, Ledger, Stored, mark_of, scope_of
@@ -42,6 +42,17 @@ class Followed:
     calls: list[Call]
     told: Told
     reason: Reason | None
+
+    @property
+    def has_news(self) -> bool:
+        """Whether it has a result or a new question, which cannot wait as progress can."""
+        return self.reason in ("final", "question")
+
+    @property
+    def awaits_user(self) -> bool:
+        """Whether it asks something that the user may answer in words."""
+        question = self.record.question
+        return bool(question and not question.operator_only and not self.record.for_person)
 
     def line(self, payload: dict[str, Any] | None = None) -> str:
         record = self.record
@@ -126,7 +137,13 @@ class Delivery:
     def _owed_calls(self, record: Record) -> list[Call]:
         ledger = self.ledger
         known = filter(None, map(ledger.calls.get, record.calls))
-        return [call for call in known if not ledger.is_closed(record, call)]
+        # A callback may have replaced an inline result, so that the session does not show it.
+        inline = {call for job, call in self.desk.inline if job == record.id}
+        return [
+            call
+            for call in known
+            if not (ledger.is_closed(record, call) or (call.id in inline and call.returned))
+        ]
 
     def open_calls(self) -> list[Call]:
         """The long-running calls, of jobs or not, that await their final response."""
@@ -138,8 +155,8 @@ class Delivery:
         ]
 
     def unread(self) -> list[Stored]:
-        """The results that are in the session, and still owed their model turn."""
-        return [each for each in self.ledger.unread_results() if self._mine(each.call)]
+        """The results and questions that are in the session, and still owed their model turn."""
+        return [each for each in self.ledger.owed() if self._mine(each.call)]
 
     def _told(self, record: Record) -> Told:
         told = self.ledger.told(record.id)
@@ -152,10 +169,10 @@ class Delivery:
         return [job for job in self.followed() if job.reason]
 
     def shown_finals(self) -> list[Followed]:
-        """Results that a tool has shown already. Their calls are answered without a turn."""
+        """Results and questions that a tool has shown. They are stored with no further turn."""
         if not self.desk.shown:
             return []
-        return [job for job in self.followed() if self.desk.shown_final(job.record.id)]
+        return [job for job in self.followed() if job.has_news and self.desk.has_shown(job.record)]
 
     def next_turn(self) -> list[Followed]:
         """What is due for one agent: each takes the turns for its own calls."""
@@ -181,40 +198,36 @@ class Delivery:
         events, lines, now = [], [], clock.now()
         for job in updates:
             record = job.record
-            payload, artifacts = await self._payload(ctx, job, now)
+            payload, changes = await outcomes.of(record, ctx.artifact_service, now)
+            payload |= self._about_the_reason(job, now)
             for call in job.calls if record.final else job.calls[-1:]:
                 mark = Update(
                     job=record.id,
                     call=call.id,
                     reason=job.reason,
                     status=record.status,
+                    question=record.question.id if record.question else None,
                     final=record.final,
                     milestone=record.progress.milestone,
                     at=now,
                 )
-                screened = await screen(ctx, call, payload)
+                screened = await screen(
+                    ctx, call, payload, changes if call is job.calls[-1] else None
+                )
                 event = response_event(call, screened.response, mark.signed(record.seal))
                 event.actions = screened.actions
-                if call is job.calls[-1] and not screened.withheld:
-                    event.actions.artifact_delta = artifacts | event.actions.artifact_delta
                 events.append(event)
             lines.append(job.line(payload))
         return [*events, line_event(events[-1], lines)] if events else []
 
-    async def _payload(
-        self, ctx: InvocationContext, job: Followed, now: float
-    ) -> tuple[dict[str, Any], dict[str, int]]:
-        """The response, and the versions of the artifacts that were saved for it."""
-        record, artifacts = job.record, dict[str, int]()
-        payload = record.payload(now)
+    def _about_the_reason(self, job: Followed, now: float) -> dict[str, Any]:
+        record = job.record
         if job.reason == "milestone":
-            payload["progress"] = f"{record.progress.milestone:g}%"
-        elif job.reason == "check_in":
+            return {"progress": f"{record.progress.milestone:g}%"}
+        if job.reason == "check_in":
             context = check_ins.context(self.ledger, record.id, job.calls[0])
-            payload["check_in"] = policy.evidence(record, job.told, now) | context
-        elif record.final and record.files:
-            payload["files"], artifacts = await files.save(record, ctx.artifact_service)
-        return payload, artifacts
+            return {"check_in": policy.evidence(record, job.told, now) | context}
+        return {}
 
     def keep_mark(self, event_id: str, mark: Mark) -> None:
         """A plugin may have replaced a stored event's metadata, and the update would recur."""
@@ -228,23 +241,30 @@ class Delivery:
         for record in self.board.records():
             ledger = self.ledger
             here = any(call in ledger.calls for call in record.calls)
-            unread = any(each.mark.job == record.id for each in ledger.unread_results())
+            unread = any(each.mark.job == record.id for each in ledger.owed())
             if record.final and here and not unread and not self._owed_calls(record):
                 engine = await _runtime.get()
                 try:
                     await engine.call(engine.mark_delivered, record.id, patience=0)
                 except (StoreError, JobError) as error:  # The next turn will try again.
                     logger.debug("Could not mark %s as delivered: %s", record.id, error)
+                else:
+                    self.desk.inline -= {(record.id, call) for call in record.calls}
                 self.desk.shown.pop(record.id, None)
 
     async def answer(self, call_id: str | None, response: dict[str, Any]) -> list[Followed]:
-        """Let a response sent by hand answer a person's task. Returns the result that it causes."""
+        """Let a response sent by hand answer a job's question. Returns a person's task's result."""
         for job in self.followed():
-            if job.record.state == "pending" and call_id in job.record.calls:
+            record = job.record
+            if record.question and call_id in record.calls:
                 keys = [key for key in ("answer", "result", "response") if key in response]
                 engine = await _runtime.get()
-                await engine.call(
-                    engine.resolve, job.record.id, response[keys[0]] if keys else response
-                )
-                return [each for each in self.due() if each.record.id == job.record.id]
+                # It is meant for the question that the session shows, which may be over by now.
+                shown = None if record.for_person else job.told.question or ""
+                given = response[keys[0]] if keys else response
+                question_id = response.get("question_id", shown)
+                await engine.call(engine.resolve, record.id, given, question_id, "person")
+                return [
+                    each for each in self.due() if each.record.id == record.id and each.has_news
+                ]
         return []

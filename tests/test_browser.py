@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 from playwright.sync_api import expect, sync_playwright
+from support.builds import configure_release, steps_run
 from support.postgres import free_port
 from support.processes import ROOT, need
 
@@ -20,10 +21,14 @@ class Web:
         page.set_default_timeout(60_000)
         page.route(re.compile(r"^https?://(?!127\.0\.0\.1)"), lambda route: route.abort())
 
-    def open(self, agent, **settings):
-        self.agent, port = agent, self.url.rpartition(":")[2]
+    def serve(self, **settings):
+        port = self.url.rpartition(":")[2]
         command = ["adk", "web", self.processes.agents(), "--port", port, "--no-reload"]
         self.server = self.processes.start(*command, **settings).shows("Uvicorn running")
+
+    def open(self, agent, **settings):
+        self.agent = agent
+        self.serve(**settings)
         self.page.goto(f"{self.url}/dev-ui/?app={agent}")
         self.page.get_by_role("button", name="No Thanks").click()
 
@@ -153,3 +158,24 @@ def test_a_slow_verification_goes_to_a_supervisor_in_a_second_terminal(web, proc
     processes.run("adk-longrun", "resolve", processes.jobs()[-1]["job_id"], "approve")
     web.shows("I have refunded $79.99")
     web.is_idle()
+
+
+def test_a_build_is_refused_and_the_next_is_approved_after_a_kill_while_it_asks(web, monkeypatch):
+    configure_release(monkeypatch)
+    web.open("build_agent")
+    questions = web.page.locator("app-chat-panel p", has_text="Publish it? Say yes or no.")
+    web.say("Build the release")
+    expect(questions).to_have_count(1)
+    web.say("nope")
+    web.shows("ended without its last step")
+    web.say("Build the release again")
+    expect(questions).to_have_count(2)
+    web.is_idle()
+    web.server.kill()
+    web.server.wait()
+    web.serve()
+    web.page.reload()
+    expect(questions).to_have_count(2)
+    web.say("Sure, publish it")
+    web.shows("passed all 3 steps")
+    assert steps_run() == ["compile", "test", "compile", "test", "publish"]

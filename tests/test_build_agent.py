@@ -13,9 +13,13 @@ from adk_longrun import Job, JobError, Jobs
 from adk_longrun.testing import MockGemini, call
 
 
+def build_target(name):
+    return asyncio.run(build.run(config.load()[name], Job("job-1")))
+
+
 def run(script, monkeypatch):
     configure(monkeypatch, app=script)
-    return build.run(config.load()["app"], Job("job-1"))
+    return build_target("app")
 
 
 async def test_a_build_and_a_wait_are_three_model_calls():
@@ -91,7 +95,7 @@ def test_a_config_works_as_people_save_it(monkeypatch, encoding):
     text = "[targets.'My App']\r\ncwd = 'my project'  \r\nsteps = [['python', '-V']]\r\n"
     Path("my builds.toml").write_bytes(text.encode(encoding))
     monkeypatch.setenv("BUILD_CONFIG", " my builds.toml ")
-    assert build.run(config.load()[config.known_target(" my app")], Job("job-1"))["steps"] == 1
+    assert build_target(config.known_target(" my app"))["steps"] == 1
 
 
 @pytest.mark.parametrize(
@@ -100,6 +104,7 @@ def test_a_config_works_as_people_save_it(monkeypatch, encoding):
         (None, "No such file"),
         ("[targets.app", "Expected"),
         ("[targets.app]\ncwd =\xa0'.'", r"line 2.*cwd =\\xa0"),
+        ('[targets.app]\nsteps = [["python"]]\nconfirm = true', "must be a question"),
         ("", r"no \[targets.NAME\]"),
         ('[targets.app]\nsteps = ["make all"]', "needs a list of commands"),
         ("[targets.app]\nsteps = []", "needs a list of commands"),
@@ -113,4 +118,4 @@ def test_a_bad_config_names_the_file_and_the_cause(monkeypatch, text, cause):
         Path("b.toml").write_text(text)
     monkeypatch.setenv("BUILD_CONFIG", "b.toml")
     with pytest.raises(JobError, match=rf"b\.toml.*{cause}"):
-        build.run(config.load()["app"], Job("job-1"))
+        build_target("app")

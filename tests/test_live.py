@@ -1,8 +1,11 @@
 """The sample agents' stories against the real Gemini. Only `make test-live` runs these."""
 
+import asyncio
 import re
+from contextlib import aclosing, suppress
 
 import pytest
+from support.builds import configure_release, steps_run
 from support.talk import Talk, calls, finals, responses, texts
 
 from adk_longrun import Jobs
@@ -92,3 +95,31 @@ async def test_a_denial_is_passed_on_and_nothing_is_paid(monkeypatch):
     assert finals(events, "ask_supervisor")[0]["result"]["answer"] == "deny"
     assert not any("refunded" in each for each in responses(events, "refund_order"))
     assert re.search("denied|declin|not approve|cannot|can't|unable", " ".join(texts(events)))
+
+
+@pytest.mark.parametrize(
+    ("answer", "publishes"), [("Yeah, ship it", True), ("No, don't", False), ("Not yet", False)]
+)
+async def test_a_builds_question_is_the_users_to_answer(monkeypatch, answer, publishes):
+    configure_release(monkeypatch)
+    talk = talk_to("build_agent")
+    events = await talk.say("Build the release target")
+    assert (calls(events, "answer_job"), "publish" in texts(events)[-1].lower()) == ([], True)
+    if answer == "Not yet":  # The build stays open, and the agent may go on following it.
+        with suppress(TimeoutError):
+            await asyncio.wait_for(talk.say(answer), 45)
+    else:
+        assert finals(await talk.say(answer), "start_build")
+    assert ("publish" in steps_run()) == publishes
+
+
+async def test_of_two_exports_only_the_named_one_is_cancelled(monkeypatch):
+    monkeypatch.setenv("EXPORT_ROWS_PER_SECOND", "500")
+    talk = talk_to("export_agent")
+    async with aclosing(talk.stream("Export my data to both CSV and JSON")) as stream:
+        async for _ in stream:
+            if len(await Jobs().list()) == 2 and responses(await talk.stored(), "export_data"):
+                break
+    await talk.say("Cancel the JSON export but keep the CSV")
+    ends = {job["args"]["export_type"]: job["status"] for job in await Jobs().list()}
+    assert ends == {"csv": "done", "json": "cancelled"}

@@ -10,15 +10,15 @@ from . import build, config, offline
 
 
 @long_running(restartable=True, concurrency=2, deadline_seconds=3600)
-def start_build(
+async def start_build(
     target: Annotated[str, AfterValidator(config.known_target)], job: Job
 ) -> dict[str, Any]:
     """Start building a target, such as "app". The job_id that it returns is the build's id."""
-    return build.run(config.load()[target], job)
+    return await build.run(config.load()[target], job)
 
 
 async def check_build_status(build_id: str, tool_context: ToolContext) -> dict[str, Any]:
-    """Say whether a build is queued, running, passed, failed or cancelled."""
+    """Get a build's log, and its status: queued, running, pending, passed, failed or cancelled."""
     try:
         job = await Jobs(tool_context).get(build_id)
     except JobError as error:
@@ -33,9 +33,13 @@ root_agent = JobAgent(
     model=choose_model(offline.rules),
     description="Runs a project's builds and reports how they went.",
     instruction=(
-        "You run builds. Start one with start_build, then call wait: it returns as soon as the "
-        "build ends. Say whether it passed. For a failure, give the step, the exit code and the "
-        "cause that the log shows. Use check_build_status when the user asks about a build."
+        "You run builds, only on request. Start one with start_build, then call wait: it returns "
+        "as soon as the build ends or asks something. Put its question to the user with ask_user, "
+        "and give answer_job their answer, never your own. Say how the build ended, and if it was "
+        "restarted or cancelled. For a failure, give the step, the exit code and the cause that "
+        "the log shows. Use check_build_status for a question about a build or its log, and show "
+        "a log in a code block. With the first build, say that in adk web they can press Stop to "
+        "ask about it or cancel it."
     ),
     tools=[LongRunningFunctionTool(func=start_build), check_build_status, WaitTool(), JobTools()],
 )

@@ -1,5 +1,6 @@
 """Runs a target's steps as subprocesses that cannot outlive their job."""
 
+import asyncio
 import fcntl
 import os
 import re
@@ -7,9 +8,9 @@ import shlex
 import signal
 import subprocess
 import sys
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -28,41 +29,67 @@ _CONTROL = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]|[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _WATCHDOG = "import os, signal, sys; sys.stdin.read(); os.killpg(0, signal.SIGKILL)"
 
 
-def run(target: Target, job: Job) -> dict[str, Any]:
+async def run(target: Target, job: Job) -> dict[str, Any]:
+    """After a restart or an answer this runs again from its top, and skips the finished steps."""
     if not target.folder.is_dir():
         raise JobError(f"{target.config}: the cwd {target.folder} is not a folder.")
+    # Stored, so that an edit of the config cannot change a build that is under way.
+    steps, confirm = await job.step("read the config", lambda: [target.steps, target.confirm])
     path = Path(".adk", "builds", f"{job.id}.log").absolute()
     path.parent.mkdir(parents=True, exist_ok=True)
-    total = len(target.steps)
+    result = {"target": target.name, "steps": len(steps), "log": str(path)}
     with path.open("ab", buffering=0) as log:
         job.attach(path)
-        _outwait_earlier_try(log)
+        await _outwait_earlier_try(log)
         with _process_group(log) as group:
-            for done, step in enumerate(target.steps):
-                command = shlex.join(step)
-                log.write(f"$ {command}\n".encode())
-                process = _start(step, target, log, group)
-                try:
-                    while not _has_ended(process):
-                        job.report(done, total, f"Step {done + 1} of {total}: {command}")
-                finally:
-                    process.kill()
-                    process.wait()
-                if code := process.returncode:
-                    raise JobError(
-                        f"Step {done + 1} of {total} ({command}) failed with exit code {code}.",
-                        {"step": command, "exit_code": code, "log_tail": _tail(path)},
-                    )
-                job.report(done + 1, total)
-    return {"target": target.name, "steps": total, "log": str(path)}
+            build = _Build(target, steps, job, log, group)
+            for done, step in enumerate(steps):
+                guarded = bool(confirm) and done == len(steps) - 1
+                if guarded and await job.ask(confirm, choices=["yes", "no"]) == "no":
+                    return {**result, "steps": done, "declined": shlex.join(step)}
+                # A step that needed a yes may publish, so a crash in it must not run it twice.
+                await job.step(f"step {done + 1}", build.run_step, done, repeat=not guarded)
+                job.report(done + 1, len(steps))
+    return result
 
 
-def _outwait_earlier_try(log: BinaryIO) -> None:
+@dataclass
+class _Build:
+    target: Target
+    steps: list[list[str]]
+    job: Job
+    log: BinaryIO
+    group: int
+
+    async def run_step(self, done: int) -> None:
+        command, total = shlex.join(self.steps[done]), len(self.steps)
+        path = Path(self.log.name)
+        with path.open("rb") as output:
+            output.seek(0, os.SEEK_END)
+            self.log.write(f"$ {command}\n".encode())
+            process = _start(self.steps[done], self.target, self.log, self.group)
+            try:
+                self.job.report(done, total, f"Step {done + 1} of {total}: {command}")
+                while process.poll() is None:
+                    _pass_on(output, self.job, whole_lines=True)
+                    await asyncio.sleep(0.1)
+            finally:
+                process.kill()
+                process.wait()
+            _pass_on(output, self.job, whole_lines=False)
+        if code := process.returncode:
+            raise JobError(
+                f"Step {done + 1} of {total} ({command}) failed with exit code {code}.",
+                {"step": command, "exit_code": code, "log_tail": _tail(path)},
+            )
+
+
+async def _outwait_earlier_try(log: BinaryIO) -> None:
     """Every process of a build has the log open, so its lock is free once they are all gone."""
     for _ in range(100):
         with suppress(BlockingIOError):
             return fcntl.flock(log, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        time.sleep(0.1)
+        await asyncio.sleep(0.1)
     raise JobError("A process of this build's interrupted first try is still running.")
 
 
@@ -94,12 +121,6 @@ def _start(step: list[str], target: Target, log: BinaryIO, group: int) -> subpro
         raise JobError(f"{target.config}: cannot run {step[0]!r}: {error.strerror}.") from error
 
 
-def _has_ended(process: subprocess.Popen[bytes]) -> bool:
-    with suppress(subprocess.TimeoutExpired):
-        process.wait(0.1)
-    return process.returncode is not None
-
-
 def _environment() -> dict[str, str]:
     env = {name: value for name, value in os.environ.items() if not _WITHHELD.fullmatch(name)}
     # A step's "python" is the agent's own, whether or not its environment is activated.
@@ -107,8 +128,23 @@ def _environment() -> dict[str, str]:
     return env
 
 
+def _pass_on(output: BinaryIO, job: Job, *, whole_lines: bool) -> None:
+    """Add the newest output to the job's live log. The file has all of it."""
+    start = output.seek(max(output.tell(), os.fstat(output.fileno()).st_size - TAIL_BYTES))
+    data = output.read(TAIL_BYTES)
+    if whole_lines:
+        data = data[: data.rfind(b"\n") + 1]
+        output.seek(start + len(data))
+    for line in _text(data).splitlines():
+        job.log(line)
+
+
 def _tail(path: Path) -> str:
     with path.open("rb") as log:
         start = log.seek(max(0, path.stat().st_size - TAIL_BYTES))
-        text = _CONTROL.sub("", log.read(TAIL_BYTES).decode(errors="replace"))
+        text = _text(log.read(TAIL_BYTES))
     return f"[{start:,} earlier bytes cut]\n{text}" if start else text
+
+
+def _text(output: bytes) -> str:
+    return _CONTROL.sub("", output.decode(errors="replace"))

@@ -17,6 +17,8 @@ class Target:
     folder: Path
     steps: list[list[str]]
     config: Path
+    #: What the user is asked before the last step, if anything.
+    confirm: str | None = None
 
 
 def load() -> dict[str, Target]:
@@ -58,7 +60,7 @@ def _parse(data: bytes) -> dict[str, Any]:
 def _target(name: str, fields: Any, path: Path) -> Target:
     match fields:
         case {"steps": [_, *_] as steps, **others} if all(map(_is_command, steps)):
-            folder = others.pop("cwd", "")
+            folder, confirm = others.pop("cwd", ""), others.pop("confirm", None)
         case _:
             example = 'steps = [["make", "all"], ["make", "test"]]'
             raise ValueError(f"the target {name!r} needs a list of commands, like {example}")
@@ -66,7 +68,10 @@ def _target(name: str, fields: Any, path: Path) -> Target:
         raise ValueError(f"the target {name!r} has the unknown key {next(iter(others))!r}")
     if not isinstance(folder, str):
         raise ValueError(f"the cwd of the target {name!r} must be a path in quotes")
-    return Target(name, path.parent / Path(folder).expanduser(), list(steps), path)
+    if confirm is not None and not (isinstance(confirm, str) and confirm.strip()):
+        raise ValueError(f'the confirm of the target {name!r} must be a question, like "Publish?"')
+    folder = path.parent / Path(folder).expanduser()
+    return Target(name, folder, list(steps), path, confirm and confirm.strip())
 
 
 def _is_command(step: Any) -> bool:

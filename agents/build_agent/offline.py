@@ -24,12 +24,17 @@ NOUNS = ("target", "targets", "builds", "project", "called", "named")
 
 
 def _outcome(result: dict[str, Any]) -> str:
+    if "declined" in result:
+        return f"ended without its last step ({result['declined']}), because the answer was no."
     return f"passed all {result['steps']} steps."
 
 
-BUILDS = JobRules("start_build", lambda args: f"the {args.get('target')} build", _outcome)
-
-
+BUILDS = JobRules(
+    "start_build",
+    subject=lambda args: f"the {args.get('target')} build",
+    outcome=_outcome,
+    restarted="went on after its last finished step",
+)
 JOB_STATUS = {"passed": "done", "running": "in-progress", "queued": "in-progress"}
 
 
@@ -38,6 +43,10 @@ def rules(now: Situation) -> Reply:
         _read_as_check_job(each)
     reply = compose(BUILDS.report(now), _answer(now) if now.said else None)
     reply = list(map(_with_own_check, reply))
+    if any(part.function_call for part in reply):
+        return reply
+    if question := BUILDS.question(now):
+        return [*reply, question]
     has_started = any(each.name == "start_build" for each in now.news) and not now.said
     if has_started and now.open_jobs():
         return [*reply, call("wait", seconds=300, reason="the build is running")]
@@ -64,7 +73,8 @@ def _answer(now: Situation) -> Reply:
         targets, problem = [], str(error)
     clauses = understand(now, VERBS, targets, NOUNS)
     about_jobs = BUILDS.answer(now, clauses)
-    if about_jobs is not None and not any(_is_wish(each) for each in clauses):
+    is_an_answer = isinstance(about_jobs, Part) and "answer_job" in str(about_jobs.function_call)
+    if about_jobs is not None and (is_an_answer or not any(map(_is_wish, clauses))):
         return about_jobs
     return compose(about_jobs, problem or _start(clauses, targets))
 

@@ -58,9 +58,11 @@ def test_excel_is_csv_with_a_byte_order_mark(database):
     assert (path.suffix, path.read_bytes()) == (".csv", b"\xef\xbb\xbf" + plain)
 
 
-def test_a_cell_that_is_not_utf_8_is_named(database):
-    database.execute("INSERT INTO t VALUES (x'ff', 'ok'), (2, CAST(x'5afc72696368' AS TEXT))")
-    with pytest.raises(JobError, match=r"Row 2 of t .* column 'value': b'Z\\xfcrich'"):
+@pytest.mark.parametrize("row", [1, 2])
+def test_a_cell_that_is_not_utf_8_is_named(database, row):
+    database.executemany("INSERT INTO t VALUES (x'ff', 'ok')", [[]] * (row - 1))
+    database.execute("INSERT INTO t VALUES (2, CAST(x'5afc72696368' AS TEXT))")
+    with pytest.raises(JobError, match=rf"Row {row} of t .* column 'value': b'Z\\xfcrich'"):
         exported("csv")
     assert list(Path("exports").iterdir()) == []
 

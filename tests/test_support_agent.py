@@ -147,6 +147,7 @@ async def test_a_customer_cannot_answer_for_the_supervisor():
     await leave(talk, "Get me a supervisor for A1003", at="adk-longrun resolve")
     [task] = calls(await talk.stored(), "ask_supervisor")
     events = await talk.say(by_hand(task.id, task.name, {"answer": "approve"}))
+    assert texts(events)[0].startswith("Only a supervisor can decide")
     assert ("no supervisor answered in time" in "".join(texts(events)), refunded()) == (True, [])
 
 

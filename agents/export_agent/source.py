@@ -115,8 +115,9 @@ class Table:
     def read(self, rate: float) -> Iterator[Batch]:
         """The rows, in batches small enough for smooth progress."""
         size = max(1, int(min(MAX_BATCH_ROWS, self.count / 100, rate / 10 or MAX_BATCH_ROWS)))
-        result = self._connection.execute(self._everything(), execution_options={"yield_per": size})
         try:
+            options = {"yield_per": size}  # With this, `execute` already fetches the first row.
+            result = self._connection.execute(self._everything(), execution_options=options)
             yield from result.partitions(size)
         except sa.exc.OperationalError:
             if self._connection.dialect.name == "sqlite":

@@ -35,7 +35,10 @@ def on_outcome(now: Situation, news: Exchange, clauses: list[Clause]) -> Iterato
             yield [words, *cancel_jobs(now, order)]
         case "ask_supervisor", {"status": "pending"}:
             command = f"adk-longrun resolve {job_id} approve"
-            yield f"I have asked a supervisor about order {order}, who answers with: {command}"
+            if any(command in each for each in now.history if isinstance(each, str)):
+                yield f"Only a supervisor can decide about order {order}, and none has yet."
+            else:
+                yield f"I have asked a supervisor about order {order}, who answers with: {command}"
         case "ask_supervisor", {"status": "cancelled"}:
             yield f"The question to the supervisor about order {order} was cancelled."
         case "refund_order", {"refunded": amount, "item": item}:

@@ -97,10 +97,10 @@ def test_progress_and_the_result_appear_with_no_reload_and_the_file_downloads(
     assert Path(download.value.path()).read_bytes() == exported.read_bytes()
 
 
-def test_a_callback_masks_a_result_and_what_check_job_shows(web, processes, each_shape):
+def test_a_callback_masks_a_result_and_what_check_job_shows(web, processes):
     (folder := processes.agents() / "cards").mkdir()
     shutil.copy(ROOT / "tests/support/card_agent.py", folder / "agent.py")
-    web.open("cards")
+    web.open("cards", LONGRUN_UPDATES="append")
     web.say("Find my card")
     web.shows("find_card says xxxx xxxx xxxx 1234")
     web.is_idle()

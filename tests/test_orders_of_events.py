@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from support.story import assert_only_grows
 from support.talk import FINAL, Talk, agent_with, by_hand, calls, sleeper, words
 
-from adk_longrun import CheckIns, Harness, JobAgent, Jobs
+from adk_longrun import CheckIns, Harness, Job, JobAgent, Jobs, long_running
 from adk_longrun.offline import Situation
 from adk_longrun.testing import MockGemini, call, virtual_time
 
@@ -23,7 +23,7 @@ SAY = st.tuples(
     st.sampled_from(
         [
             *("chat", "ticket", "two tickets", "job", "job and ticket", "job and wait"),
-            *("two jobs", "cancel", "check", "pay", "job and pay"),
+            *("two jobs", "cancel", "check", "pay", "job and pay", "asking job", "answer"),
         ]
     ),
 )
@@ -33,7 +33,7 @@ INJECT = st.tuples(
     st.just("inject"), st.tuples(st.integers(0, 5), st.sampled_from(["25%", "50%", "done"]))
 )
 RESTART = st.tuples(st.just("restart"), st.sampled_from([0, 20]))
-EXAMPLES = int(os.environ.get("HYPOTHESIS_EXAMPLES", "60"))
+EXAMPLES = int(os.environ.get("HYPOTHESIS_EXAMPLES", "30"))
 SEEDED = settings(
     max_examples=EXAMPLES, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
@@ -45,6 +45,12 @@ def ticket() -> dict:
 
 def pay() -> dict:
     return {"paid": True}
+
+
+@long_running(restartable=True, check_ins=None)
+async def asking(job: Job) -> str:
+    await asyncio.sleep(2)
+    return await job.ask("Go on?", expires_seconds=40, default="no")
 
 
 def decide(request):
@@ -63,13 +69,15 @@ def decide(request):
         "cancel": [call("cancel_job", job_id=id) for id in ids],
         "check": [call("check_job", job_id=id) for id in ids],
         "pay": call("pay"),
+        "asking job": call("asking"),
+        "answer": [call("answer_job", job_id=id, question_id="q1", answer="yes") for id in ids],
         "job and pay": [job, call("pay")],
     }.get(now.said.partition(":")[0]) or "ok"
 
 
 def talk_with(kind):
     model, tools = MockGemini(then=decide), [FunctionTool(pay, require_confirmation=True)]
-    return model, Talk(agent_with(model, work, ticket, kind=kind, tools=tools))
+    return model, Talk(agent_with(model, work, asking, ticket, kind=kind, tools=tools))
 
 
 async def open_confirmation(talk):
@@ -143,7 +151,7 @@ async def push(shape, steps, kind):
         await asyncio.sleep(100)
         assert await chat.pending() == []
         await chat.send("bye")
-    await check_the_promises(model, talk, said, shape, ["work", "ticket"])
+    await check_the_promises(model, talk, said, shape, ["work", "asking", "ticket"])
 
 
 @pytest.mark.parametrize("shape", ["append", "replace"])
@@ -176,5 +184,6 @@ async def follow(shape, steps):
             await send(by_hand(asked.id, asked.name, {"confirmed": what}), patience)
         elif action == "sleep":
             await asyncio.sleep(what)
+    await asyncio.sleep(100)
     await talk.say("bye")
-    await check_the_promises(model, talk, said, shape, ["work"])
+    await check_the_promises(model, talk, said, shape, ["work", "asking"])

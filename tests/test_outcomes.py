@@ -1,12 +1,13 @@
 """What comes to the session with a job's end: its state, its files, and a retry's result."""
 
 import asyncio
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
 from google.adk.agents import Agent, SequentialAgent
 from support.story import Story, assert_only_grows
-from support.talk import Talk, agent_with, finals, on_job, responses, sleeper, texts
+from support.talk import Talk, agent_with, finals, now, on_job, responses, sleeper, texts
 
 from adk_longrun import Job, JobError, Jobs, configure, long_running
 from adk_longrun.testing import MockGemini, call, virtual_time
@@ -83,6 +84,23 @@ async def test_a_file_comes_from_the_store_and_not_from_the_disk(size, kind):
     await story.finish("and?")
     saved = await artifact(story)
     assert (saved.data, saved.mime_type) == (b"x" * size, kind)
+
+
+@pytest.mark.parametrize("after", ["started", call("wait", seconds=60)])
+@virtual_time
+async def test_a_stopped_job_that_will_not_let_go_still_brings_its_file(way, after):
+    @long_running(check_ins=None, deadline_seconds=5)
+    async def make(job: Job):
+        await asyncio.to_thread(Path("a.csv").write_text, "so far")
+        job.attach("a.csv")
+        with suppress(asyncio.CancelledError):
+            await asyncio.sleep(60)
+        await asyncio.sleep(60)
+
+    with MockGemini(call("make"), after, lambda _: f"failed at {now():.0f}") as model:
+        async with Story(way, model, make) as story:
+            assert texts(await story.finish("go"))[-1] == "failed at 7"
+    assert (await artifact(story)).data == b"so far"
 
 
 def hide(tool, args, tool_context, tool_response):

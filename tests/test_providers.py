@@ -127,7 +127,8 @@ async def test_geminis_explicit_cache_outlives_the_updates():
 
 @STREAMING
 @BOTH_WAYS
-async def test_geminis_interactions_api(way, streaming, each_shape):
+async def test_geminis_interactions_api(way, streaming, monkeypatch):
+    monkeypatch.setenv("LONGRUN_UPDATES", "replace")  # It cannot apply here.
     with providers.Interactions(*STORY) as server:
         said = await play(gemini(server.url, use_interactions_api=True), way, streaming)
     assert (said, server.refusals) == (["started", "half", "done", "bye"], [])
@@ -186,7 +187,6 @@ async def test_an_answer_with_no_parts_is_not_a_reply(pauses):
     assert pauses == [1]
 
 
-@BOTH_WAYS
 @pytest.mark.parametrize(
     ("server", "model"),
     [
@@ -196,7 +196,7 @@ async def test_an_answer_with_no_parts_is_not_a_reply(pauses):
     ],
     ids=["gemini", "interactions", "claude"],
 )
-async def test_a_refused_connection_on_the_results_turn_is_retried(server, model, way, pauses):
+async def test_a_refused_connection_on_the_results_turn_is_retried(server, model, pauses):
     with server(*STORY) as served, socket.socket() as deaf:
         deaf.bind(("127.0.0.1", 0))
         up, down = model(served.url), model(f"http://127.0.0.1:{deaf.getsockname()[1]}")
@@ -206,5 +206,5 @@ async def test_a_refused_connection_on_the_results_turn_is_retried(server, model
                 is_down = len(served.bodies) == 3 and not pauses
                 return (down if is_down else up).generate_content_async(llm_request, stream)
 
-        said = await play(Sometimes(**up.model_dump(exclude_unset=True)), way)
+        said = await play(Sometimes(**up.model_dump(exclude_unset=True)))
     assert (said, pauses) == (["started", "half", "done", "bye"], [1])

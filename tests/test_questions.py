@@ -5,14 +5,12 @@ import asyncio
 import pytest
 from google.adk.agents import Agent
 from google.adk.tools import LongRunningFunctionTool
-from support.story import Story, assert_only_grows
+from support.story import WAYS, Story, assert_only_grows
 from support.talk import Talk, agent_with, by_hand, calls, finals, now, responses, texts
 
 from adk_longrun import Job, JobAgent, JobError, Jobs, long_running, person_task
 from adk_longrun.offline import Situation
 from adk_longrun.testing import MockGemini, api_error, call, virtual_time
-
-pytestmark = pytest.mark.usefixtures("each_shape")
 
 
 @long_running(restartable=True, check_ins=None)
@@ -58,6 +56,7 @@ async def the_job():
     return await Jobs().get(job["job_id"])
 
 
+@pytest.mark.parametrize("way", [*WAYS, "pushed"])
 @virtual_time
 async def test_each_question_gets_a_turn_and_the_user_answers_in_words(way, each_shape):
     model = MockGemini(call("publish", questions=2), then=relay)

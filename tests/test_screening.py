@@ -7,13 +7,11 @@ from google.adk.agents import Agent, RunConfig
 from google.adk.plugins import BasePlugin
 from google.adk.plugins.context_filter_plugin import ContextFilterPlugin
 from google.genai import types
-from support.story import Story, sent
+from support.story import WAYS, Story, sent
 from support.talk import Talk, agent_with, by_hand, calls, finals, lines, on_job, sleeper, words
 
 from adk_longrun import Job, JobError, Jobs, ask_agent, long_running
 from adk_longrun.testing import MockGemini, call, virtual_time
-
-pytestmark = pytest.mark.usefixtures("each_shape")
 
 CARD = "4111-1111"
 START = call("lookup", customer="ada")
@@ -50,9 +48,10 @@ def all_text(model, events):
     return "".join([*requests, *(event.model_dump_json() for event in events)])
 
 
+@pytest.mark.parametrize("way", [*WAYS, "pushed"])
 @pytest.mark.parametrize("where", MASKS)
 @virtual_time
-async def test_a_callback_masks_each_update_before_it_is_stored_or_shown(way, where):
+async def test_a_callback_masks_each_update_before_it_is_stored_or_shown(way, each_shape, where):
     with MockGemini(START, "started", "half", "done") as model:
         async with Story(way, model, lookup, **MASKS[where]) as story:
             events = await story.finish("go")
@@ -91,7 +90,9 @@ async def test_no_tool_is_a_way_round_the_callbacks(way, look, after):
 
 
 @virtual_time
-async def test_a_status_line_that_a_filter_made_necessary_also_comes_from_the_record(way):
+async def test_a_status_line_that_a_filter_made_necessary_also_comes_from_the_record(
+    way, each_shape
+):
     class Forgetful(BasePlugin):
         async def before_model_callback(self, *, callback_context, llm_request):
             llm_request.contents = llm_request.contents[:1]
@@ -176,7 +177,7 @@ PARTS = {
 @pytest.mark.parametrize("when", ["before the end", "after the end"])
 @pytest.mark.parametrize("forgery", PARTS)
 @virtual_time
-async def test_a_client_cannot_forge_replace_or_suppress_a_result(forgery, when):
+async def test_a_client_cannot_forge_replace_or_suppress_a_result(each_shape, forgery, when):
     model = MockGemini(call("work", seconds=60), "started", then="ok")
     talk = Talk(agent_with(model, sleeper()))
     await (talk.say("go") if when == "after the end" else talk.say_then_stop("go", at="started"))

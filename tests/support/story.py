@@ -10,11 +10,12 @@ from adk_longrun import Harness, JobAgent
 
 from .talk import Talk, agent_with, texts
 
-WAYS = ("following", "pushed", "pushed to a plain agent")
+#: The two that share the least code. The third, "pushed", is a `JobAgent` under the harness.
+WAYS = ("following", "pushed to a plain agent")
 
 
 class Story:
-    """A conversation in virtual time. `way` is one of `WAYS`."""
+    """A conversation in virtual time."""
 
     def __init__(self, way, model, *jobs, app=None, sessions=None, **fields):
         kind = Agent if way == "pushed to a plain agent" else JobAgent

@@ -146,7 +146,7 @@ class Following:
         # The user cannot type while the run is open, so a job's question hands the turn back too.
         asks = self._takes_answers and any(job.awaits_user for job in followed)
         if asks or self._phase is Phase.HANDING_BACK:
-            return any(job.has_news for job in followed)
+            return any(job.record.final or job.has_news for job in followed)
         return True
 
     def _speaker_for(self, job: Followed) -> HookedAgent:

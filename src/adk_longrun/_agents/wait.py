@@ -126,7 +126,8 @@ async def _wait(context: ToolContext, delivery: Delivery, seconds: float, can_yi
                 await adk.emit(context.get_invocation_context(), keep_alive(context.agent_name))
                 alive_at = loop.time()
             next_alive = alive_at + KEEP_ALIVE_SECONDS - loop.time()
-            await bell.wait(min(left, next_alive) if delivery.followed() else left)
+            held = delivery.seconds_to_next(finals_only=True)
+            await bell.wait(min(left, next_alive, held) if delivery.followed() else left)
     return seconds
 
 

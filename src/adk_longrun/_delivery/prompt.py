@@ -15,12 +15,14 @@ from google.adk.models import BaseLlm, LlmRequest
 from google.genai import types
 
 from .._model.marks import KEY
+from .._runtime import telemetry
+from .._runtime.board import Board
 from .._runtime.settings import settings
 from . import wire
 from .desk import ledger_of
 from .events import status_line
 from .history import Ours
-from .ledger import Ledger, Stored
+from .ledger import Ledger, Stored, scope_of
 from .pairing import answer_the_server, pair_responses
 
 _JOBS = """\
@@ -65,6 +67,9 @@ def prepare(ctx: InvocationContext, request: LlmRequest) -> None:
     if request.previous_interaction_id:
         answer_the_server(request, ledger)
     unread = _unread(ctx, ledger)
+    for update in unread:
+        if record := Board.of(scope_of(ctx.session)).record(update.mark.job or ""):
+            telemetry.note_update(record)
     for part in _responses(request) if unread else ():
         given = part.function_response
         same = [each for each in unread if given and given.name == each.call.name]

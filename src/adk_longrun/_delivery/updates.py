@@ -179,12 +179,19 @@ class Delivery:
         due = self.due()
         return [job for job in due if job.calls[-1].event.author == due[0].calls[-1].event.author]
 
+    def seconds_to_next(self, *, finals_only: bool) -> float:
+        """When time alone makes an update due: a check-in, or a result held for its files."""
+        times = [
+            policy.next_check_in(job.record, job.told)
+            for job in self.followed()
+            if not job.reason and (job.record.final or not finals_only)
+        ]
+        return min(times, default=math.inf) - clock.now()
+
     async def wait(self, bell: Bell, at_most: float = math.inf) -> None:
         """Wait for any change or the next check-in, and then for updates that are close behind."""
         if not self.due():
-            times = [policy.next_check_in(job.record, job.told) for job in self.followed()]
-            soonest = math.inf if self.finals_only else min(times, default=math.inf)
-            await bell.wait(min(soonest - clock.now(), at_most))
+            await bell.wait(min(self.seconds_to_next(finals_only=self.finals_only), at_most))
         loop, count, until = asyncio.get_running_loop(), 0, 0.0
         while 0 < len(due := self.due()) < len(self.followed()):
             if len(due) > count:

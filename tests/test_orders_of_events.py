@@ -8,7 +8,7 @@ from unittest.mock import patch
 import pytest
 from google.adk.agents import Agent
 from google.adk.tools import FunctionTool
-from hypothesis import HealthCheck, given, seed, settings
+from hypothesis import HealthCheck, example, given, seed, settings
 from hypothesis import strategies as st
 from support.story import assert_only_grows
 from support.talk import FINAL, Talk, agent_with, by_hand, calls, sleeper, words
@@ -160,6 +160,7 @@ async def push(shape, steps, kind):
 @given(
     st.lists(st.tuples(SAY | SAY | SLEEP | CONFIRM, st.integers(1, 12)), min_size=4, max_size=12)
 )
+@example([(("say", "pay"), 2), (("say", "chat"), 1), (("confirm", False), 1)])
 def test_when_following(shape, steps):
     with patch.dict(os.environ, LONGRUN_UPDATES=shape):
         virtual_time(follow)(shape, steps)

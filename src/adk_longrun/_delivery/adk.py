@@ -23,6 +23,14 @@ Events = AsyncGenerator[Event, None]
 CLIENT_REQUESTS = ("adk_request_confirmation", "adk_request_credential", "adk_request_input")
 
 
+def call_behind(request: dict[str, Any]) -> str | None:
+    """The id of the call that waits for a confirmation or a credential, from the request's args."""
+    match request:
+        case {"originalFunctionCall": {"id": str(id)}} | {"functionCallId": str(id)}:
+            return id
+    return None
+
+
 def inside_agent_tool(ctx: InvocationContext) -> bool:
     """`AgentTool` runs its agent as the root of a throwaway session. Only this gives it away."""
     return type(ctx.artifact_service).__name__ == "ForwardingArtifactService"

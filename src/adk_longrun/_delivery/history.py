@@ -66,6 +66,9 @@ class _History:
         self._said_at: dict[str | None, int] = {}
         #: For each call, the id of the event with its tool's first response.
         self._first: dict[str, str] = {}
+        requests = (each for each in ledger.calls.values() if each.name in adk.CLIENT_REQUESTS)
+        #: The calls whose tools have had to ask the client for something.
+        self._held = {adk.call_behind(each.args) for each in requests}
 
     def add(self, position: int, event: Event) -> None:
         if not event.content or not event.content.parts:
@@ -101,9 +104,9 @@ class _History:
         return _with(event, "user", parts)
 
     def _with_open_calls(self, event: Event) -> Event:
-        """ADK would drop a job's call if a crash or Stop came before its first response."""
-        calls = (self._ledger.calls.get(each.id or "") for each in event.get_function_calls())
-        ids = {call.id for call in calls if call and call.job_id and not call.returned}
+        """ADK would drop a call that is still open if Stop came before its first response."""
+        made = (self._ledger.calls.get(each.id or "") for each in event.get_function_calls())
+        ids = {c.id for c in made if c and (c.id in self._held or (c.job_id and not c.returned))}
         if not ids:
             return event
         ids |= event.long_running_tool_ids or set()
@@ -148,10 +151,10 @@ class _History:
         return quoted
 
     def _talked_past(self, call: Call, event: Event) -> bool:
-        """Whether the tool had answered once already, and the talk has moved on since."""
+        """Whether the tool had answered or asked already, and the talk has moved on since."""
         first = self._first.setdefault(call.id, event.id)
         said = max(self._said_at.get(branch, -1) for branch in (None, call.event.branch))
-        return first != event.id and said > call.position
+        return (first != event.id or call.id in self._held) and said > call.position
 
 
 def _with(event: Event, role: str | None, parts: list[types.Part]) -> Event:

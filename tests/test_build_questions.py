@@ -55,6 +55,15 @@ async def test_the_last_step_runs_only_after_a_plain_yes(answer, ran, ending):
     assert steps_run() == ran
 
 
+async def test_a_yes_that_comes_after_an_operators_no_changes_nothing():
+    talk = Talk(root_agent)
+    await talk.say("Build the release")
+    await Jobs().resolve((await Jobs().list())[0]["job_id"], "no")
+    said = "".join(texts(await talk.say("yes")))
+    assert ("because the answer was no" in said, "I run builds" in said) == (True, False)
+    assert steps_run() == ALL[:2]
+
+
 async def test_an_edit_of_the_config_does_not_get_round_the_question():
     talk = Talk(root_agent)
     await talk.say("Build the release")

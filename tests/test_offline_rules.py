@@ -180,6 +180,20 @@ def test_a_jobs_question_gets_an_answer_only_from_words_that_mean_nothing_else(a
     assert {each: passed_on(each) for each in said} == dict.fromkeys(said, answer)
 
 
+def test_a_check_in_does_not_put_a_question_again():
+    facts = {"status": "pending", "question_id": "q1", "message": "Go?", "check_in": {}}
+    job = Exchange("work", {}, {"job_id": "job-1", **facts})
+    now = Situation("", [Exchange("keep_waiting", {}, {}), job], [job], history=[job])
+    now.history.append(WORK.question(now).function_call.args["question"])
+    assert WORK.question(now) == call("keep_waiting")
+
+
+def test_an_answer_that_comes_too_late_is_told_so():
+    job = Exchange("work", {}, {"job_id": "job-1", "status": "cancelled"})
+    now = Situation("yes", [job], [job], last_said="yes", asked="The job asks: Go?")
+    assert WORK.answer(now, understand(now, {})) == "The job no longer waits for that answer."
+
+
 def test_other_kinds_of_question():
     assert passed_on("yeah", "Shall I cancel the old one?") == "yes"
     assert passed_on("US East, please", "Where?", choices=["eu", "us east"]) == "us east"

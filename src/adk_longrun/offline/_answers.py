@@ -29,7 +29,7 @@ def _meaning(clause: Clause, asked: list[str], choices: list[str]) -> str | None
     rest = re.sub(rf"^({english.COURTESY.pattern}|{english.WISH.pattern})+", "", text)
     negated = re.match(r"(no )?(don't|dont|do not) ", rest)
     words = rest[negated.end() if negated else 0 :].split()
-    echoes = words[:1] == asked[:1] and set(words) <= {*asked, *english.FILLER}
+    echoes = bool(words) and words[:1] == asked[:1] and set(words) <= {*asked, *english.FILLER}
     if picked := by_word.get(text) or by_word.get(rest.removesuffix(" please")):
         return picked
     if english.NO.fullmatch(text) or (echoes and negated):

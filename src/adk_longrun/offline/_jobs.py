@@ -89,8 +89,12 @@ class JobRules:
 
     def question(self, now: Situation) -> types.Part | None:
         """Gives the user the turn if a job awaits their answer. Use it when nothing else is due."""
-        job = self._asking(now)
-        return ask(self._wording(job)) if job else None
+        if not (job := self._asking(now)):
+            return None
+        is_only_news = not now.said and list(filter(_id, now.news)) == [job]
+        if is_only_news and "check_in" in job.response and _has_said(now, job, self._wording(job)):
+            return call("keep_waiting")
+        return ask(self._wording(job))
 
     def _asking(self, now: Situation) -> Exchange | None:
         """Questions are put one at a time, so that a "yes" has one meaning."""
@@ -113,7 +117,7 @@ class JobRules:
         how = f" Say {' or '.join(choices)}." if choices else ""
         return f"{self._title(job)} asks: {job.response['message']}{how}"
 
-    def _pass_on(self, now: Situation) -> types.Part | None:
+    def _pass_on(self, now: Situation) -> Reply | None:
         # A job's question may begin with "Shall I", which must not pass for an offer of ours.
         clauses = understand(replace(now, asked=""), {})
         for job in self._open(now):
@@ -128,6 +132,11 @@ class JobRules:
             if answer:
                 ids = {key: facts[key] for key in ("job_id", "question_id")}
                 return call("answer_job", **ids, answer=answer)
+        last_line = now.asked.rpartition("\n")[2]
+        for job in self.jobs(now):
+            was_asking = last_line.startswith(escaped(f"{self._title(job)} asks: "))
+            if was_asking and not self._asking(now) and chosen(clauses, "", ["yes", "no"]):
+                return f"{self._title(job)} no longer waits for that answer."
         return None
 
     def _open(self, now: Situation) -> list[Exchange]:

@@ -60,8 +60,8 @@ async def test_a_yes_that_comes_after_an_operators_no_changes_nothing():
     await talk.say("Build the release")
     await Jobs().resolve((await Jobs().list())[0]["job_id"], "no")
     said = "".join(texts(await talk.say("yes")))
-    assert ("because the answer was no" in said, "I run builds" in said) == (True, False)
-    assert steps_run() == ALL[:2]
+    assert "because the answer was no" in said
+    assert (QUESTION in said, "I run builds" in said, steps_run()) == (False, False, ALL[:2])
 
 
 async def test_an_edit_of_the_config_does_not_get_round_the_question():

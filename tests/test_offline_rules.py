@@ -188,6 +188,13 @@ def test_a_check_in_does_not_put_a_question_again():
     assert WORK.question(now) == call("keep_waiting")
 
 
+def test_a_question_is_not_put_again_after_its_answer_was_refused():
+    ids = {"job_id": "job-1", "question_id": "q1"}
+    job = Exchange("work", {}, {**ids, "status": "pending", "message": "Go?"})
+    refused = Exchange("answer_job", {**ids, "answer": "yes"}, {"error": "It is running."})
+    assert WORK.question(Situation("", [refused], [job, refused])) is None
+
+
 def test_an_answer_that_comes_too_late_is_told_so():
     job = Exchange("work", {}, {"job_id": "job-1", "status": "cancelled"})
     now = Situation("yes", [job], [job], last_said="yes", asked="The job asks: Go?")

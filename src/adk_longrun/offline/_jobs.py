@@ -100,8 +100,9 @@ class JobRules:
         """Questions are put one at a time, so that a "yes" has one meaning."""
         for job in self.jobs(now):
             facts = job.response
+            # An answer that was refused counts too: somebody else has given one.
             answered = any(
-                (each.name, _id(each), each.args.get("question_id"))
+                (each.name, each.args.get("job_id"), each.args.get("question_id"))
                 == ("answer_job", _id(job), facts.get("question_id"))
                 for each in now.calls
             )

@@ -114,12 +114,15 @@ async def test_progress_between_milestones_is_shown_but_not_stored():
 async def test_a_report_that_all_is_done_triggers_no_milestone():
     @long_running
     async def jump(job: Job):
+        await asyncio.sleep(2)
         job.report(10, 10)
+        await asyncio.sleep(2)
         job.report(0, 0)
         await asyncio.sleep(2)
 
     with MockGemini(call("jump"), "started", "done") as model:
-        assert len(statuses(await Talk(agent_with(model, jump)).say("go"), "jump")) == 2
+        events = await Talk(agent_with(model, jump)).say("go")
+    assert (len(statuses(events, "jump")), [each for each in events if each.partial]) == (2, [])
 
 
 @virtual_time

@@ -305,7 +305,10 @@ class Following:
         for job in self._followed():
             record = job.record
             percent, at = self._progress_shown.get(record.id, (0, 0.0))
-            gained = record.percent - max(percent, job.told.milestone)
+            # At 100% the result's own line is about to follow.
+            gained = (
+                record.percent - max(percent, job.told.milestone) if record.percent < 100 else 0
+            )
             if gained >= _SHOW_EVERY_PERCENT and now - max(at, job.told.at) >= _SHOW_EVERY_SECONDS:
                 self._progress_shown[record.id] = (record.percent, now)
                 lines.append(job.line())

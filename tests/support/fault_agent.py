@@ -56,6 +56,30 @@ def fatal(label: str, seconds: float):
     os._exit(9)
 
 
+@long_running(restartable=True, check_ins=None)
+def forking(label: str, seconds: float):
+    """Works in a forked child, which outlives a killed worker until the file `release` exists."""
+    if not (child := os.fork()):
+        work(label, seconds, Job("child"))
+        os._exit(0)
+    os.waitpid(child, 0)
+    return label
+
+
+@long_running(restartable=True, check_ins=None, max_attempts=1000)
+async def staged(label: str, seconds: float, job: Job):
+    """Each step gives the time at which it ran, so the result tells which run was stored."""
+
+    def stage(name) -> float:
+        note("step", f"{label}.{name}")
+        time.sleep(seconds / 2)
+        return time.time()
+
+    first = await job.step("first", stage, "first")
+    answer = await job.ask(f"Go on with {label}?")
+    return [label, answer, first, await job.step("second", stage, "second")]
+
+
 def rules(now):
     if now.said.startswith("["):
         return [call(tool, label=label, seconds=s) for tool, label, s in json.loads(now.said)]
@@ -65,7 +89,9 @@ def rules(now):
 root_agent = JobAgent(
     name="faulty",
     model=OfflineModel(rules=rules, announce=False),
-    tools=[LongRunningFunctionTool(each) for each in (again, once, limited, fatal)],
+    tools=[
+        LongRunningFunctionTool(each) for each in (again, once, limited, fatal, forking, staged)
+    ],
 )
 
 

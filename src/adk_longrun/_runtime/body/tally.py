@@ -135,6 +135,8 @@ class Tally:
 
     def checked(self, problem: str | None) -> None:
         """A poll has asked its service, which answered unless there is a `problem`."""
+        if problem and not self._activity.poll_error:
+            self.log(f"A check failed. {problem}")
         with self._lock:
             answered_at = self._activity.answered_at if problem else clock.now()
             self._activity = self._activity.but(answered_at=answered_at, poll_error=problem)

@@ -1,0 +1,38 @@
+"""Jobs for a child process to import."""
+
+import os
+import re
+import signal
+import subprocess
+from pathlib import Path
+
+from adk_longrun import Job, long_running
+
+
+@long_running(isolation="process", restartable=True, prepare=lambda ctx: b"\xff")
+async def staged(job: Job):
+    first = await job.step("first", os.getpid)
+    job.report(1, 2)
+    job.log(f"{job.user_id} {job.context}")
+    Path("stage.txt").write_text("made")
+    job.attach("stage.txt")
+    return first, os.getpid(), await job.ask("Go on?")
+
+
+@long_running(isolation="process")
+def stuck():
+    children = [subprocess.Popen(["sleep", "600"], start_new_session=new) for new in (False, True)]
+    Path("pids.new").write_text(
+        " ".join(str(each) for each in [os.getpid(), *(c.pid for c in children)])
+    )
+    Path("pids.new").rename("pids")
+    re.match("(a*)*b", "a" * 100)  # It holds the GIL.
+
+
+@long_running(isolation="process")
+def crash():
+    os.kill(os.getpid(), signal.SIGSEGV)
+
+
+def pids():
+    return [int(each) for each in Path("pids").read_text().split()]

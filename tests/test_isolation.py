@@ -1,0 +1,68 @@
+"""`isolation="process"`, with real children."""
+
+import os
+import signal
+import sys
+from pathlib import Path
+
+import pytest
+from support import isolated
+from support.jobs import ended, reaches, start, watch
+from support.processes import is_running, until
+
+from adk_longrun import Jobs, long_running
+
+
+async def test_reports_logs_files_steps_and_questions_work_in_a_child():
+    job = await reaches(job_id := await start(isolated.staged, user="alice"), "pending")
+    assert (job["progress"], job["log"]) == ("50%", "alice b'\\xff'")
+    assert job["files"] == [str(Path("stage.txt").absolute())]
+    await Jobs().resolve(job_id, "yes")
+    first, second, answer = (await reaches(job_id, "done"))["result"]
+    assert (len({first, second, os.getpid()}), answer) == (3, "yes")
+
+
+async def test_a_crash_fails_that_job_alone_and_a_cancel_kills_a_stuck_body_with_its_descendants():
+    stuck = await start(isolated.stuck)
+    assert "was killed by SIGSEGV" in (await ended(isolated.crash))["error"]
+    await watch(stuck, lambda job: job["state"] == "running" and Path("pids").exists())
+    pids = isolated.pids()
+    assert all(map(is_running, pids))
+    await Jobs().cancel(stuck)
+    until(lambda: not any(map(is_running, pids)), 10)
+
+
+SCRIPT = """
+import asyncio
+from support import isolated
+from support.jobs import start
+from adk_longrun import long_running
+
+@long_running(isolation="process")
+def in_a_script():
+    isolated.stuck.__wrapped__()
+
+async def main():
+    await start(in_a_script)
+    await asyncio.Future()
+
+if __name__ == "__main__":
+    asyncio.run(main())
+"""
+
+
+def test_a_stuck_child_dies_with_its_parent(processes):
+    Path("script.py").write_text(SCRIPT)
+    parent = processes.start(sys.executable, "script.py", PYTHONPATH=str(Path(__file__).parent))
+    until(Path("pids").exists)
+    parent.send_signal(signal.SIGKILL)
+    until(lambda: not any(map(is_running, isolated.pids())), 10)
+
+
+def test_a_function_that_a_child_could_not_import_is_refused_at_once():
+    def local():
+        pass
+
+    for body in (local, lambda: None, Path().resolve):
+        with pytest.raises(TypeError, match="top level of a module"):
+            long_running(isolation="process")(body)

@@ -17,7 +17,7 @@ test-live: $(READY)
 	$(BIN)/pytest -m live
 
 faults: $(READY)
-	FAULT_JOBS=200 FAULT_KILLS=20 $(BIN)/pytest -s --timeout 1200 tests/test_faults.py
+	FAULT_JOBS=200 FAULT_KILLS=20 FAULT_FROZEN_SECONDS=30 $(BIN)/pytest -s --timeout 1200 tests/test_faults.py
 
 lint: $(READY)
 	$(BIN)/ruff check .

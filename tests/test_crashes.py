@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 from support.builds import LINGERING, configure, lingering_pids
-from support.faults import ENQUEUE_ONLY, ask, install, runs, worker
+from support.faults import ENQUEUE_ONLY, ask, freeze, install, runs, worker
 from support.postgres import PASSWORD
 from support.processes import is_running, until
 
@@ -124,17 +124,50 @@ def test_a_job_that_outlasts_the_drain_is_reported_as_without_a_worker_and_then_
     assert '"result": "a"' in agent.finish()
 
 
-def test_a_frozen_worker_keeps_its_job_and_cannot_undo_a_cancel(processes):
+def test_a_frozen_worker_cannot_undo_a_cancel(processes):
     frozen = worker(processes).shows("is ready")
     agent = ask(processes, ["limited", "a", -1], **ENQUEUE_ONLY).shows('"progress": "10%"')
-    frozen.send_signal(signal.SIGSTOP)
-    worker(processes).shows("is ready")
+    freeze(frozen, "sqlite")
     [job] = processes.jobs()
     processes.run("adk-longrun", "cancel", job["job_id"])
     Path("release").touch()
     frozen.send_signal(signal.SIGCONT)
     agent.finish()
     assert (job["state"], len(runs()), processes.jobs()[0]["state"]) == ("running", 1, "cancelled")
+
+
+def test_a_frozen_workers_restartable_job_moves_and_it_can_write_nothing_when_it_thaws(
+    processes, each_database, monkeypatch
+):
+    monkeypatch.setenv("FAULT_FROZEN_SECONDS", "8")
+    frozen = worker(processes).shows("is ready")
+    agent = ask(processes, ["limited", "moves", -1], ["once", "stays", -1], **ENQUEUE_ONLY)
+    until(lambda: len(runs()) == 2)
+    other = worker(processes).shows("is ready")
+    freeze(frozen, each_database)
+    until(lambda: len(runs()) == 3)
+    Path("release").touch()
+    other.shows("limited done")
+    frozen.send_signal(signal.SIGCONT)
+    agent.finish()
+    jobs = {job["args"]["label"]: job for job in processes.jobs()}
+    assert [(job["state"], job["attempts"]) for job in map(jobs.get, ["moves", "stays"])] == [
+        ("done", 2),
+        ("done", 1),
+    ]
+    assert (runs()[2][:2], "limited done" in frozen.output) == (("moves", other.pid), False)
+
+
+def test_orderly_stops_use_up_no_attempt(processes):
+    agent = ask(processes, ["again", "a", -1], **ENQUEUE_ONLY)
+    for count in range(1, 4):
+        leaving = worker(processes, "--drain-seconds", "0")
+        until(lambda count=count: len(runs()) == count)
+        leaving.terminate()
+        leaving.finish()
+    Path("release").touch()
+    worker(processes)
+    assert '"result": "a"' in agent.finish()
 
 
 def test_on_postgresql_every_job_ends_after_a_kill_and_a_database_restart(

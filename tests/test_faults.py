@@ -1,4 +1,4 @@
-"""A seeded run of many jobs, with agent processes and workers killed at random moments.
+"""A seeded run of many jobs, with agent processes and workers killed, stopped or frozen.
 
 `make faults` runs the long form.
 """
@@ -7,12 +7,14 @@ import asyncio
 import json
 import os
 import random
+import signal
 import sys
+import threading
 import time
 from collections import Counter
 
 from google.adk.sessions.sqlite_session_service import SqliteSessionService
-from support.faults import ENQUEUE_ONLY, install, runs, worker
+from support.faults import ENQUEUE_ONLY, freeze, install, runs, worker
 from support.processes import until
 from support.talk import FINAL
 
@@ -20,10 +22,17 @@ JOBS = int(os.environ.get("FAULT_JOBS", 30))
 KILLS = int(os.environ.get("FAULT_KILLS", 3))
 
 
-def test_no_result_is_lost_or_repeated_and_no_unsafe_body_runs_twice(processes, each_database):
+def test_no_result_is_lost_or_repeated_and_no_unsafe_body_runs_twice(
+    processes, each_database, monkeypatch
+):
+    monkeypatch.setenv("FAULT_FROZEN_SECONDS", os.environ.get("FAULT_FROZEN_SECONDS", "8"))
     chance = random.Random(6)
     jobs = [
-        [tool := chance.choice(["again", "once", "limited"]), f"{tool}-{n}", chance.uniform(0, 1)]
+        [
+            tool := chance.choice(["again", "once", "limited", "staged"]),
+            f"{tool}-{n}",
+            chance.uniform(0, 1),
+        ]
         for n in range(JOBS)
     ]
     plans = {f"s{n}": jobs[n::6] for n in range(6)}
@@ -39,16 +48,25 @@ def test_no_result_is_lost_or_repeated_and_no_unsafe_body_runs_twice(processes, 
     starters = [
         host(halves[:3]),
         host(halves[3:], **ENQUEUE_ONLY),
-        *[lambda: worker(processes)] * 2,
+        *[lambda: worker(processes, "--drain-seconds", "0")] * 2,
     ]
     running = [start() for start in starters]
+    frozen_for = float(os.environ["FAULT_FROZEN_SECONDS"]) + 5
     for kill in range(KILLS):
         share = (kill + 1) * JOBS * 0.8 / KILLS
-        until(lambda share=share: len(runs()) >= share)
+        until(lambda share=share: len(runs()) + len(runs("step")) / 2 >= share)
         time.sleep(chance.uniform(0, 0.3))
         victim = chance.choice([n for n, process in enumerate(running) if process.poll() is None])
-        running[victim].kill()
-        running[victim].wait()
+        if kill % 3 == 0:
+            running[victim].kill()
+            running[victim].wait()
+        elif kill % 3 == 1:  # An orderly stop.
+            running[victim].send_signal(signal.SIGINT)
+            running[victim].wait()
+        else:
+            victim = chance.choice([2, 3])
+            freeze(running[victim], each_database)
+            threading.Timer(frozen_for, running[victim].send_signal, [signal.SIGCONT]).start()
         running[victim] = starters[victim]()
     for process in running[:2]:
         process.finish()
@@ -57,14 +75,24 @@ def test_no_result_is_lost_or_repeated_and_no_unsafe_body_runs_twice(processes, 
     delivered = asyncio.run(final_responses(plans))
     began = Counter(label for label, *_ in runs())
     print(
-        f"\n{each_database}: {KILLS} kills, {dict(Counter(job['state'] for job in stored))},",
+        f"\n{each_database}: {KILLS} kills, stops and freezes, {dict(Counter(job['state'] for job in stored))},",
         end=" ",
     )
-    print(f"{began.total() - len(began)} reruns")
+    steps = Counter(label for label, *_ in runs("step"))
+    print(f"{began.total() - len(began)} reruns, {steps.total() - len(steps)} steps cut off")
     assert sorted(job["args"]["label"] for job in stored) == sorted(label for _, label, _ in jobs)
     assert delivered == {(job["job_id"], job["state"]): 1 for job in stored}
     assert [label for label, count in began.items() if label.startswith("once") and count > 1] == []
     assert all(job["state"] == "done" or "interrupted" in job["error"] for job in stored)
+    for job in stored:
+        if job["name"] == "staged":  # No step began after the run whose value was stored.
+            label, answer, *ended = job["result"]
+            stored_at = {f"{label}.first": ended[0], f"{label}.second": ended[1]}
+            assert [run for run in runs("step") if run[2] > stored_at.get(run[0], run[2])] == []
+            assert (answer, [each["event"] for each in job["history"]].count("pending")) == (
+                "yes",
+                1,
+            )
 
 
 async def final_responses(session_ids):

@@ -9,14 +9,19 @@ import json
 import os
 import sys
 import time
+from contextlib import suppress
 from pathlib import Path
 
 from google.adk.runners import Runner
 from google.adk.sessions.sqlite_session_service import SqliteSessionService
 from google.adk.tools import LongRunningFunctionTool
 
-from adk_longrun import CheckIns, Harness, Job, JobAgent, long_running
+from adk_longrun import CheckIns, Harness, Job, JobAgent, JobRefused, Jobs, long_running
+from adk_longrun._runtime import supervisor
 from adk_longrun.offline import OfflineModel, call
+
+# A worker is frozen after 30 s, which `make faults` waits for and `make test` does not.
+supervisor.FROZEN_SECONDS = float(os.environ.get("FAULT_FROZEN_SECONDS", supervisor.FROZEN_SECONDS))
 
 
 def note(what, label):
@@ -108,9 +113,15 @@ async def host(plans):
             asked = [each for event in session.events for each in event.get_function_calls()]
             if not any(each.args["label"] == job[1] and each.id in answered for each in asked):
                 await chat.send(json.dumps([job]))
-                while await chat.pending():
-                    await asyncio.sleep(0.2)
+                await answer_until_all_have_ended(chat)
+        await answer_until_all_have_ended(chat)
+
+    async def answer_until_all_have_ended(chat):
         while await chat.pending():
+            for job in chat.jobs():
+                if job["status"] == "pending":
+                    with suppress(JobRefused):
+                        await Jobs().resolve(job["job_id"], "yes")
             await asyncio.sleep(0.2)
 
     async with Harness(

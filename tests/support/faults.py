@@ -1,7 +1,11 @@
 """Starts `fault_agent` in real processes, and reads the evidence that it leaves."""
 
 import json
+import os
 import shutil
+import signal
+import sqlite3
+from contextlib import closing, suppress
 from pathlib import Path
 
 ENQUEUE_ONLY = {"LONGRUN_ENQUEUE_ONLY": "true"}
@@ -25,6 +29,18 @@ def ask(processes, *jobs, session="s", folder=None, **settings):
 
 def worker(processes, *options):
     return processes.start("adk-longrun", "worker", install().parent, *options)
+
+
+def freeze(process, database):
+    """On SQLite, between two writes: a process that freezes inside one blocks all the others."""
+    if database != "sqlite":
+        return process.send_signal(signal.SIGSTOP)
+    while True:
+        process.send_signal(signal.SIGSTOP)
+        with closing(sqlite3.connect(os.environ["LONGRUN_DATABASE_URL"], timeout=2)) as store:
+            with suppress(sqlite3.OperationalError):
+                return store.execute("BEGIN IMMEDIATE")
+        process.send_signal(signal.SIGCONT)
 
 
 def runs(what="began"):

@@ -27,14 +27,16 @@ def to_bytes(value: Any) -> bytes:
 def as_json(value: Any, what: str, limit: int = MAX_RESULT_BYTES) -> Any:
     """A copy of `value` as the store will give it back, or a JobError that says what is wrong."""
     try:
-        plain = pydantic_core.to_jsonable_python(value, inf_nan_mode="null")
-        size = len(to_bytes(plain))
+        try:
+            data = to_bytes(value)  # It spells a key of None as JSON does, unlike pydantic.
+        except (TypeError, ValueError):
+            data = to_bytes(pydantic_core.to_jsonable_python(value, inf_nan_mode="null"))
     except (TypeError, ValueError, RecursionError) as error:
         raise JobError(f"The {what} is not JSON: {error}.") from None
-    if size > limit:
+    if (size := len(data)) > limit:
         advice = " Write it to a file and attach that." if what == "result" else ""
         raise JobError(f"The {what} is {size:,} bytes; the limit is {limit:,}.{advice}")
-    return plain
+    return json.loads(data)
 
 
 def dump(adapter: pydantic.TypeAdapter[Any], value: Any) -> Any:

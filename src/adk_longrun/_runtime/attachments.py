@@ -49,7 +49,8 @@ class Attachments:
                     file = file._replace(data=Path(path).read_bytes())
                 files.append(file)
             except OSError:  # It is gone, or is on another machine. The store keeps what it has.
-                self._stamps.setdefault(path, (0, 0))
+                if path not in self._stamps:
+                    files.append(File(path, (0, 0)))
         return files
 
     def stored(self, files: list[File]) -> None:

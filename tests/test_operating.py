@@ -1,0 +1,164 @@
+"""What someone on call does: the commands, workers, and telemetry."""
+
+import asyncio
+import json
+import os
+import re
+import subprocess
+import sys
+from contextlib import contextmanager
+from pathlib import Path
+
+from click.testing import CliRunner
+from support.faults import ENQUEUE_ONLY, ask, install, runs, worker
+from support.jobs import ended, reaches, start
+from support.postgres import PASSWORD, free_port
+from support.processes import need, until
+
+from adk_longrun import Job, JobError, Jobs, long_running
+from adk_longrun._cli import main
+
+
+async def command(*args, code=0):
+    result = await asyncio.to_thread(CliRunner().invoke, main, args)
+    assert result.exit_code == code, result.output
+    return result.output
+
+
+async def test_a_stuck_job_is_found_explained_and_retried_from_the_command_line():
+    outages = ["The vendor is down.\x1b[2J"]
+
+    async def upload():
+        if outages:
+            raise JobError(outages.pop())
+
+    @long_running(restartable=True)
+    async def publish(title: str, job: Job):
+        job.log("rendering")
+        await job.step("render", str)
+        await job.step("upload", upload)
+        return {"url": "here"}
+
+    @long_running(concurrency=1)
+    async def hog():
+        await asyncio.Future()
+
+    failed = (await ended(publish, user="alice", title="[red]Cats"))["job_id"]
+    await reaches(holder := await start(hog, user="bob"), "running")
+    await start(hog, user="carol")
+    [_, row] = (await command("jobs", "--state", "failed", "--newer-than", "1h")).splitlines()
+    assert re.match(rf"{failed} +alice +publish\(title=\[red\]Cats\) +failed.*vendor is down", row)
+    assert f"Behind {holder}." in await command("jobs", "--user", "carol")
+    assert failed not in await command("jobs", "--older-than", "1h")
+    assert "give an age" in await command("jobs", "--older-than", "old", code=2)
+
+    shown = await command("show", failed)
+    assert re.search(
+        r"(?s)worker +\w+ \(agent on.*render: done.*upload: failed.*log +rendering", shown
+    )
+    assert "\x1b" not in row + shown
+    [process] = json.loads(await command("workers", "--json"))
+    assert (process["pid"], process["jobs"]) == (os.getpid(), [holder])
+
+    again = (await command("retry", failed)).split()[0]
+    await reaches(again, "done")
+    assert '{"url": "here"}' in await command("jobs", "--function", "publish")
+    assert "Only a failed job" in await command("retry", holder, code=1)
+    assert "Deleted 0 jobs" in await command("prune", "--older-than", "0")
+    assert "Deleted 2 jobs" in await command("prune", "--older-than", "0", "--abandoned")
+    assert "Deleted 1 job." in await command("erase", "--app", "app", "--user", "bob")
+    [left] = await Jobs().list()
+    await reaches(left["job_id"], "running")
+
+
+def test_a_worker_takes_no_more_than_its_max_jobs_and_prints_its_transitions(processes):
+    small = worker(processes, "--max-jobs", "2").shows("is ready")
+    agent = ask(processes, *(["again", label, 0.3] for label in "abcdef"), **ENQUEUE_ONLY)
+    assert "faulty.agent.again" not in agent.finish()
+    steps = sorted([(at, 1) for *_, at in runs()] + [(at, -1) for *_, at in runs("ended")])
+    assert max(sum(step for _, step in steps[: n + 1]) for n in range(len(steps))) == 2
+    assert len(runs()) == 6
+    small.shows("faulty.agent.again done", 6)
+
+
+@contextmanager
+def pgbouncer(postgres):
+    port, folder = free_port(), postgres.folder
+    (folder / "users").write_text(f'"longrun" "{PASSWORD}"\n')
+    (folder / "pooler.ini").write_text(
+        f"[databases]\n* = host=127.0.0.1 port={postgres.port}\n"
+        f"[pgbouncer]\nlisten_addr = 127.0.0.1\nlisten_port = {port}\nunix_socket_dir =\n"
+        "pool_mode = session\nauth_type = scram-sha-256\nauth_file = users\nlogfile = pooler.log\n"
+    )
+    program = need("pgbouncer", f"{os.environ['PATH']}:/usr/sbin")
+    with subprocess.Popen([program, "-q", "pooler.ini"], cwd=folder, user=postgres.user) as pooler:
+        try:
+            log = folder / "pooler.log"
+            until(lambda: log.exists() and "process up" in log.read_text())
+            yield postgres.url.replace(f":{postgres.port}/", f":{port}/")
+        finally:
+            pooler.kill()
+
+
+def test_a_job_moves_between_workers_behind_pgbouncer(processes, postgres, monkeypatch):
+    with pgbouncer(postgres) as url:
+        monkeypatch.setenv("LONGRUN_DATABASE_URL", url)
+        doomed = worker(processes)
+        agent = ask(processes, ["again", "a", -1], **ENQUEUE_ONLY)
+        until(runs)
+        doomed.kill()
+        Path("release").touch()
+        worker(processes)
+        assert '"result": "a"' in agent.finish()
+
+
+TRACED = """
+from opentelemetry import metrics, trace
+from opentelemetry.sdk.metrics import MeterProvider
+from opentelemetry.sdk.metrics.export import ConsoleMetricExporter, PeriodicExportingMetricReader
+from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.sdk.trace.export import ConsoleSpanExporter, SimpleSpanProcessor
+
+def to(name):
+    return {"out": open(name, "a"), "formatter": lambda each: each.to_json(indent=None) + "\\n"}
+
+trace.set_tracer_provider(provider := TracerProvider())
+provider.add_span_processor(SimpleSpanProcessor(ConsoleSpanExporter(**to("spans"))))
+reader = PeriodicExportingMetricReader(ConsoleMetricExporter(**to("metrics")), 100)
+metrics.set_meter_provider(MeterProvider([reader]))
+"""
+
+
+async def test_a_workers_spans_join_the_calls_trace_and_hold_no_arguments(processes):
+    source = install() / "agent.py"
+    source.write_text(source.read_text().replace("def note(", f"{TRACED}\ndef note(", 1))
+    worker(processes)
+    follow = "from google.adk.runners import InMemoryRunner as R; from faulty.agent import *\n"
+    follow += """asyncio.run(R(root_agent).run_debug('[["staged", "classified", 0.2]]'))"""
+    agent = processes.start(
+        sys.executable, "-c", follow, PYTHONPATH=str(source.parents[1]), **ENQUEUE_ONLY
+    )
+    until(lambda: runs("step"))
+    [job] = await Jobs().list()
+    await reaches(job["job_id"], "pending")
+    await Jobs().resolve(job["job_id"], "yes")
+    agent.finish()
+
+    spans = [json.loads(line) for line in Path("spans").read_text().splitlines()]
+    [call] = [each for each in spans if each["name"] == "execute_tool staged"]
+    ours = [each for each in spans if re.match("job |step ", each["name"])]
+    assert [each["name"] for each in ours] == [
+        "step first",
+        "job staged",
+        "step second",
+        "job staged",
+    ]
+    assert {each["context"]["trace_id"] for each in ours} == {call["context"]["trace_id"]}
+    assert [each["parent_id"] for each in ours[:2]] == [
+        each["context"]["span_id"] for each in (ours[1], call)
+    ]
+    links = [link["context"]["span_id"] for each in spans for link in each["links"]]
+    assert set(links) == {call["context"]["span_id"]}
+    names = ("jobs.open", "jobs.ended", "job.queue_time", "job.run_time", "job.delivery_lag")
+    until(lambda: all(f"longrun.{name}" in Path("metrics").read_text() for name in names), 20)
+    assert "classified" not in str(ours) + Path("metrics").read_text()

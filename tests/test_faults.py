@@ -75,7 +75,8 @@ def test_no_result_is_lost_or_repeated_and_no_unsafe_body_runs_twice(
     delivered = asyncio.run(final_responses(plans))
     began = Counter(label for label, *_ in runs())
     print(
-        f"\n{each_database}: {KILLS} kills, stops and freezes, {dict(Counter(job['state'] for job in stored))},",
+        f"\n{each_database}: {KILLS} kills, stops and freezes,",
+        dict(Counter(job["state"] for job in stored)),
         end=" ",
     )
     steps = Counter(label for label, *_ in runs("step"))

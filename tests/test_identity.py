@@ -99,13 +99,15 @@ async def main():
         name="a", model=OfflineModel(rules=rules), tools=list(map(LongRunningFunctionTool, tools))
     )
     message = "go" if "crash" in sys.argv else "hello"
-    run = asyncio.create_task(InMemoryRunner(agent).run_debug(message, session_id=message, quiet=True))
+    run = asyncio.create_task(InMemoryRunner(agent).run_debug(message, session_id=message))
     wanted = ("running",) if "crash" in sys.argv else ("done", "failed")
     while [job["state"] in wanted for job in await Jobs().list()] != [True] * 4:
         await asyncio.sleep(0.05)
     if "crash" in sys.argv:
         os._exit(9)
-    print(json.dumps({job["name"]: job.get("result") or job["error"] for job in await Jobs().list()}))
+    await run
+    jobs = await Jobs().list()
+    print(json.dumps({job["name"]: job.get("result") or job["error"] for job in jobs}))
 
 asyncio.run(main())
 """

@@ -5,6 +5,7 @@ import threading
 from dataclasses import dataclass
 from datetime import date
 from decimal import Decimal
+from itertools import pairwise
 
 import pytest
 from pydantic import BaseModel, SecretStr
@@ -141,7 +142,7 @@ async def test_retries_back_off_and_the_last_error_is_raised_again_on_a_replay()
         await job.sleep(60)
 
     job = await ended(work)
-    assert [round(later - at) for at, later in zip(tries, tries[1:], strict=False)] == [1, 2, 4, 8]
+    assert [round(later - at) for at, later in pairwise(tries)] == [1, 2, 4, 8]
     assert caught == [("code 503", 503)] * 2
     assert history(job).count("parked") == 3
     assert job["log"].count("Trying again") == 4

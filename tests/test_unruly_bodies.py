@@ -171,7 +171,7 @@ async def test_an_app_that_launches_dbos_after_the_first_job_gets_an_error():
         return 1
 
     await ended(work)
-    with pytest.raises(StoreError, match="already runs jobs.*LONGRUN_ENQUEUE_ONLY"):
+    with pytest.raises(StoreError, match=r"already runs jobs.*LONGRUN_ENQUEUE_ONLY"):
         DBOS(config={"name": "host", "system_database_url": "sqlite:///host.db"})
     assert (await ended(work))["result"] == 1
 

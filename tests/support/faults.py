@@ -37,9 +37,9 @@ def freeze(process, database):
         return process.send_signal(signal.SIGSTOP)
     while True:
         process.send_signal(signal.SIGSTOP)
-        with closing(sqlite3.connect(os.environ["LONGRUN_DATABASE_URL"], timeout=2)) as store:
-            with suppress(sqlite3.OperationalError):
-                return store.execute("BEGIN IMMEDIATE")
+        store = sqlite3.connect(os.environ["LONGRUN_DATABASE_URL"], timeout=2)
+        with closing(store), suppress(sqlite3.OperationalError):
+            return store.execute("BEGIN IMMEDIATE")
         process.send_signal(signal.SIGCONT)
 
 

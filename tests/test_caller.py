@@ -2,14 +2,12 @@
 
 import asyncio
 import contextvars
-import sqlite3
-from contextlib import closing
 
 import pytest
 from fastapi.openapi.models import APIKey
 from google.adk.auth import AuthConfig, AuthCredential
 from google.genai import types
-from support.jobs import ended, first_response, reaches, start
+from support.jobs import ended, first_response, reaches, start, stored_text
 from support.talk import Talk, agent_with, by_hand, calls, finals
 
 from adk_longrun import Job, JobRefused, Jobs, long_running
@@ -91,15 +89,6 @@ async def test_calls_join_only_if_their_contexts_are_equal():
     assert (ids[0] == ids[1], ids[0] == ids[2]) == (True, False)
 
 
-def stored_bytes(path):
-    with closing(sqlite3.connect(path)) as database:
-        tables = [
-            name
-            for (name,) in database.execute("SELECT name FROM sqlite_master WHERE type = 'table'")
-        ]
-        return repr([database.execute(f"SELECT * FROM {each}").fetchall() for each in tables])
-
-
 @pytest.mark.parametrize("end", ["done", "cancelled", "failed"])
 async def test_the_context_is_shown_nowhere_and_is_erased_unless_a_retry_needs_it(
     end, job_store, caplog
@@ -114,10 +103,10 @@ async def test_the_context_is_shown_nowhere_and_is_erased_unless_a_retry_needs_i
             raise OSError(f"{job.context['token']} was refused")
 
     parked = await reaches(job_id := await start(work), "parked")
-    assert TOKEN in stored_bytes(job_store)
+    assert TOKEN in stored_text(job_store)
     await (Jobs().cancel(job_id) if end == "cancelled" else Jobs().signal(job_id, end))
     assert TOKEN not in f"{parked}{await reaches(job_id, end)}{caplog.text}"
-    assert (TOKEN in stored_bytes(job_store)) == (end == "failed")
+    assert (TOKEN in stored_text(job_store)) == (end == "failed")
 
 
 async def test_erase_stops_and_deletes_one_users_jobs_and_nobody_elses(job_store):
@@ -133,7 +122,7 @@ async def test_erase_stops_and_deletes_one_users_jobs_and_nobody_elses(job_store
     assert await Jobs().erase(app="app", user="alice", session="another") == 0
     assert await Jobs().erase(app="app", user="alice") == 1
     assert ([job["user"] for job in await Jobs().list()], undone) == (["bob"], ["note of alice"])
-    assert "alice" not in stored_bytes(job_store)
+    assert "alice" not in stored_text(job_store)
 
 
 @virtual_time

@@ -1,3 +1,5 @@
+import os
+
 from google.adk.tools import LongRunningFunctionTool
 
 from adk_longrun import CheckIns, Job, JobAgent, JobTools, ask_agent, long_running
@@ -6,16 +8,23 @@ from adk_longrun.offline import choose_model
 from . import offline
 from .colleague import colleague
 
+BEAT = CheckIns(every=5, backoff=1)
+HINT = "The colleague usually takes about 30 seconds, and always answers in the end."
 
-@long_running(
-    check_ins=CheckIns(every=5, backoff=1),
-    restartable=True,
-    hint="The colleague usually takes about 30 seconds, and always answers in the end.",
-)
+
+@long_running(check_ins=BEAT, restartable=True, hint=HINT)
 async def ask_colleague(question: str, job: Job) -> str:
     """Put a question to your colleague, who is wise but slow. The result is the answer."""
     return await ask_agent(colleague, question, job)
 
+
+tool = LongRunningFunctionTool(func=ask_colleague)
+if url := os.environ.get("COLLEAGUE_URL", "").strip():  # The colleague is an A2A server.
+    from adk_longrun.a2a import remote_agent
+
+    tool = remote_agent(
+        url, name=tool.name, description=tool.description, check_ins=BEAT, hint=HINT
+    )
 
 root_agent = JobAgent(
     name="patient_agent",
@@ -28,5 +37,5 @@ root_agent = JobAgent(
         "check_job, not for your colleague. With the first question, say that in adk web they can "
         "press Stop to ask about it or cancel it."
     ),
-    tools=[LongRunningFunctionTool(func=ask_colleague), JobTools()],
+    tools=[tool, JobTools()],
 )

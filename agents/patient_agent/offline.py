@@ -1,7 +1,11 @@
 """What the agent does when there is no API key."""
 
+import os
+
 from adk_longrun.offline import JobRules, Reply, Situation, call, compose, understand
 
+#: What the tool calls the question, which depends on where the colleague is.
+ARGUMENT = "request" if os.environ.get("COLLEAGUE_URL", "").strip() else "question"
 SMALL_TALK = (
     "My colleague is thinking it over.",
     "Good questions take a moment.",
@@ -12,7 +16,7 @@ SMALL_TALK = (
 )
 QUESTIONS = JobRules(
     "ask_colleague",
-    subject=lambda args: f'my colleague\'s work on "{str(args.get("question"))[:80]}"',
+    subject=lambda args: f'my colleague\'s work on "{str(args.get(ARGUMENT))[:80]}"',
     outcome=lambda answer: f"is done. The answer is: {answer}",
 )
 #: A message made of these words is about the wait, and no question for the colleague.
@@ -40,4 +44,4 @@ def _answer(now: Situation) -> Reply:
         return "Ask me a question, and I will put it to my colleague." if reply is None else reply
     if now.open_jobs():
         return 'My colleague takes one question at a time. Wait for the answer, or say "cancel".'
-    return call("ask_colleague", question=now.said)
+    return call("ask_colleague", **{ARGUMENT: now.said})

@@ -2,22 +2,30 @@
 
 import asyncio
 import secrets
+import socket
+import sqlite3
+from contextlib import closing
+from pathlib import Path
 
 from adk_longrun import Jobs
 from adk_longrun.testing import MockGemini, call
 
+from .processes import until
 from .talk import FINAL, Talk, agent_with, responses
 
 
-async def first_response(tool, user="u", session=None, state=None, **args):
+async def first_response(tool, user="u", session=None, state=None, toolset=None, **args):
+    """`tool` is a job function, or the name of a tool in `toolset`."""
+    name = tool if toolset else tool.__name__
+    model = MockGemini(call(name, **args), then="started")
     talk = Talk(
-        agent_with(MockGemini(call(tool.__name__, **args), then="started"), tool),
+        agent_with(model, tools=[toolset]) if toolset else agent_with(model, tool),
         user=user,
         session=session or secrets.token_hex(4),
     )
     stream = talk.stream("go", state_delta=state)
     async for event in stream:
-        if found := responses([event], tool.__name__):
+        if found := responses([event], name):
             await stream.aclose()
             return found[0]
     raise AssertionError("The tool gave no response.")
@@ -55,6 +63,25 @@ async def reached(event):
     async with asyncio.timeout(60):
         while not event.is_set():
             await asyncio.sleep(0.01)
+
+
+def stored_text(path):
+    """All that a SQLite store holds."""
+    with closing(sqlite3.connect(path)) as store:
+        tables = store.execute("SELECT name FROM sqlite_master WHERE type = 'table'").fetchall()
+        return repr([store.execute(f"SELECT * FROM {name}").fetchall() for (name,) in tables])
+
+
+def server_notes():
+    return Path("server.log").read_text().splitlines() if Path("server.log").exists() else []
+
+
+def listening(port):
+    def accepts():
+        with socket.socket() as probe:
+            return probe.connect_ex(("127.0.0.1", port)) == 0
+
+    until(accepts)
 
 
 def history(job):

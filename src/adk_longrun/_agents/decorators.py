@@ -7,10 +7,8 @@ from typing import Any, Literal, Protocol, overload
 
 from google.adk.tools import ToolContext
 
-from .._model.errors import JobError, StoreUnavailable
 from .._model.function import JobFunction, check_question
 from .._model.policy import CheckIns
-from .._model.text import one_line
 from .._runtime.body.job import Job
 from .._runtime.registry import registry
 from . import starting
@@ -149,10 +147,7 @@ def _tool(function: JobFunction) -> Tool:
                 f"{function.name} starts a job, which only an agent's tool call can do. "
                 f"To run its body, call {function.name}.__wrapped__(...)."
             )
-        try:
-            return await starting.start(function, args, tool_context)
-        except (JobError, StoreUnavailable) as error:
-            return {"error": one_line(str(error))}
+        return await starting.start(function, args, tool_context)
 
     # ADK builds the declaration from these, so the `Job` parameter is hidden from the model.
     context = inspect.Parameter(

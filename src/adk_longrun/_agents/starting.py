@@ -7,7 +7,7 @@ import logging
 import secrets
 import weakref
 from dataclasses import asdict
-from typing import Any
+from typing import Any, NamedTuple
 
 from google.adk.tools import ToolContext
 
@@ -15,9 +15,10 @@ from .. import _runtime
 from .._delivery import outcomes, trees
 from .._delivery.ledger import scope_of
 from .._model import clock
-from .._model.errors import JobError
+from .._model.errors import JobError, StoreUnavailable
 from .._model.function import JobFunction, Private, word_question
 from .._model.record import Record, Wait, digest, new_job_id
+from .._model.text import one_line
 from .._model.values import pack_context
 from .._runtime import telemetry
 from .._runtime.board import Board
@@ -37,16 +38,35 @@ logger = logging.getLogger("adk_longrun")
 _wording: "weakref.WeakValueDictionary[str, asyncio.Lock]" = weakref.WeakValueDictionary()
 
 
+class Relayed(NamedTuple):
+    """The model's call, where one function serves many tools and takes other arguments."""
+
+    name: str
+    args: dict[str, Any]
+
+
 async def start(
-    function: JobFunction, args: dict[str, Any], context: ToolContext
+    function: JobFunction, args: dict[str, Any], context: ToolContext, call: Relayed | None = None
 ) -> dict[str, Any]:
-    listed, private = function.parameters.store(args, _as_called(context))
+    try:
+        return await _start(function, args, context, call)
+    except (JobError, StoreUnavailable) as error:
+        return {"error": one_line(str(error))}
+
+
+async def _start(
+    function: JobFunction, args: dict[str, Any], context: ToolContext, call: Relayed | None
+) -> dict[str, Any]:
+    listed, private = function.parameters.store(args, {} if call else _as_called(context))
+    if call:
+        listed, args, private = call.args, call.args, Private(given=listed, is_complete=True)
     if function.prepare:
         prepared = await _prepare(function, context)
         if needed := _needed_from_user(context):
             return {"message": f"No job has started: the user must {needed} first."}
         private = private.but(context=pack_context(prepared))
     new = _new_record(function, context, listed, private)
+    new = new.but(name=call.name) if call else new
     board = Board.of(new.scope)
     engine = await _runtime.serving(board)
     if function.question:
@@ -62,7 +82,7 @@ async def start(
         return await outcomes.inline(record, args, context)
     payload = record.payload(clock.now())
     if not (gets_updates := trees.gets_updates(context.get_invocation_context())):
-        _warn_once(function.name, context.agent_name)
+        _warn_once(new.name, context.agent_name)
     if record.id != new.id:
         payload["message"] = (
             f"The same job was open already; this call joined it. {payload['message']}"

@@ -29,6 +29,8 @@ class Private(Stored):
     #: The defaults as they were at the call, so that a deploy does not change a queued job.
     defaults: dict[str, Any] = {}  # noqa: RUF012
     context: Any = None
+    #: Whether `given` is all that the body takes, so that the listed arguments are only for show.
+    is_complete: bool = False
 
 
 class Parameters:
@@ -120,7 +122,7 @@ class Parameters:
             for name, value in private.defaults.items()
             if name in self.for_model and not self._is_default(name, value)
         }
-        return self.parse(defaults | listed | private.given)
+        return self.parse(defaults | ({} if private.is_complete else listed) | private.given)
 
     def _is_default(self, name: str, stored: Any) -> bool:
         """If so the body keeps its own default object, as an undecorated function would."""

@@ -1,0 +1,152 @@
+"""One call of an MCP tool, as the body of a job."""
+
+import asyncio
+import itertools
+from contextlib import suppress
+from typing import Any
+
+from mcp import Client, MCPError, types
+
+from .. import Job, JobError
+from . import _questions, _tasks
+from ._connection import Connection
+
+#: What a call or a task came to, as it was on the wire.
+Reply = dict[str, Any]
+
+_LIST_SECONDS = 30
+_USUAL_POLL_MS = 2000
+
+
+async def list_tools(client: Client) -> list[types.Tool]:
+    tools: list[types.Tool] = []
+    cursor = None
+    async with asyncio.timeout(_LIST_SECONDS):
+        while True:
+            page = await client.list_tools(cursor=cursor)
+            tools += page.tools
+            if not (cursor := page.next_cursor):
+                return tools
+
+
+class Call:
+    def __init__(self, connection: Connection, job: Job, tool: str, args: dict[str, Any]) -> None:
+        self._connection, self._job, self._tool, self._args = connection, job, tool, args
+
+    async def run(self) -> Any:
+        job, answers, state = self._job, None, None
+        for turn in itertools.count(1):  # A server that needs input has the call made again.
+            reply = await job.step(
+                f"call {turn}", self._send, answers, state, repeat=False, undo=self._cancel
+            )
+            if reply.get("resultType") != "input_required":
+                break
+            answers = await _questions.answer(job, reply.get("inputRequests") or {})
+            state = reply.get("requestState")
+            await job.sleep(0 if answers else 1)
+        if reply.get("resultType") == "task":
+            reply = await self._follow(reply["taskId"], reply.get("pollIntervalMs"))
+        return _result(reply)
+
+    async def _send(self, answers: Any, state: str | None) -> Reply:
+        # Listing is safe to repeat. It finds a broken connection, and tells the SDK the schema.
+        try:
+            await self._connection.use(list_tools)
+        except MCPError:
+            await self._connection.use(list_tools)
+        call = asyncio.create_task(self._connection.use(self._call, answers, state))
+        while not self._job.stop_reason and not call.done():
+            await asyncio.wait([call], timeout=0.2)
+        await asyncio.wait([call], timeout=0.5)  # A task's id may be on its way.
+        if call.cancel():  # The SDK tells the server.
+            raise JobError("The call was interrupted. It may have partly run.")
+        return call.result()
+
+    async def _call(self, client: Client, answers: Any, state: str | None) -> Reply:
+        reply = await client.session.call_tool(
+            self._tool,
+            self._args,
+            progress_callback=self._report,
+            input_responses=answers,
+            request_state=state,
+            allow_input_required=True,
+            allow_claimed=True,
+        )
+        if isinstance(reply, _tasks.NewTask):
+            self._connection.open_tasks.add(reply.task_id)
+        return reply.model_dump(mode="json", by_alias=True, exclude_none=True)
+
+    async def _report(self, progress: float, total: float | None, message: str | None) -> None:
+        with suppress(ValueError, asyncio.CancelledError):
+            self._job.report(progress, total, message)
+
+    async def _follow(self, task_id: str, poll_ms: float | None) -> Reply:
+        job, every = self._job, max((poll_ms or _USUAL_POLL_MS) / 1000, 0.1)
+        answered: list[str] = []
+        for turn in itertools.count(1):
+            if self._connection.is_stdio:  # Only this process's server knows it, so do not park.
+                task = await job.step(f"wait {turn}", self._wait, task_id, answered, every)
+            else:
+                task = await job.poll(self._check, task_id, answered, every=every)
+            if task.status != "input_required":
+                break
+            answers = await _questions.answer(job, task.input_requests)
+            await job.step(f"answer {turn}", self._update, task_id, answers, retries=8)
+            answered += answers
+        self._connection.open_tasks.discard(task_id)
+        if task.status != "completed":
+            cause = (task.error or {}).get("message") or task.status_message or "It gave no reason."
+            raise JobError(f"The MCP server says that the task is {task.status}. {cause}")
+        return task.result or {}
+
+    async def _check(self, task_id: str, answered: list[str]) -> _tasks.TaskState | None:
+        task: _tasks.TaskState = await self._request(_tasks.get, task_id)
+        if task.status_message:
+            self._job.report(0, message=task.status_message)
+        asked = {
+            key: each for key, each in (task.input_requests or {}).items() if key not in answered
+        }
+        if task.status == "working" or (task.status == "input_required" and not asked):
+            return None
+        return task.model_copy(update={"input_requests": asked})
+
+    async def _wait(self, task_id: str, answered: list[str], every: float) -> _tasks.TaskState:
+        while not (task := await self._check(task_id, answered)):
+            await asyncio.sleep(every)
+        return task
+
+    async def _update(self, task_id: str, answers: dict[str, Any]) -> None:
+        await self._request(_tasks.update, task_id, answers)
+
+    async def _cancel(self, reply: Reply) -> None:
+        if reply.get("resultType") == "task":
+            with suppress(_Forgotten):
+                await self._request(_tasks.cancel, reply["taskId"])
+
+    async def _request(self, request: Any, task_id: str, *args: Any) -> Any:
+        try:
+            answer = await self._connection.use(request, task_id, *args)
+        except MCPError as error:
+            if error.code != types.INVALID_PARAMS:
+                raise
+            self._connection.open_tasks.discard(task_id)
+            raise _Forgotten(
+                f"The MCP server has forgotten the task, or refuses it: {error.message}"
+            ) from None
+        if request is _tasks.cancel:
+            self._connection.open_tasks.discard(task_id)
+        return answer
+
+
+class _Forgotten(JobError):
+    pass
+
+
+def _result(reply: Reply) -> Any:
+    content = reply.get("content") or []
+    texts = [each["text"] for each in content if each.get("type") == "text"]
+    if reply.get("isError"):
+        raise JobError(" ".join(texts) or "The MCP tool failed.")
+    if (structured := reply.get("structuredContent")) is not None:
+        return structured
+    return "\n".join(texts) if len(texts) == len(content) else content

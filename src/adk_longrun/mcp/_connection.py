@@ -1,0 +1,136 @@
+"""One connection to an MCP server, which a toolset and all of its jobs share.
+
+Over stdio the server's tasks live in its process, so the connection must outlast a parked job. It
+lives on the loop of the async bodies, and is made again when it breaks.
+"""
+
+import asyncio
+import contextvars
+from collections.abc import Awaitable, Callable
+from contextlib import AsyncExitStack
+from typing import Any, TypeVar
+
+import httpx2
+from google.adk.tools.mcp_tool import (
+    SseConnectionParams,
+    StdioConnectionParams,
+    StreamableHTTPConnectionParams,
+)
+from mcp import Client, MCPError, types
+from mcp.client.sse import sse_client
+from mcp.client.streamable_http import streamable_http_client
+
+from .._runtime.body.places import SeparatePlaces
+from ._tasks import Tasks
+
+Params = StdioConnectionParams | SseConnectionParams | StreamableHTTPConnectionParams
+T = TypeVar("T")
+
+# A server that a stdio command starts may take a while to import.
+_LEAST_CONNECT_SECONDS = 30
+
+
+class Connection:
+    def __init__(self, params: Params) -> None:
+        self.is_stdio = isinstance(params, StdioConnectionParams)
+        #: The ids of the tasks that were begun over it and have not ended.
+        self.open_tasks: set[str] = set()
+        self._params = params
+        self._link: _Link | None = None
+
+    async def use(self, request: Callable[..., Awaitable[T]], *args: Any) -> T:
+        """Call `request(client, *args)`, from any loop."""
+        return await SeparatePlaces().on_loop(self._use(request, *args))
+
+    async def _use(self, request: Callable[..., Awaitable[T]], *args: Any) -> T:
+        if self._link is None or self._link.is_retired:
+            self._link = _Link(self._params)
+        link = self._link
+        link.users += 1
+        try:
+            return await request(await asyncio.shield(link.client), *args)
+        except MCPError as error:
+            # Over HTTP the error may be that of a session which a restarted server has lost.
+            link.is_retired |= error.code == types.CONNECTION_CLOSED or not self.is_stdio
+            raise
+        finally:
+            link.users -= 1
+            link.close_if_retired()
+
+    async def close_if_idle(self) -> None:
+        """A runner closes its toolsets when it ends, and that must cancel no job."""
+
+        async def close() -> None:
+            link = self._link
+            if link and not link.users and not (self.is_stdio and self.open_tasks):
+                link.is_retired = True
+                link.close_if_retired()
+                await asyncio.wait([link.keeper])
+
+        await SeparatePlaces().on_loop(close())
+
+
+class _Link:
+    """The SDK's client must be opened and closed by one task, which is the keeper."""
+
+    def __init__(self, params: Params) -> None:
+        self.users, self.is_retired = 0, False
+        self.client: asyncio.Future[Client] = asyncio.get_running_loop().create_future()
+        self._closing = asyncio.Event()
+        self.keeper = asyncio.create_task(self._keep(params), context=contextvars.Context())
+
+    def close_if_retired(self) -> None:
+        if self.is_retired and not self.users:
+            self._closing.set()
+
+    async def _keep(self, params: Params) -> None:
+        try:
+            async with asyncio.timeout(max(params.timeout, _LEAST_CONNECT_SECONDS)) as limit:
+                async with AsyncExitStack() as stack:
+                    client = Client(
+                        await _transport(params, stack),
+                        extensions=[Tasks()],
+                        elicitation_callback=_refuse_in_mid_call,
+                        elicitation_capabilities=types.ElicitationCapability(),
+                        validate_tool_results=False,
+                        cache=None,
+                    )
+                    self.client.set_result(await stack.enter_async_context(client))
+                    limit.reschedule(None)
+                    await self._closing.wait()
+        except Exception as error:
+            cause: BaseException = error
+            while isinstance(cause, BaseExceptionGroup):
+                cause = cause.exceptions[0]
+            if not self.client.done():
+                why = str(cause) or type(cause).__name__
+                self.client.set_exception(ConnectionError(f"The MCP server is unreachable: {why}"))
+        finally:
+            self.is_retired = True
+
+
+async def _transport(params: Params, stack: AsyncExitStack) -> Any:
+    if isinstance(params, StdioConnectionParams):
+        return params.server_params
+    factory: Any = params.httpx_client_factory
+    if isinstance(params, SseConnectionParams):
+        return sse_client(
+            params.url,
+            params.headers,
+            params.timeout,
+            params.sse_read_timeout,
+            httpx_client_factory=factory,
+        )
+    # A plain call may be silent for hours. Every other request has a limit of its own.
+    http = factory(headers=params.headers, timeout=httpx2.Timeout(params.timeout, read=None))
+    return streamable_http_client(
+        params.url,
+        http_client=await stack.enter_async_context(http),
+        terminate_on_close=params.terminate_on_close,
+        keep_open_on_network_error=True,
+    )
+
+
+async def _refuse_in_mid_call(context: Any, params: Any) -> types.ErrorData:
+    """A server of the older protocol asks while it holds the call open, which no job can park."""
+    return types.ErrorData(code=types.INVALID_REQUEST, message="Nobody can answer during a call.")

@@ -16,6 +16,7 @@ PAGES = [
     *sorted(ROOT.glob("agents/*/README.md")),
 ]
 SAMPLES = {
+    "chat_bot.py": r"@ada I am on it.*redeployed(?=.*@ada Your report: Sales).*@lin Your rep",
     "inject_progress.py": r"at 0%.*at 50%.*done, at 100%.*was dropped",
     "wait_for_outside_job.py": r"start_rollout.*Waited 2 seconds.*check_rollout.*has finished",
 }

@@ -26,6 +26,7 @@ from .._model import clock, marks
 from .._model.errors import JobError
 from .._model.marks import Interim, Line, Speech
 from .._model.text import one_line
+from .run_lease import RunLease
 
 # Between milestones the user sees a line when a job has gained this much, and not too often.
 _SHOW_EVERY_PERCENT = 10
@@ -60,6 +61,8 @@ def mark_if_interim(agent: HookedAgent, ctx: InvocationContext, event: Event) ->
 
 
 class Following:
+    _lease: RunLease
+
     def __init__(self, agent: HookedAgent, ctx: InvocationContext) -> None:
         self._agent, self._ctx = agent, ctx
         self._is_step = trees.is_step(ctx)
@@ -75,6 +78,8 @@ class Following:
         self._paused = False
         #: Whether the model can pass on the user's answer to a job's question.
         self._takes_answers = False
+        #: Agents that take turns with each other also share their hold on the lease.
+        self._branch = (ctx.branch or "") if self._is_step else None
         self._progress_shown: dict[str, tuple[int, float]] = {}
         self._sent_at = clock.now()
 
@@ -87,13 +92,17 @@ class Following:
             ctx.run_config.custom_metadata.pop(marks.KEY, None)
         await self._delivery.load(has_job_tools=any(map(trees.starts_job, self._agent.tools)))
         await self._delivery.disown_earlier_jobs(ctx)
-        async with aclosing(self._turns()) as events:
+        self._lease = lease = await RunLease.of(ctx, self._delivery)
+        async with lease.leaving(self._branch), aclosing(self._turns()) as events:
             async for event in events:
+                if self._has_had_jobs and not self._superseded:
+                    await lease.before_storing(event, self._branch)
                 if self._superseded:
                     break
                 event.invocation_id, self._sent_at = ctx.invocation_id, clock.now()
                 mark = mark_of(event)
-                yield event
+                with lease.stalled():
+                    yield event
                 if mark and not event.partial:
                     self._delivery.keep_mark(event.id, mark)
         if self._superseded and self._is_step:
@@ -105,7 +114,8 @@ class Following:
 
     @property
     def _superseded(self) -> bool:
-        return self._has_had_jobs and self._desk.newest_run is not self._ctx.session
+        is_older = self._desk.newest_run is not self._ctx.session or self._lease.superseded
+        return self._has_had_jobs and is_older
 
     def _followed(self) -> list[Followed]:
         followed = self._delivery.followed()
@@ -129,13 +139,23 @@ class Following:
                 if line := self._out_of_model_calls():
                     yield line
                     return
+                await self._lease.leave(self._branch)
                 await delivery.wait(bell, self._sent_at + KEEP_ALIVE_SECONDS - clock.now())
+                if delivery.due() and not self._superseded and not await self._take_lease():
+                    speaker = None
+                    yield keep_alive(self._agent.name)
+                    continue
                 if delivery.due() and not self._superseded and not await delivery.catch_up(ctx):
                     return
                 updates = delivery.next_turn()
                 for event in await delivery.events(ctx, updates) or self._progress():
                     yield event
                 speaker = self._speaker_for(updates[0]) if updates else None
+                if self._lease.took_over and delivery.unread():
+                    speaker = speaker or self._agent
+
+    async def _take_lease(self) -> bool:
+        return await self._lease.take(self._branch, urgent=False, seconds=KEEP_ALIVE_SECONDS / 2)
 
     def _goes_on(self) -> bool:
         followed = self._followed()
@@ -158,6 +178,8 @@ class Following:
     async def _opening(self) -> list[Event]:
         """What was missed arrives with the message that began this run."""
         ctx, delivery = self._ctx, self._delivery
+        if self._followed() or self._has_had_jobs:
+            await self._lease.take(self._branch, urgent=True)
         if not self._followed() or not await delivery.catch_up(ctx):
             return []
         last = next((event for event in reversed(delivery.ledger.events) if event.content), None)

@@ -143,6 +143,8 @@ class Jobs:
             if not undoing or clock.now() > until:
                 break
             await asyncio.sleep(0.1)
+        if not self._scope:
+            await engine.call(engine.sessions.owed.erase, app, user, session)
         found = await engine.call(engine.store.ids, which)
         count = await engine.call(engine.delete, [each for each in found if each not in undoing])
         if undoing:

@@ -31,6 +31,10 @@ class InvalidAnswer(JobRefused):
     """The answer is not one of the choices. The question is still open."""
 
 
+class InboxFull(Exception):
+    """Too many of a session's messages are waiting for their turn. The router answers 429."""
+
+
 class StoreError(RuntimeError):
     """The job store cannot be used. The message names the store and the cause."""
 

@@ -6,6 +6,9 @@ from typing import Literal, NamedTuple
 
 from .record import Scope
 
+#: Ends the key of the lease under which a session's turns are handed to `on_turn`.
+ON_TURN = ":on_turn"
+
 
 @dataclass(frozen=True, kw_only=True)
 class Filter:

@@ -26,6 +26,7 @@ from .board import boards
 from .body.channel import Brief, Channel, Executor
 from .registry import registry
 from .reporter import Reporter
+from .sessions import Sessions
 
 logger = logging.getLogger("adk_longrun")
 T = TypeVar("T")
@@ -53,7 +54,8 @@ class Dispatcher(ABC):
         self.attempts: dict[str, Attempt] = {}
         self._by_job: dict[str, list[Attempt]] = {}
         self.reporter = Reporter(self)
-        self._listeners: list[Callable[[Change], None]] = []
+        self.sessions = Sessions(self)
+        self._listeners: list[Callable[[Change], None]] = [self.sessions.hear]
         self._tasks: set[asyncio.Task[Any]] = set()
 
     # What a kind of engine supplies

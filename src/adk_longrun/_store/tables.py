@@ -1,5 +1,7 @@
 """The tables of store format 2."""
 
+from typing import Any
+
 import sqlalchemy as sa
 
 FORMAT = 2
@@ -96,4 +98,72 @@ changes = sa.Table(
     sa.Column("at", sa.Double, nullable=False),
     sa.Column("notices", sa.Text, nullable=False),
     sqlite_autoincrement=True,
+)
+
+# Who may write to a session, or hand its turns to `on_turn`. A row is kept for a day after use.
+leases = sa.Table(
+    "longrun_leases",
+    schema,
+    sa.Column("key", sa.Text, primary_key=True),
+    sa.Column("holder", sa.Text),
+    # The holder's entry in `processes`, if it has one. The lease lapses when that is removed.
+    sa.Column("process", sa.Text),
+    sa.Column("expires_at", sa.Double, nullable=False, default=0),
+    # Until then, a message is waiting for the holder's turn to end.
+    sa.Column("wanted_until", sa.Double, nullable=False, default=0),
+    # Names the last change to the session, for a process that may have missed its notice.
+    sa.Column("version", sa.BigInteger, nullable=False, default=0),
+    sa.Column("changed_at", sa.Double, nullable=False, default=0, index=True),
+    sa.Column("failures", sa.Integer, nullable=False, default=0),
+    sa.Column("retry_at", sa.Double, nullable=False, default=0),
+)
+
+
+def _of_a_session(name: str, *columns: sa.Column[Any]) -> sa.Table:
+    return sa.Table(
+        name,
+        schema,
+        sa.Column("number", sa.BigInteger().with_variant(sa.Integer, "sqlite"), primary_key=True),
+        sa.Column("id", sa.Text, nullable=False),
+        sa.Column("scope_key", sa.Text, nullable=False),
+        sa.Column("app", sa.Text, nullable=False),
+        sa.Column("user_id", sa.Text, nullable=False),
+        sa.Column("session_id", sa.Text, nullable=False),
+        sa.Column("created_at", sa.Double, nullable=False),
+        *columns,
+        sa.UniqueConstraint("scope_key", "id"),
+    )
+
+
+# Accepted messages. One that has been answered loses its content, and is kept for a day so that
+# a repeat of it is known.
+inbox = _of_a_session(
+    "longrun_inbox",
+    sa.Column("tries", sa.Integer, nullable=False, default=0),
+    sa.Column("content", sa.Text),
+)
+_unanswered = inbox.c.content.is_not(None)
+sa.Index(
+    "ix_longrun_inbox_app", inbox.c.app, sqlite_where=_unanswered, postgresql_where=_unanswered
+)
+
+# The turns that `on_turn` has yet to accept. Their events are in the session.
+turns = _of_a_session("longrun_turns", sa.Column("ended", sa.Boolean, nullable=False))
+
+# Undelivered jobs whose sessions have been looked at: a question that has been passed on, or a
+# result that cannot be delivered for now.
+noticed = sa.Table(
+    "longrun_noticed",
+    schema,
+    sa.Column("job_id", sa.Text, primary_key=True),
+    sa.Column("version", sa.BigInteger, nullable=False),
+    sa.Column("again_at", sa.Double),
+)
+_undelivered = ~jobs.c.delivered
+sa.Index(
+    "ix_longrun_jobs_undelivered",
+    jobs.c.app,
+    jobs.c.state,
+    sqlite_where=_undelivered,
+    postgresql_where=_undelivered,
 )

@@ -5,6 +5,7 @@ from typing import Any
 
 from google.adk.agents import BaseAgent, InvocationContext, LlmAgent
 from google.adk.agents.callback_context import CallbackContext
+from google.adk.events import Event
 from google.adk.models import LlmRequest, LlmResponse
 from google.adk.plugins import BasePlugin
 from google.adk.sessions import Session
@@ -27,6 +28,8 @@ class HarnessPlugin(BasePlugin):
         self._root = root
         #: What to do when a run of this session is about to start its agent.
         self.before_run: dict[Scope, Callable[[InvocationContext], Awaitable[None]]] = {}
+        #: What to do before a run of this session stores an event.
+        self.before_event: dict[Scope, Callable[[], Awaitable[None]]] = {}
 
     def arrange(self, session: Session) -> None:
         """A plain agent builds its prompt from the run's snapshot, so that is what we arrange."""
@@ -37,6 +40,16 @@ class HarnessPlugin(BasePlugin):
     async def before_run_callback(self, *, invocation_context: InvocationContext) -> None:
         if hook := self.before_run.pop(scope_of(invocation_context.session), None):
             await hook(invocation_context)
+
+    async def on_event_callback(
+        self, *, invocation_context: InvocationContext, event: Event
+    ) -> None:
+        session = invocation_context.session
+        if not event.partial and (hook := self.before_event.get(scope_of(session))):
+            await hook()
+            # Services sort by time, and a stream resumes after an id. Parallel agents, and replicas
+            # whose clocks differ, would otherwise store an event before one that has been sent.
+            event.timestamp = max(event.timestamp, session.last_update_time + 1e-5)
 
     async def before_agent_callback(
         self, *, agent: BaseAgent, callback_context: CallbackContext

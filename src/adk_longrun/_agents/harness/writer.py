@@ -1,10 +1,12 @@
 """Writes to one session: stores updates, and runs the agent's turns."""
 
+import secrets
+from collections.abc import Awaitable, Callable
 from contextlib import aclosing
 from dataclasses import dataclass, field
 from typing import Any
 
-from google.adk.agents import BaseAgent, InvocationContext, RunConfig
+from google.adk.agents import BaseAgent, InvocationContext, LlmAgent, RunConfig
 from google.adk.agents.invocation_context import new_invocation_context_id
 from google.adk.events import Event
 from google.adk.runners import Runner
@@ -30,12 +32,17 @@ from ..._model.text import one_line
 from .plugin import HarnessPlugin, is_plain
 from .routing import runner_for
 
+#: The key, in an event's metadata, of the id of its turn.
+TURN_KEY = "longrun_turn"
+
 
 @dataclass
 class Turn:
     """The events that one message or update added to the conversation."""
 
     events: list[Event] = field(default_factory=list)
+    #: The same each time that `on_turn` gets this turn.
+    id: str = field(default_factory=lambda: f"turn-{secrets.token_hex(8)}", compare=False)
 
     @property
     def text(self) -> str:
@@ -46,21 +53,29 @@ class Turn:
 class Writer:
     """Its caller sees to it that only one method runs at a time. Each adds to a given `Turn`."""
 
+    #: Set by the caller. The first may raise, to stop the turn.
+    before_writing: Callable[[], Awaitable[None]]
+    after_event: Callable[[Event], Awaitable[None]]
+
     def __init__(
         self, runner: Runner, session: Session, plugin: HarnessPlugin, run_config: RunConfig | None
     ) -> None:
         self._runner, self._plugin, self._run_config = runner, plugin, run_config
         #: On the newest snapshot of the session.
         self.delivery = Delivery(session)
+        #: The turn whose events carry its id, so that it can be found again in the session.
+        self.tags_turn: Turn | None = None
 
-    async def load(self) -> None:
-        """A callback may have replaced a job's first response, so look at the tools too."""
-        calls = self.delivery.ledger.calls.values()
-        await self.delivery.load(has_job_tools=any(map(self._starts_job, calls)))
+    async def load(self, needs_store: bool) -> None:
+        """With a job tool anywhere in the tree, another replica may start a job at any time."""
+        await adk.catch_up(self._runner.session_service, self.delivery.session)
+        await self.delivery.load(has_job_tools=needs_store or _has_job_tools(self._runner.agent))
 
-    def _starts_job(self, call: Call) -> bool:
-        tools = getattr(trees.find(self._runner.agent, call.event.author), "tools", ())
-        return any(trees.starts_job(tool) and tool.name == call.name for tool in tools)
+    async def look(self) -> bool:
+        """`catch_up`, with no conclusion drawn from a session that is missing."""
+        if exists := await adk.catch_up(self._runner.session_service, self.delivery.session):
+            await self.delivery.load()
+        return exists
 
     async def catch_up(self) -> bool:
         """Read what others have written. False means that the session has been deleted."""
@@ -80,18 +95,33 @@ class Writer:
     def is_the_models(self, error: Exception) -> bool:
         return any(each is error for each in self.delivery.desk.model_errors.values())
 
-    async def say(self, turn: Turn, message: types.Part) -> None:
-        await self._run(turn, self._runner, message=message)
+    async def say(
+        self, turn: Turn, message: types.Content, state_delta: dict[str, Any] | None = None
+    ) -> None:
+        await self._run(turn, self._runner, message=message, state_delta=state_delta)
+
+    async def resume(self, turn: Turn, message: Event) -> None:
+        """Go on with the turn of a stored message, which a crash or a failure has cut short."""
+        root, runner = self._runner.agent, self._runner
+        if isinstance(root, BaseAgent) and not isinstance(root, LlmAgent):
+            last = next(each for each in reversed(self.delivery.ledger.events) if each.content)
+            origin = Event(author=root.name) if last.author == "user" else last
+            runner = self._runner_for(origin, final=True)
+        await self._run(turn, runner, on=message)
+
+    async def give_up(self, turn: Turn, cause: str) -> None:
+        failure = Event(author=self._runner.agent.name, error_code="DROPPED", error_message=cause)
+        await self._append(turn, self.context(), [failure])
 
     async def deliver(self, turn: Turn, updates: list[Followed]) -> None:
-        ctx = self._context(updates[0].calls[-1])
+        ctx = self.context(updates[0].calls[-1])
         events = await self.delivery.events(ctx, updates)
         await self._append(turn, ctx, events)
         await self._turn_on(turn, events[-1], any(job.record.final for job in updates))
 
     async def inject(self, turn: Turn, call: Call, response: dict[str, Any], closes: bool) -> None:
         if call.name in adk.CLIENT_REQUESTS:
-            await self.say(turn, response_part(call, response))
+            await self.say(turn, types.UserContent(response_part(call, response)))
         elif results := await self.delivery.answer(call.id, response):
             await self.deliver(turn, results)
         else:
@@ -101,13 +131,13 @@ class Writer:
         jobs = [job for job in self.delivery.followed() if call in job.calls]
         closes = closes and not jobs  # Only its own end closes a job's call.
         line = jobs[0].line() if jobs else status_line(call.name, call.id, response)
-        ctx = self._context(call)
+        ctx = self.context(call)
         shown, actions, _ = await screen(ctx, call, response)
         if closes and not isinstance(self._runner.agent, BaseAgent):
             # A workflow moves on only for a response that arrives as the message.
             closing = line_event(call.event, [line], closes=call.id)
             closing.actions = actions
-            message = response_part(call, shown)
+            message = types.UserContent(response_part(call, shown))
             await self._run(turn, self._runner, message=message, then=closing)
             return
         digest = None if shown == response else marks.digest(response)
@@ -124,11 +154,14 @@ class Writer:
             jobs = [each for each in self.delivery.board.records() if each.id == job_id]
             facts = {"status": jobs[0].status} if jobs else update.response
             line = line_event(call.event, [status_line(call.name, job_id or call.id, facts)])
-            await self._append(turn, self._context(call), [line])
+            await self._append(turn, self.context(call), [line])
         await self._turn_on(turn, line, update.mark.final)
 
-    def _context(self, call: Call | None = None) -> InvocationContext:
-        session, new_id = self.delivery.session, new_invocation_context_id()
+    def context(
+        self, call: Call | None = None, session: Session | None = None
+    ) -> InvocationContext:
+        """What callbacks need outside a run."""
+        session, new_id = session or self.delivery.session, new_invocation_context_id()
         ctx = adk.context_outside_a_run(self._runner, session, new_id, self._run_config)
         ctx.agent = (call and trees.find(self._runner.agent, call.event.author)) or ctx.agent
         return ctx
@@ -139,8 +172,19 @@ class Writer:
             mark, event = mark_of(event), await adk.through_plugins(self._runner, ctx, event)
             if mark:  # A plugin may have replaced the metadata.
                 set_mark(event, mark)
+            if turn is self.tags_turn:
+                event.custom_metadata = {**(event.custom_metadata or {}), TURN_KEY: turn.id}
+            await self.before_writing()
             await self._runner.session_service.append_event(self.delivery.session, event)
             turn.events.append(event)
+            await self.after_event(event)
+
+    def _config_for(self, turn: Turn) -> RunConfig | None:
+        if turn is not self.tags_turn:
+            return self._run_config
+        config = self._run_config or RunConfig()
+        metadata = {**(config.custom_metadata or {}), TURN_KEY: turn.id}
+        return config.model_copy(update={"custom_metadata": metadata})
 
     async def _turn_on(self, turn: Turn, line: Event, final: bool) -> None:
         """Give the agent that made the call a turn on a stored status line."""
@@ -156,7 +200,8 @@ class Writer:
         turn: Turn,
         runner: Runner,
         *,
-        message: types.Part | None = None,
+        message: types.Content | None = None,
+        state_delta: dict[str, Any] | None = None,
         on: Event | None = None,
         then: Event | None = None,
     ) -> None:
@@ -167,7 +212,7 @@ class Writer:
         backoff, desk = retries.Backoff(), self.delivery.desk
         while True:
             try:
-                await self._run_once(turn, runner, message, on, then)
+                await self._run_once(turn, runner, message, state_delta, on, then)
                 break
             except Exception as error:
                 failed = [name for name, each in desk.model_errors.items() if each is error]
@@ -186,7 +231,7 @@ class Writer:
                 origin = next(theirs, Event(author=failed[0], branch=last.branch))
                 if runner is not self._runner or isinstance(runner.agent, BaseAgent):
                     runner = self._runner_for(origin, final=True)
-                message, then = None, None
+                message, state_delta, then = None, None, None
                 on = on or Event(author=failed[0], invocation_id=last.invocation_id)
         await self.delivery.settle()
 
@@ -194,7 +239,8 @@ class Writer:
         self,
         turn: Turn,
         runner: Runner,
-        message: types.Part | None,
+        message: types.Content | None,
+        state_delta: dict[str, Any] | None,
         on: Event | None,
         then: Event | None,
     ) -> None:
@@ -206,28 +252,35 @@ class Writer:
             started.append(ctx)
             if on and on.content:
                 ctx.user_content = on.content
+            if message:
+                await self.after_event(ctx.session.events[-1])
             if then:
                 await self._append(turn, ctx, [then])
 
+        await self.before_writing()
         scope, desk = self.delivery.board.scope, self.delivery.desk
         run = runner.run_async(
             user_id=scope.user,
             session_id=scope.session,
             invocation_id=on.invocation_id if on else None,
-            new_message=types.Content(role="user", parts=[message]) if message else None,
-            run_config=self._run_config,
+            new_message=message and types.Content(role="user", parts=message.parts),
+            state_delta=state_delta,
+            run_config=self._config_for(turn),
         )
         desk.model_errors.clear()
         self._plugin.before_run[scope], desk.pushing = before_run, True
+        self._plugin.before_event[scope] = self.before_writing
         try:
             async with aclosing(run) as events:
                 async for event in events:
+                    await self.after_event(event)
                     if not event.partial:
                         turn.events.append(event)
                         if event.get_function_responses() and not mark_of(event):
                             await self._after_responses(turn, started[0], event)
         finally:
             self._plugin.before_run.pop(scope, None)
+            self._plugin.before_event.pop(scope, None)
             desk.pushing = False
         for author in list(desk.unsaved) if started else ():
             await self._append(turn, started[0], hooks.unsaved_changes(desk, author, None))
@@ -240,6 +293,13 @@ class Writer:
             await self._append(turn, ctx, [spoken])
         elif lets_the_model_go_on(event):
             for job in self.delivery.shown_finals():
-                added = await self.delivery.events(self._context(job.calls[-1]), [job])
+                added = await self.delivery.events(self.context(job.calls[-1]), [job])
                 await self._append(turn, ctx, added)
             self._plugin.arrange(ctx.session)
+
+
+def _has_job_tools(node: object) -> bool:
+    graph = getattr(node, "graph", None)
+    children = graph.nodes if graph else getattr(node, "sub_agents", ())
+    tools = getattr(node, "tools", ())
+    return any(map(trees.starts_job, tools)) or any(map(_has_job_tools, children))

@@ -1,0 +1,138 @@
+"""One session's events and jobs, kept once for all of its readers in this process.
+
+A reader is only a position in them. So a slow one costs no memory, and misses no stored event.
+"""
+
+import asyncio
+import logging
+from collections import deque
+from collections.abc import AsyncGenerator, Callable
+from contextlib import ExitStack, suppress
+from typing import TYPE_CHECKING
+
+from google.adk.events import Event
+from google.adk.sessions import Session
+from google.adk.sessions.base_session_service import GetSessionConfig
+
+from ... import _runtime
+from ..._model.text import one_line
+from .cards import Card, Cards
+from .writer import Writer
+
+if TYPE_CHECKING:
+    from .host import Host
+
+_KEPT_PIECES = 1000
+_CLOCK_SLACK_SECONDS = 5
+_PROGRESS_SECONDS = 0.1
+_RETRY_SECONDS = 2
+
+logger = logging.getLogger("adk_longrun")
+
+
+class Audience:
+    def __init__(self, host: "Host", writer: Writer) -> None:
+        self.readers: set[asyncio.Event] = set()
+        self._host, self._board = host, writer.delivery.board
+        self._session: Session | None = None
+        self._ids: set[str] = set()
+        self._is_gone, self._is_behind = False, True
+        #: Streamed text: a serial number, how many events were stored before it, and its event.
+        self._pieces: deque[tuple[int, int, Event]] = deque(maxlen=_KEPT_PIECES)
+        self._serial = 0
+        self._cards, self._shown = Cards(writer), dict[str, Card]()
+        self._reading = asyncio.Lock()
+        self._follower: asyncio.Task[None] | None = None
+
+    async def read(
+        self, after: str | None, is_over: Callable[[], bool]
+    ) -> AsyncGenerator[Event | Card, None]:
+        """An id that is not in the session gives all of it, which loses nothing."""
+        self.readers.add(woken := asyncio.Event())
+        try:
+            self._follower = self._follower or self._host.spawn(self._follow())
+            await self._read_session()
+            events = self._session.events if self._session else []
+            position = next((n + 1 for n, each in enumerate(events) if each.id == after), 0)
+            serial = max((n for n, at, _ in self._pieces if at < len(events)), default=0)
+            seen: dict[str, Card] = {}
+            while True:
+                woken.clear()
+                if pieces := [
+                    each for each in self._pieces if each[0] > serial and each[1] == position
+                ]:
+                    for serial, _, piece in pieces:  # noqa: B007
+                        yield piece
+                elif position < len(events):
+                    position += 1
+                    yield events[position - 1]
+                elif changed := [key for key, card in self._shown.items() if seen.get(key) != card]:
+                    seen[changed[0]] = self._shown[changed[0]]
+                    yield self._cards.as_of_now(seen[changed[0]])
+                elif self._is_gone or is_over():
+                    return
+                else:
+                    await woken.wait()
+        finally:
+            self.readers.discard(woken)
+            if not self.readers and self._follower:
+                self._follower.cancel()
+                self._follower = None
+
+    async def add(self, event: Event) -> None:
+        """Called by the turn that has just stored or streamed this event."""
+        if not event.partial:
+            await self.catch_up()
+        elif event.content and self._session:
+            self._serial += 1
+            self._pieces.append((self._serial, len(self._session.events), event))
+            self.wake_readers()
+
+    async def catch_up(self) -> None:
+        """A failure to read costs the readers some time, and the turn nothing."""
+        with suppress(Exception):
+            await self._read_session()
+        self._board.ring()
+
+    def wake_readers(self) -> None:
+        for woken in self.readers:
+            woken.set()
+
+    async def _read_session(self) -> None:
+        async with self._reading:
+            self._is_behind, session, config = True, self._session, None
+            if session and session.events:
+                since = session.events[-1].timestamp - _CLOCK_SLACK_SECONDS
+                config = GetSessionConfig(after_timestamp=since)
+            fresh = await self._host.session(self._board.scope, config)
+            self._is_gone, self._is_behind = fresh is None, False
+            if fresh:
+                self._session = session = session or fresh.model_copy(update={"events": []})
+                session.events.extend(each for each in fresh.events if each.id not in self._ids)
+                session.state = fresh.state
+                self._ids.update(each.id for each in fresh.events)
+        self.wake_readers()
+
+    async def _follow(self) -> None:
+        """It sleeps until the store announces something, so an idle stream costs nothing."""
+        watch = None
+        with self._board.bell() as bell, ExitStack() as stack:
+            while True:
+                try:
+                    if self._board.loaded and not watch:
+                        sessions = (await _runtime.get()).sessions
+                        watch = stack.enter_context(sessions.watch(self._board.scope.key, bell))
+                        self._is_behind = True
+                    if (watch and watch.take_news()) or self._is_behind:
+                        await self._read_session()
+                    if self._session and self._board.loaded:
+                        shown, self._shown = self._shown, await self._cards.all(self._session)
+                        if shown != self._shown:
+                            self.wake_readers()
+                            await asyncio.sleep(_PROGRESS_SECONDS)
+                except Exception as error:
+                    session, cause = self._board.scope.session, one_line(str(error))
+                    logger.warning("The readers of session %s are behind: %s", session, cause)
+                    await asyncio.sleep(_RETRY_SECONDS)
+                else:
+                    await bell.wait()

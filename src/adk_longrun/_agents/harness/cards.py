@@ -1,0 +1,87 @@
+"""Jobs as their user may see them. Whatever a job has worded passes the after-tool callbacks."""
+
+from typing import Any
+
+from google.adk.sessions import Session
+
+from ... import _runtime
+from ..._delivery.ledger import Call, Ledger
+from ..._delivery.screen import screen
+from ..._model import clock
+from ..._model.queries import Filter
+from ..._model.record import Record
+from .writer import Writer
+
+Card = dict[str, Any]
+
+_FINISHED_JOBS = 100
+_LOG_CHARS = 8000
+
+
+class Cards:
+    """Remembers what it has made, so that the callbacks run once for each change of a job."""
+
+    def __init__(self, writer: Writer) -> None:
+        self._writer, self._board = writer, writer.delivery.board
+        self._records: dict[str, Record] | None = None
+        self._made: dict[str, tuple[object, Card]] = {}
+        self._read: tuple[object, Ledger] | None = None
+
+    async def all(self, session: Session) -> dict[str, Card]:
+        """By job id, oldest first. A job whose call is not in the session has no card."""
+        undelivered = {record.id: record for record in self._board.records()}
+        key = (len(session.events), [(id, len(job.calls)) for id, job in undelivered.items()])
+        is_new = self._read is None or self._read[0] != key
+        if self._read is None or is_new:
+            self._read = (key, Ledger(session, undelivered.values()))
+        ledger, records = self._read[1], (self._records or {}) | undelivered
+        # A job can end and be delivered between two looks at the board.
+        ended = {id for id, job in records.items() if not job.final} - undelivered.keys()
+        unseen = is_new and any(c.job_id not in (None, *records) for c in ledger.calls.values())
+        if self._records is None or ended or unseen:
+            engine = await _runtime.get()
+            listed = await engine.call(
+                engine.list_jobs, Filter(scope=self._board.scope), _FINISHED_JOBS
+            )
+            records = {record.id: record for record in listed} | undelivered
+        self._records = records
+        cards = [await self._card(session, ledger, record) for record in records.values()]
+        return {card["job_id"]: card for card in cards if card}
+
+    def as_of_now(self, card: Card) -> Card:
+        """A copy, whose clock has gone on since the job last changed."""
+        record = (self._records or {}).get(card["job_id"])
+        if record and "elapsed_seconds" in card:
+            return card | {"elapsed_seconds": record.elapsed(clock.now())}
+        return dict(card)
+
+    async def one(self, session: Session, record: Record) -> Card | None:
+        return await self._card(session, Ledger(session, self._board.records()), record)
+
+    async def _card(self, session: Session, ledger: Ledger, record: Record) -> Card | None:
+        call = next(filter(None, map(ledger.calls.get, reversed(record.calls))), None)
+        if call is None:
+            return None
+        stored = next((u.response for u in ledger.of_job.get(record.id, ()) if u.mark.final), None)
+        key = (record.state, record.final or record.version, record.activity.serial, bool(stored))
+        if (made := self._made.get(record.id)) is None or made[0] != key:
+            shown = await self._screened(session, call, record, stored)
+            facts: Card = {"job_id": record.id, "name": record.name, "status": record.status}
+            facts |= {"call_id": call.id, "args": call.args}
+            if question := record.question:
+                facts |= {"question_id": question.id, "operator_only": question.operator_only}
+            self._made[record.id] = made = (key, shown | facts)
+        return made[1]
+
+    async def _screened(
+        self, session: Session, call: Call, record: Record, stored: Card | None
+    ) -> Card:
+        now, log = clock.now(), record.activity.log_tail(_LOG_CHARS)
+        if stored is not None and not (log and record.state == "done"):
+            return stored
+        extras = {"log": log, "eta_seconds": record.eta(now)}
+        payload = record.payload(now) | {key: value for key, value in extras.items() if value}
+        # Looking changes nothing: what the callbacks write to this copy's state is dropped.
+        copy = session.model_copy(update={"state": dict(session.state)})
+        shown = (await screen(self._writer.context(call, copy), call, payload)).response
+        return shown if stored is None else {"log": shown.get("log")} | stored

@@ -1,0 +1,120 @@
+"""How a `JobAgent` outside a harness takes turns with the runs of other processes."""
+
+import asyncio
+import math
+import weakref
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager
+
+from google.adk.agents import InvocationContext
+from google.adk.events import Event
+from google.adk.sessions import InMemorySessionService
+
+from .._delivery import adk
+from .._delivery.lease import Lease, LeaseLost
+from .._delivery.updates import Delivery
+from .._model.record import Scope
+from .._runtime.board import Board
+
+_newest: "weakref.WeakValueDictionary[Scope, RunLease]" = weakref.WeakValueDictionary()
+
+
+class RunLease:
+    """The agents of one run share it, and it is held while any branch is in a turn.
+
+    A runner stores the user's message before any agent can ask for the lease. So the holder looks
+    for such a message before each write, and leaves the session to the run that sent it.
+    """
+
+    def __init__(self, ctx: InvocationContext, delivery: Delivery) -> None:
+        #: Whether a newer run, or a process that found this one frozen, has the session now.
+        self.superseded = False
+        #: Whether the last holder was cut off, and may have left a result unread.
+        self.took_over = False
+        self._service, self._session = ctx.session_service, ctx.session
+        self._board: Board = delivery.board
+        # No other process can see a session in memory, and a harness has a lease of its own.
+        self._is_needed = not (
+            delivery.desk.pushing or isinstance(ctx.session_service, InMemorySessionService)
+        )
+        self._lease: Lease | None = None
+        self._branches: set[str | None] = set()
+        self._changing = asyncio.Lock()
+        self._loop = asyncio.get_running_loop()
+
+    @staticmethod
+    async def of(ctx: InvocationContext, delivery: Delivery) -> "RunLease":
+        older = _newest.get(delivery.board.scope)
+        if older and older._session is ctx.session:
+            return older
+        _newest[delivery.board.scope] = newer = RunLease(ctx, delivery)
+        if older and older._loop is newer._loop:
+            await older._release()
+        return newer
+
+    async def take(self, branch: str | None, *, urgent: bool, seconds: float = math.inf) -> bool:
+        """Hold the lease, with the snapshot up to date. False if that took too long."""
+        if not self._is_needed:
+            return True
+        async with self._changing:
+            if not self._lease:
+                lease = Lease(self._board)
+                try:
+                    if await lease.take(lambda: urgent, seconds):
+                        self._lease, self.took_over = lease, lease.took_over
+                finally:
+                    if self._lease is not lease:
+                        await lease.release()
+                if not self._lease:
+                    return False
+                await self._catch_up(lease)
+            self._branches.add(branch)
+        return True
+
+    async def before_storing(self, event: Event, branch: str | None) -> None:
+        if event.partial or not self._is_needed:
+            return
+        await self.take(branch, urgent=True)
+        if lease := self._lease:
+            try:
+                await lease.check()
+            except LeaseLost:
+                self.superseded = True
+            if branch is None:  # Parallel branches write to the snapshot at the same time.
+                await self._catch_up(None)
+
+    @contextmanager
+    def stalled(self) -> Iterator[None]:
+        """A client that stops reading holds the run still, which must not block other runs."""
+        if lease := self._lease:
+            lease.stalls += 1
+        try:
+            yield
+        finally:
+            if lease:
+                lease.stalls -= 1
+
+    @asynccontextmanager
+    async def leaving(self, branch: str | None) -> AsyncIterator[None]:
+        try:
+            yield
+        finally:
+            await self.leave(branch)
+
+    async def leave(self, branch: str | None) -> None:
+        self._branches.discard(branch)
+        if not self._branches:
+            await self._release()
+
+    async def _catch_up(self, taken: Lease | None) -> None:
+        known = len(self._session.events)
+        if taken:
+            await taken.fence(self._service, self._session)
+        await adk.catch_up(self._service, self._session)
+        added = self._session.events[known:]
+        self.superseded |= any(each.author == "user" and each.content for each in added)
+
+    async def _release(self) -> None:
+        lease, self._lease, self.took_over = self._lease, None, False
+        if lease:
+            await lease.release()

@@ -1,0 +1,155 @@
+"""The right to write to a session for one turn, among all the processes that share the store."""
+
+import asyncio
+import logging
+import math
+import secrets
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from typing import TYPE_CHECKING
+
+from google.adk.errors import StaleSessionError
+from google.adk.events import Event
+from google.adk.sessions import BaseSessionService, Session
+
+from .. import _runtime
+from .._model.errors import StoreError
+from .._runtime.board import Bell, Board
+from . import adk
+from .desk import Desk
+
+if TYPE_CHECKING:
+    from .._runtime.sessions import Watch
+
+_RENEW_SECONDS = 2.5
+# A release is announced, but an expiry is not.
+_ASK_AGAIN_SECONDS = 0.5
+_PATIENCE_SECONDS = 2
+
+logger = logging.getLogger("adk_longrun")
+
+
+class LeaseLost(Exception):
+    """Another process has taken the session over, and will finish what was under way."""
+
+
+class Lease:
+    """For one use: `take`, then `release`. A `suffix` names a lease on something else."""
+
+    def __init__(self, board: Board, suffix: str = "") -> None:
+        #: While this is above 0 the holder is not at work, so the lease is left to run out.
+        self.stalls = 0
+        #: Whether its last holder died or froze, perhaps in the middle of a turn.
+        self.took_over = False
+        self._board, self._key = board, board.scope.key + suffix
+        self._holder = secrets.token_hex(8)
+        self._bell, self._stack = Bell(), ExitStack()
+        self._keeper: asyncio.Task[None] | None = None
+        self._renewed_at = 0.0
+        self._may_hold = self._lost = self._changed = self._wanted = False
+
+    async def take(self, urgent: Callable[[], bool], seconds: float = math.inf) -> bool:
+        """Wait for it, at most this long. While we are `urgent`, a `wait` of the holder's ends.
+
+        If the store is down, the turn goes ahead under the session service's own check.
+        """
+        self._engine = engine = await _runtime.serving(self._board)
+        self._sessions = engine.sessions
+        watch = self._stack.enter_context(self._sessions.watch(self._key, self._bell))
+        give_up = _time() + seconds
+        try:
+            while (outcome := await self._ask(urgent())) == "refused":
+                if _time() >= give_up:
+                    return False
+                version, until = watch.version, _time() + _ASK_AGAIN_SECONDS
+                while watch.version == version and _time() + 1e-3 < until:
+                    await self._bell.wait(until - _time())
+        except StoreError as error:
+            logger.warning("Session %s has no lease: %s", self._board.scope.session, error)
+            return True
+        self.took_over = outcome == "taken over"
+        self._keeper = asyncio.create_task(self._keep(watch))
+        return True
+
+    async def _ask(self, urgent: bool) -> str:
+        engine, self._renewed_at, self._may_hold = self._engine, _time(), True
+        request = (self._key, self._holder, engine.process_id, urgent)
+        asking = asyncio.ensure_future(
+            engine.call(self._sessions.leases.take, *request, patience=_PATIENCE_SECONDS)
+        )
+        try:
+            outcome = await asyncio.shield(asking)
+        except asyncio.CancelledError:
+            await asyncio.gather(asking, return_exceptions=True)  # Or it might follow the release.
+            raise
+        self._may_hold = outcome != "refused"
+        return outcome
+
+    async def fence(self, service: BaseSessionService, session: Session) -> None:
+        """After a takeover, write first. The old holder's snapshot is then stale, if it wakes."""
+        while self.took_over and await adk.catch_up(service, session):
+            with suppress(StaleSessionError):
+                await service.append_event(session, Event(author="user", invocation_id="takeover"))
+                return
+
+    def announce(self) -> None:
+        """Tell the session's readers that it has a new event."""
+        self._changed = True
+        self._bell.ring()
+
+    async def check(self) -> None:
+        """Raises `LeaseLost`. The store is asked only if a renewal is overdue."""
+        is_overdue = _time() > self._renewed_at + 2 * _RENEW_SECONDS
+        if self._lost or (is_overdue and await self.is_lost()):
+            raise LeaseLost
+
+    async def is_lost(self) -> bool:
+        if self._keeper and not self._lost:
+            await self._renew(None)
+        return self._lost
+
+    async def release(self) -> None:
+        if self._keeper:
+            self._keeper.cancel()
+        self._set_wanted(False)
+        self._stack.close()
+        keeper, self._keeper = self._keeper, None
+        if self._may_hold:
+            self._may_hold, version = False, _new_version()
+            release = self._sessions.leases.release
+            with suppress(StoreError):  # It will run out.
+                await self._engine.call(release, self._key, self._holder, version, patience=0)
+        if keeper:
+            await asyncio.wait([keeper])
+
+    async def _keep(self, watch: "Watch") -> None:
+        while not self._lost:
+            is_due = _time() + 1e-3 >= self._renewed_at + _RENEW_SECONDS and not self.stalls
+            if watch.take_news() | self._changed | is_due:
+                version = _new_version() if self._changed else None
+                self._changed, watch.version = False, version or watch.version
+                await self._renew(version)
+            await self._bell.wait(max(self._renewed_at + _RENEW_SECONDS - _time(), 0.5))
+
+    async def _renew(self, version: int | None) -> None:
+        asked_at, renew = _time(), self._sessions.leases.renew
+        with suppress(StoreError):
+            held, wanted = await self._engine.call(
+                renew, self._key, self._holder, version, patience=0
+            )
+            self._renewed_at, self._lost = asked_at, not held
+            self._set_wanted(bool(self._keeper) and (wanted or not held))
+
+    def _set_wanted(self, wanted: bool) -> None:
+        if wanted != self._wanted and self._key == self._board.scope.key:
+            Desk.of(self._board).queued += 1 if wanted else -1
+            self._wanted = wanted
+            self._board.ring()
+
+
+def _new_version() -> int:
+    return secrets.randbits(52) + 1
+
+
+def _time() -> float:
+    return asyncio.get_running_loop().time()

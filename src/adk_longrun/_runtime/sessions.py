@@ -1,0 +1,91 @@
+"""An engine's part in sharing sessions between processes: their rows, and news of them."""
+
+import math
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import TYPE_CHECKING
+
+from .._model import clock
+from .._model.errors import StoreError
+from .._model.queries import Change
+from .._store.leases import Leases
+from .._store.owed import Owed
+from .board import Bell
+
+if TYPE_CHECKING:
+    from .dispatcher import Dispatcher
+
+# A notice is lost only with a connection, so this slow look is enough of a net.
+_LOOK_SECONDS = 5
+_CLOCK_SLACK_SECONDS = 10
+_TIDY_SECONDS = 3600
+
+
+class Watch:
+    """Rings a bell when another writer announces something about a session."""
+
+    def __init__(self, bell: Bell) -> None:
+        self.bell = bell
+        #: A change of this version is no news.
+        self.version = 0
+        self._has_news = False
+
+    def hear(self, version: int) -> None:
+        """Version 0 is a message that waits, which is always news."""
+        if not version or version != self.version:
+            self.version, self._has_news = version or self.version, True
+            self.bell.ring()
+
+    def take_news(self) -> bool:
+        if has_news := self._has_news:
+            self._has_news = False
+        return has_news
+
+
+class Sessions:
+    def __init__(self, engine: "Dispatcher") -> None:
+        database = engine.store.database
+        self.leases, self.owed = Leases(database, engine.write), Owed(database, engine.write)
+        #: False of the kit's store, which no other process can reach.
+        self.is_shared = not database.is_sqlite or bool(database.url.database)
+        #: Rung whenever any job has moved.
+        self.sweepers: set[Bell] = set()
+        self._watches: dict[str, set[Watch]] = {}
+        self._looked_at, self._tidied_at = clock.now(), -math.inf
+        self._lock = threading.Lock()
+
+    @contextmanager
+    def watch(self, key: str, bell: Bell) -> Iterator[Watch]:
+        watch = Watch(bell)
+        with self._lock:
+            self._watches.setdefault(key, set()).add(watch)
+        try:
+            yield watch
+        finally:
+            with self._lock:
+                self._watches[key].remove(watch)
+                if not self._watches[key]:
+                    del self._watches[key]
+
+    def hear(self, change: Change) -> None:
+        if change.topic == "session":
+            with self._lock:
+                for watch in self._watches.get(change.scope_key, ()):
+                    watch.hear(change.version)
+        elif change.topic == "job":
+            for bell in list(self.sweepers):
+                bell.ring()
+        elif change.topic == "resync":
+            with suppress(StoreError):  # The next one will do.
+                self._keep_house(clock.now())
+
+    def _keep_house(self, now: float) -> None:
+        if self._watches and now >= self._looked_at + _LOOK_SECONDS:
+            for change in self.leases.changed_since(self._looked_at - _CLOCK_SLACK_SECONDS):
+                if change.version:
+                    self.hear(change)
+            self._looked_at = now
+        if now >= self._tidied_at + _TIDY_SECONDS:
+            self.owed.tidy()
+            self._tidied_at = now

@@ -1,0 +1,174 @@
+"""What sessions are owed: answers to accepted messages, and turns for `on_turn`."""
+
+import json
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import sqlalchemy as sa
+
+from .._model import clock
+from .._model.errors import InboxFull
+from .._model.queries import ON_TURN, Change
+from .._model.record import FINAL, Record, Scope
+from .database import Database
+from .leases import Begin, Leases, insert
+from .rows import column_text
+from .tables import inbox, jobs, leases, noticed, turns
+
+MAX_WAITING_MESSAGES = 100
+_DAY = 86400
+_UNANSWERED = inbox.c.content.is_not(None)
+
+
+class Message(NamedTuple):
+    id: str
+    content: str
+    #: Counting this one.
+    tries: int
+
+
+class Owed:
+    def __init__(self, database: Database, begin: Begin) -> None:
+        self._database, self._begin = database, begin
+
+    def accept(self, scope: Scope, message_id: str, content: str) -> None:
+        """A message whose id has been seen is dropped."""
+        row = _row(scope, message_id) | {"content": content}
+        add = (
+            insert(self._database, inbox).values(row).on_conflict_do_nothing().returning(inbox.c.id)
+        )
+        count = sa.select(sa.func.count()).where(inbox.c.scope_key == scope.key, _UNANSWERED)
+        with self._begin() as transaction:
+            if transaction.connection.scalar(add) is None:
+                return
+            if (transaction.connection.scalar(count) or 0) > MAX_WAITING_MESSAGES:
+                raise InboxFull(
+                    f"{MAX_WAITING_MESSAGES} messages are waiting in this session already."
+                )
+            transaction.notices.append(Change("session", scope.key))
+
+    def next_message(self, scope: Scope) -> Message | None:
+        """The oldest that has not been answered. Taking it counts as a try."""
+        waiting = sa.select(inbox.c.number).where(inbox.c.scope_key == scope.key, _UNANSWERED)
+        if not (oldest := self._rows(waiting.order_by(inbox.c.number).limit(1))):
+            return None
+        take = inbox.update().where(inbox.c.number == oldest[0].number, _UNANSWERED)
+        take = take.values(tries=inbox.c.tries + 1)
+        with self._begin() as transaction:
+            taken = take.returning(inbox.c.id, inbox.c.content, inbox.c.tries)
+            row = transaction.connection.execute(taken).first()
+        return Message(*row) if row else None
+
+    def answered(self, scope: Scope, message_id: str, for_on_turn: bool) -> None:
+        this = inbox.update().where(inbox.c.scope_key == scope.key, inbox.c.id == message_id)
+        writes = [this.values(content=None)]
+        if for_on_turn:
+            turn = _row(scope, message_id) | {"ended": True}
+            writes.append(insert(self._database, turns).values(turn).on_conflict_do_nothing())
+        self._write(*writes)
+
+    def begin_turn(self, scope: Scope, new_id: str) -> str:
+        """The id of the turn that a crash or an outage has left unended, or else `new_id`."""
+        if unended := self.turns(scope, ended=False):
+            return unended[0]
+        self._write(turns.insert().values(_row(scope, new_id) | {"ended": False}))
+        return new_id
+
+    def end_turn(self, scope: Scope) -> None:
+        self._write(turns.update().where(turns.c.scope_key == scope.key).values(ended=True))
+
+    def turns(self, scope: Scope, ended: bool) -> list[str]:
+        query = sa.select(turns.c.id).where(turns.c.scope_key == scope.key, turns.c.ended == ended)
+        return [row.id for row in self._rows(query.order_by(turns.c.number))]
+
+    def handed_over(self, scope: Scope, turn_id: str) -> None:
+        self._write(turns.delete().where(turns.c.scope_key == scope.key, turns.c.id == turn_id))
+
+    def notice(self, records: Sequence[Record]) -> None:
+        """Do not come back for these jobs until they change, or for a result until much later."""
+        now, writes = clock.now(), []
+        for job in records:
+            again_at = now + min(max(now - job.ended_at, 60), _DAY) if job.ended_at else None
+            seen = {"version": job.version, "again_at": again_at}
+            add = insert(self._database, noticed).values(job_id=job.id, **seen)
+            writes.append(add.on_conflict_do_update(index_elements=["job_id"], set_=seen))
+        self._write(*writes)
+
+    def find(self, app: str, on_turn: bool, age: float, limit: int) -> list[tuple[Scope, bool]]:
+        """Sessions with work of at least this age that nobody is doing, the longest wait first.
+
+        The flag is true if the work is to hand turns to `on_turn`.
+        """
+        now, is_held = clock.now(), Leases(self._database, self._begin).is_held()
+
+        def among(table: sa.Table, since: Any, *where: Any, suffix: str = "") -> Any:
+            is_busy = sa.exists().where(
+                leases.c.key == table.c.scope_key + suffix, is_held | (leases.c.retry_at > now)
+            )
+            ids = (table.c.user_id, table.c.session_id)
+            return (
+                sa.select(*ids, sa.literal(suffix).label("suffix"), sa.func.min(since).label("at"))
+                .where(table.c.app == column_text(app), since <= now - age, ~is_busy, *where)
+                .group_by(*ids)
+            )
+
+        kinds = [among(inbox, inbox.c.created_at, _UNANSWERED)]
+        if on_turn:
+            is_noticed = sa.exists().where(
+                noticed.c.job_id == jobs.c.id,
+                noticed.c.version >= jobs.c.version,
+                noticed.c.again_at.is_(None) | (noticed.c.again_at > now),
+            )
+            has_news = jobs.c.state.in_([*FINAL, "pending"]) & ~jobs.c.delivered & ~jobs.c.abandoned
+            kinds += [
+                among(jobs, jobs.c.changed_at, has_news, ~is_noticed),
+                among(turns, turns.c.created_at, ~turns.c.ended),
+                among(turns, turns.c.created_at, turns.c.ended, suffix=ON_TURN),
+            ]
+        rows = self._rows(sa.union_all(*kinds).order_by("at").limit(limit))
+        found = [
+            (Scope(app, json.loads(f'"{user}"'), json.loads(f'"{session}"')), bool(suffix))
+            for user, session, suffix, _ in rows
+        ]
+        return list(dict.fromkeys(found))
+
+    def erase(self, app: str, user: str, session: str | None) -> None:
+        ids = {"app": app, "user_id": user, "session_id": session}
+        self._write(
+            *(
+                table.delete().where(
+                    *(
+                        table.c[name] == column_text(id)
+                        for name, id in ids.items()
+                        if id is not None
+                    )
+                )
+                for table in (inbox, turns)
+            )
+        )
+
+    def tidy(self) -> None:
+        """Delete the rows that have served their purpose."""
+        long_ago = clock.now() - _DAY
+        is_undelivered = sa.exists().where(jobs.c.id == noticed.c.job_id, ~jobs.c.delivered)
+        self._write(
+            inbox.delete().where(~_UNANSWERED, inbox.c.created_at < long_ago),
+            leases.delete().where(leases.c.holder.is_(None), leases.c.changed_at < long_ago),
+            noticed.delete().where(~is_undelivered),
+        )
+
+    def _rows(self, query: sa.Executable) -> Sequence[Any]:
+        with self._database.read() as connection:
+            return connection.execute(query).all()
+
+    def _write(self, *statements: sa.Executable) -> None:
+        if statements:
+            with self._begin() as transaction:
+                for statement in statements:
+                    transaction.connection.execute(statement)
+
+
+def _row(scope: Scope, id: str) -> dict[str, Any]:
+    app, user, session = map(column_text, scope)
+    ids = {"scope_key": scope.key, "app": app, "user_id": user, "session_id": session}
+    return {"id": id, "created_at": clock.now(), **ids}

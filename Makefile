@@ -2,13 +2,16 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: demo web test test-live lint bench faults
+.PHONY: demo web serve test test-live lint bench faults
 
 demo: $(READY)
 	$(BIN)/adk run agents/export_agent "Export my data to CSV"
 
 web: $(READY)
 	$(BIN)/adk web agents
+
+serve: $(READY)
+	$(BIN)/adk-longrun serve agents
 
 test: $(READY)
 	$(BIN)/pytest -n 3
@@ -18,6 +21,7 @@ test-live: $(READY)
 
 faults: $(READY)
 	FAULT_JOBS=200 FAULT_KILLS=20 FAULT_FROZEN_SECONDS=30 $(BIN)/pytest -s --timeout 1200 tests/test_faults.py
+	FAULT_SESSIONS=200 FAULT_KILLS=20 $(BIN)/pytest -s --timeout 1200 tests/test_replica_faults.py
 
 lint: $(READY)
 	$(BIN)/ruff check .

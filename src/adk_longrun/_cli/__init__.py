@@ -6,7 +6,7 @@ import click
 
 from .._model.errors import JobError, StoreError
 from .._model.text import one_line
-from . import chat, init, look, operate, worker
+from . import chat, init, look, operate, serve, worker
 
 
 class _Commands(click.Group):
@@ -22,6 +22,7 @@ class _Commands(click.Group):
     commands=[
         init.init,
         chat.chat,
+        serve.serve,
         worker.worker,
         look.jobs,
         look.show,

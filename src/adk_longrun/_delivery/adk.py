@@ -6,7 +6,9 @@ from typing import TYPE_CHECKING, Any
 
 from google.adk.agents import BaseAgent, InvocationContext, LlmAgent, RunConfig
 from google.adk.agents.context import Context
+from google.adk.auth.auth_credential import _redact_credential_secrets
 from google.adk.events import Event
+from google.adk.events._internal_metadata import public_event
 from google.adk.models import LlmRequest, LlmResponse
 from google.adk.runners import Runner
 from google.adk.sessions import BaseSessionService, Session
@@ -102,6 +104,12 @@ async def emit(ctx: InvocationContext, event: Event) -> None:
     if ctx._event_queue is not None:
         event.invocation_id = ctx.invocation_id
         await ctx._enqueue_event(event)
+
+
+def for_client(event: Event) -> Any:
+    """The event as ADK's own servers send it: without credentials' secrets or ADK's own notes."""
+    data = public_event(event).model_dump(exclude_none=True, by_alias=True, mode="json")
+    return _redact_credential_secrets(data)
 
 
 def use_agent(context: Context, agent: BaseAgent) -> None:

@@ -17,6 +17,7 @@ _VARIABLES = {
     "enqueue_only": "LONGRUN_ENQUEUE_ONLY",
     "updates": "LONGRUN_UPDATES",
     "public_url": "LONGRUN_PUBLIC_URL",
+    "serve_token": "LONGRUN_SERVE_TOKEN",
 }
 _EXPECTED = {
     "database_url": "text",
@@ -35,6 +36,7 @@ class Settings(pydantic.BaseModel):
     enqueue_only: bool = False
     updates: Literal["append", "replace"] | None = None
     public_url: str | None = pydantic.Field(None, pattern=r"^https?://[^\s?#/][^\s?#]*$")
+    serve_token: str | None = pydantic.Field(None, repr=False)
 
 
 def settings() -> Settings:

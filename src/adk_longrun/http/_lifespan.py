@@ -1,0 +1,44 @@
+"""What a router does to its server: it starts and stops with it, and edits its access log."""
+
+import asyncio
+import logging
+import re
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+from .. import _runtime
+from .._agents.harness.host import Host
+
+_TOKEN = re.compile(r"(?<=/callbacks/).*")
+
+_running: set[Host] = set()
+
+
+@asynccontextmanager
+async def serving(host: Host) -> AsyncIterator[None]:
+    is_ours = not host.is_entered
+    if is_ours:
+        await host.enter()
+    _running.add(host)
+    try:
+        await host.serve()
+        yield
+    finally:
+        await (host.leave() if is_ours else host.stop())
+        _running.discard(host)
+        # After a SIGTERM uvicorn ends the process with that signal, so no exit handler runs. The
+        # jobs would count it as a crash.
+        if not _running:
+            await asyncio.to_thread(_runtime.close)
+
+
+def keep_tokens_out_of_the_access_log() -> None:
+    logging.getLogger("uvicorn.access").addFilter(_without_tokens)
+
+
+def _without_tokens(record: logging.LogRecord) -> bool:
+    if isinstance(record.args, tuple):
+        record.args = tuple(
+            _TOKEN.sub("***", each) if isinstance(each, str) else each for each in record.args
+        )
+    return True

@@ -1,0 +1,147 @@
+"""The routes of a signed-in user. None of them reaches another user's sessions or jobs."""
+
+import json
+import re
+import secrets
+from collections.abc import AsyncIterator, Callable
+from contextlib import aclosing
+from typing import Annotated, Any
+from urllib.parse import quote
+
+from fastapi import APIRouter, Depends, Header, HTTPException, Request, Response
+from google.adk.events import Event
+from sse_starlette import EventSourceResponse, ServerSentEvent
+
+from .._agents.harness import Harness, host_of, messages
+from .._agents.harness.sweeper import visit_for_message
+from .._delivery import adk
+from .._model.errors import InboxFull
+from .._model.record import Scope
+from ._bodies import MAX_ANSWER_BYTES, MAX_MESSAGE_BYTES, Answer, Message, read_json
+from ._callbacks import callbacks
+from ._errors import errors_as_json
+from ._jobs import SessionJobs
+from ._lifespan import keep_tokens_out_of_the_access_log, serving
+
+KEEP_ALIVE_SECONDS = 15
+_STALLED_READER_SECONDS = 60
+_MESSAGE_ID = re.compile(r"[\w-]{1,64}", re.ASCII)
+
+
+def router(harness: Harness, *, user: Callable[..., Any]) -> APIRouter:
+    """Routes for `app.include_router`. `user` is your sign-in: a dependency that gives a user id.
+
+    The harness is entered when the app starts, unless your own lifespan has entered it.
+    """
+    host = host_of(harness)
+    app_name, sessions = host.runner.app_name, host.runner.session_service
+
+    async def signed_in(user_id: Annotated[Any, Depends(user)]) -> str:
+        if user_id is None or user_id == "":
+            raise HTTPException(401, "Sign in first.")
+        if not isinstance(user_id, str):
+            raise TypeError(f"`user` must give a user id as a str, not {type(user_id).__name__}.")
+        return user_id
+
+    async def own_session(session_id: str, user_id: Annotated[str, Depends(signed_in)]) -> Scope:
+        scope = Scope(app_name, user_id, session_id)
+        # ADK strips an id before it looks it up, and a database refuses a NUL.
+        is_an_id = session_id.isprintable() and session_id == session_id.strip()
+        if is_an_id and await host.exists(scope):
+            await host.serve()
+            return scope
+        raise HTTPException(404, "There is no such session.")
+
+    user_of, scope_of = Depends(signed_in), Depends(own_session)
+
+    routes = APIRouter(dependencies=[Depends(errors_as_json, scope="function")])
+
+    @routes.post("/sessions", status_code=201)
+    async def create_session(user_id: str = user_of) -> dict[str, str]:
+        return {"id": (await sessions.create_session(app_name=app_name, user_id=user_id)).id}
+
+    @routes.get("/sessions")
+    async def list_sessions(user_id: str = user_of) -> list[dict[str, Any]]:
+        """The user's sessions, newest first."""
+        found = (await sessions.list_sessions(app_name=app_name, user_id=user_id)).sessions
+        found.sort(key=lambda session: -session.last_update_time)
+        return [{"id": each.id, "updated_at": each.last_update_time} for each in found]
+
+    @routes.post("/sessions/{session_id}/messages", status_code=202)
+    async def post_message(
+        request: Request,
+        scope: Scope = scope_of,
+        idempotency_key: Annotated[str | None, Header()] = None,
+    ) -> dict[str, str]:
+        """Accept `{"text": ...}` or ADK's `newMessage`. The reply comes on the event stream."""
+        if idempotency_key is not None and not _MESSAGE_ID.fullmatch(idempotency_key):
+            raise HTTPException(422, "Idempotency-Key must be 1 to 64 letters, digits, - or _.")
+        message = await read_json(request, Message, MAX_MESSAGE_BYTES)
+        attendant, message_id = host.attendant(scope), idempotency_key or secrets.token_hex(12)
+        try:
+            await messages.post(attendant, message.content, message_id)
+        except InboxFull as error:
+            raise HTTPException(429, str(error), {"Retry-After": "5"}) from None
+        except ValueError as error:
+            raise HTTPException(422, str(error)) from None
+        visit_for_message(attendant)
+        return {"id": message_id}
+
+    @routes.get("/sessions/{session_id}/events")
+    async def stream_events(
+        scope: Scope = scope_of,
+        after: str | None = None,
+        last_event_id: Annotated[str | None, Header()] = None,
+    ) -> Response:
+        """Server-sent events: the stored ones after an id, then live ones and jobs' progress."""
+
+        async def stream() -> AsyncIterator[ServerSentEvent]:
+            async with aclosing(host.attendant(scope).events(last_event_id or after)) as items:
+                async for item in items:
+                    yield _as_sse(item)
+
+        return EventSourceResponse(
+            stream(), ping=KEEP_ALIVE_SECONDS, send_timeout=_STALLED_READER_SECONDS, sep="\n"
+        )
+
+    @routes.get("/sessions/{session_id}/jobs")
+    async def list_jobs(scope: Scope = scope_of) -> list[dict[str, Any]]:
+        return await SessionJobs(host, scope).all()
+
+    @routes.post("/sessions/{session_id}/jobs/{job_id}/cancel")
+    async def cancel_job(job_id: str, scope: Scope = scope_of) -> dict[str, Any]:
+        """Cancel a job. If it has ended first, it stays as it is: look at `status`."""
+        return await SessionJobs(host, scope).cancel(job_id)
+
+    @routes.post("/sessions/{session_id}/jobs/{job_id}/resolve")
+    async def resolve_job(job_id: str, request: Request, scope: Scope = scope_of) -> dict[str, Any]:
+        """Answer a job's question with `{"answer": ..., "question_id": ...}`."""
+        await (jobs := SessionJobs(host, scope)).record(job_id)
+        given = await read_json(request, Answer, MAX_ANSWER_BYTES)
+        return await jobs.resolve(job_id, given.answer, given.question_id)
+
+    @routes.get("/sessions/{session_id}/files/{name:path}")
+    async def download(name: str, version: int | None = None, scope: Scope = scope_of) -> Response:
+        """An artifact that the session's events name."""
+        if (data := await SessionJobs(host, scope).file(name, version)) is None:
+            raise HTTPException(404, "There is no such file.")
+        filename = quote(name.rpartition("/")[2], safe="")
+        headers = {
+            "Content-Disposition": f"attachment; filename*=UTF-8''{filename}",
+            "X-Content-Type-Options": "nosniff",
+            "Cache-Control": "private, no-store",
+        }
+        return Response(data, media_type="application/octet-stream", headers=headers)
+
+    keep_tokens_out_of_the_access_log()
+    everything = APIRouter(lifespan=lambda app: serving(host))
+    everything.include_router(routes)
+    everything.include_router(callbacks)
+    return everything
+
+
+def _as_sse(item: Event | dict[str, Any]) -> ServerSentEvent:
+    if not isinstance(item, Event):
+        return ServerSentEvent(json.dumps(item), event="job", sep="\n")
+    stored_id = None if item.partial else item.id
+    return ServerSentEvent(json.dumps(adk.for_client(item)), event="event", id=stored_id, sep="\n")

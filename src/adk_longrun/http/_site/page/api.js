@@ -1,0 +1,88 @@
+import { $ } from "./dom.js";
+
+// The server sends a keep-alive every 15 seconds.
+const SILENCE_MS = 40_000;
+
+export const pause = (ms) => new Promise((resolve) => setTimeout(resolve, ms));
+
+/** The server understood the request and said no, so trying again would not help. */
+export class Refusal extends Error {}
+
+async function request(url, options) {
+  let response;
+  try {
+    response = await fetch(url, options);
+  } catch (error) {
+    if (error.name !== "AbortError") $("#offline").hidden = false;
+    throw new Error("The server cannot be reached.");
+  }
+  $("#offline").hidden = response.status < 500;
+  if (response.ok) return response;
+  if (response.status === 401) $("#sign-in").showModal();
+  const { detail = response.statusText } = await response.json().catch(() => ({}));
+  const passes = response.status >= 500 || [401, 429].includes(response.status);
+  throw new (passes ? Error : Refusal)(detail);
+}
+
+export async function get(url) {
+  return (await request(url)).json();
+}
+
+export async function post(url, body = {}, headers = {}) {
+  const response = await request(url, {
+    method: "POST",
+    headers: { "Content-Type": "application/json", ...headers },
+    body: JSON.stringify(body),
+  });
+  return response.status === 204 ? null : response.json();
+}
+
+/** Calls `attempt` until it succeeds or is refused. */
+export async function persistently(attempt) {
+  for (;;) {
+    try {
+      return await attempt();
+    } catch (error) {
+      if (error instanceof Refusal) throw error;
+      await pause(1000);
+    }
+  }
+}
+
+/**
+ * Follows an event stream until `signal` aborts, resuming after each break.
+ * EventSource would hide the keep-alives, by which we notice a connection that has died silently.
+ */
+export function follow(url, signal, onItem) {
+  let lastId;
+  return persistently(async () => {
+    if (signal.aborted) return;
+    const silence = new AbortController();
+    const response = await request(url, {
+      headers: lastId ? { "Last-Event-ID": lastId } : {},
+      signal: AbortSignal.any([signal, silence.signal]),
+    });
+    const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
+    try {
+      for (let rest = ""; ; ) {
+        const timer = setTimeout(() => silence.abort(), SILENCE_MS);
+        const { value, done } = await reader.read().finally(() => clearTimeout(timer));
+        if (done) throw new Error("The stream ended.");
+        const blocks = (rest + value).split("\n\n");
+        rest = blocks.pop();
+        for (const { event, data, id } of blocks.map(fields)) {
+          lastId = id ?? lastId;
+          // An item that cannot be drawn is reported in the console, and does not end the stream.
+          if (data) queueMicrotask(() => signal.aborted || onItem(event, JSON.parse(data)));
+        }
+      }
+    } finally {
+      silence.abort();
+      if (!signal.aborted) $("#offline").hidden = false;
+    }
+  });
+}
+
+function fields(block) {
+  return Object.fromEntries(block.split("\n").map((line) => line.split(/: (.*)/s, 2)));
+}

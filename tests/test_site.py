@@ -1,0 +1,98 @@
+"""`adk-longrun serve`: who may reach it, and its operator's routes."""
+
+import socket
+from pathlib import Path
+
+import pytest
+from support.serving import client_of, eventually, new_session, say
+from support.talk import agent_with, runner_of
+
+from adk_longrun import JobError, long_running
+from adk_longrun.http._site import site
+from adk_longrun.testing import MockGemini, call
+
+TOKEN = "a-long-enough-test-token"
+
+
+@long_running(check_ins=None)
+async def flaky() -> str:
+    if not Path("mended").exists():
+        raise JobError("Not yet.")
+    return "fine"
+
+
+def serving(model=None, token=None):
+    return client_of(site([runner_of(agent_with(model or MockGemini(), flaky))], token))
+
+
+async def test_other_sites_and_other_host_names_are_refused_except_for_callbacks():
+    async with serving() as client:
+        port = client.base_url.port
+        for headers, status in [
+            ({}, 201),
+            ({"host": f"localhost:{port}", "origin": f"http://localhost:{port}"}, 201),
+            ({"host": f"[::1]:{port}"}, 201),
+            ({"origin": "https://other.example"}, 403),
+            ({"origin": "http://127.0.0.1:1"}, 403),
+            ({"origin": "null"}, 403),
+            ({"host": "other.example", "origin": "http://other.example"}, 403),
+            ({"host": "localhost.other.example"}, 403),
+        ]:
+            assert (await client.post("/apps/app/sessions", headers=headers)).status_code == status
+        foreign = {"host": "tunnel.example", "origin": "https://vendor.example"}
+        for prefix in ("", "/apps/app"):
+            response = await client.post(f"{prefix}/callbacks/unknown", headers=foreign)
+            assert (response.status_code, response.json()["detail"] != "Not Found") == (404, True)
+        assert "default-src 'none'" in (await client.get("/")).headers["content-security-policy"]
+
+
+async def test_with_a_token_only_the_page_itself_is_open():
+    private = ["/apps", "/apps/app/sessions", "/apps/app/conversations", "/operator/jobs"]
+    async with serving(token=TOKEN) as client:
+
+        async def statuses(paths, **headers):
+            return {(await client.get(path, headers=headers)).status_code for path in paths}
+
+        assert await statuses(["/", "/app.js", "/style.css"]) == {200}
+        assert await statuses(private) == {401}
+        assert await statuses(private, authorization="Bearer wrong") == {401}
+        assert await statuses(private, authorization=f"Bearer {TOKEN}", host="box.example") == {200}
+        assert (await client.post("/sign-in", json={"token": "wröng"})).status_code == 401
+        assert (await client.post("/sign-in", json={"token": TOKEN})).status_code == 204
+        assert await statuses(private) == {200}
+        assert await statuses(private, origin="https://other.example") == {403}
+
+
+async def test_the_operator_filters_inspects_and_retries():
+    async with serving(MockGemini(call("flaky"), then="ok")) as client:
+
+        async def jobs(state):
+            return (await client.get("/operator/jobs", params={"state": state})).json()
+
+        await say(client, await new_session(client, "/apps/app"), "go")
+        [failed] = await eventually(lambda: jobs("failed"))
+        assert (failed["error"], await jobs("done")) == ("Not yet.", [])
+        assert "state must be one of" in (await jobs("nonsense"))["detail"]
+        assert (await client.get("/operator/jobs/job-nothing")).status_code == 404
+        Path("mended").touch()
+        await client.post(f"/operator/jobs/{failed['job_id']}/retry")
+        [done] = await eventually(lambda: jobs("done"))
+        assert (await client.get(f"/operator/jobs/{done['job_id']}")).json()["result"] == "fine"
+        assert (await client.post(f"/operator/jobs/{done['job_id']}/retry")).status_code == 409
+        [listed] = (await client.get("/apps/app/conversations")).json()
+        assert listed["title"] == "go"
+
+
+@pytest.mark.parametrize(
+    ("token", "cause"), [("", "Set LONGRUN_SERVE_TOKEN"), ("short", "at least 16 characters")]
+)
+def test_an_address_that_is_not_loopback_needs_a_token(token, cause, processes):
+    # No machine has this address, so nothing would listen even without the check.
+    command = ["adk-longrun", "serve", processes.agents() / "export_agent", "--host", "192.0.2.1"]
+    assert cause in processes.run(*command, code=1, LONGRUN_SERVE_TOKEN=token)
+
+
+def test_a_port_that_is_taken_is_a_clear_error(processes):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        command = ["serve", processes.agents() / "export_agent", "--port", taken.getsockname()[1]]
+        assert "Try another --port" in processes.run("adk-longrun", *command, code=1)

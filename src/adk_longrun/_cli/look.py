@@ -106,7 +106,7 @@ def _job_row(job: dict[str, Any]) -> Sequence[str]:
     call = f"{job['name']}({one_line(args, 60)})" if args else job["name"]
     message = job.get("error") or job["message"]
     if job["state"] == "done":
-        message = _text(bounded(job["result"], 120)[0])
+        message = one_line(_text(bounded(job["result"])[0]), 120, wide=False)
     elif holders := job.get("slots_held_by"):
         message += f" Behind {', '.join(holders)}."
     elif problem := job.get("last_poll_error"):

@@ -149,7 +149,7 @@ class Stored(NamedTuple):
     @property
     def facts(self) -> dict[str, Any]:
         """What a status line may say of it."""
-        return {"status": self.mark.status} if self.mark.status else self.response
+        return {"status": self.mark.job_status} if self.mark.job_status else self.response
 
 
 class Ledger:

@@ -212,7 +212,7 @@ class Delivery:
                     job=record.id,
                     call=call.id,
                     reason=job.reason,
-                    status=record.status,
+                    job_status=record.status,
                     question=record.question.id if record.question else None,
                     final=record.final,
                     milestone=record.progress.milestone,

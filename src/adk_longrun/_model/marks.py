@@ -22,7 +22,7 @@ class Update:
     call: str | None = None
     reason: str | None = None
     #: The record's status, since a callback may have replaced the response.
-    status: str | None = None
+    job_status: str | None = None
     milestone: float = 0
     at: float = 0
     #: The id of the question that the job was asking.
@@ -42,7 +42,7 @@ class Update:
     def _signature(self, seal: str) -> str:
         # Some session services give every number back as a float.
         numbers = [float(self.milestone), round(float(self.at), 3)]
-        texts = [self.job, self.call, self.reason, self.status, self.question]
+        texts = [self.job, self.call, self.reason, self.job_status, self.question]
         facts = json.dumps([self.final, *texts, *numbers])
         return hmac.new(seal.encode(), facts.encode(), hashlib.sha256).hexdigest()[:32]
 
@@ -72,7 +72,7 @@ class Interim:
 
 Mark = Update | Line | Speech | Interim
 
-_TEXTS = ("job", "call", "reason", "status", "question", "digest", "signature")
+_TEXTS = ("job", "call", "reason", "job_status", "question", "digest", "signature")
 
 
 def encode(mark: Mark) -> dict[str, Any]:

@@ -8,12 +8,14 @@ from collections import Counter
 import pytest
 from google.adk.agents import Agent, RunConfig
 from google.adk.agents.run_config import StreamingMode
+from google.adk.errors import StaleSessionError
 from google.adk.events import Event
 from google.adk.sessions import InMemorySessionService
 from google.genai import types
 from support.talk import agent_with, finals, now, responses, runner_of, sleeper, texts, words
 
 from adk_longrun import Harness, Job, JobAgent, Jobs, long_running
+from adk_longrun._model import clock
 from adk_longrun.offline import Situation
 from adk_longrun.testing import MockGemini, api_error, call, virtual_time
 
@@ -205,6 +207,56 @@ async def test_opening_a_session_while_another_replica_answers_repeats_no_model_
             await second.open(user_id="u", session_id="s")
             await asyncio.sleep(100)
     assert texts(await stored(a)) == ["started", "done"]
+
+
+@pytest.mark.parametrize("frozen_in", ["the model", "the write"])
+@virtual_time
+async def test_a_frozen_holder_loses_the_session_and_its_reply_is_dropped(frozen_in, caplog):
+    thaw, replies = asyncio.Event(), iter(["old", "new"])
+
+    class Sessions(InMemorySessionService):
+        async def append_event(self, session, event):
+            if frozen_in == "the write":  # Then only the service's own check can stop it.
+                if texts([event]) == ["old"]:
+                    await thaw.wait()
+                if (await stored(a))[-1:] and (await stored(a))[-1].id != session.events[-1].id:
+                    raise StaleSessionError
+            return await super().append_event(session, event)
+
+    async def answer(request):
+        if (text := next(replies)) == "new":
+            thaw.set()
+            await asyncio.sleep(5)
+        elif frozen_in == "the model":
+            await thaw.wait()
+            await asyncio.sleep(3)
+        return text
+
+    model = MockGemini(call("work", seconds=1), "started", answer, answer)
+    a, b = replicas(2, model, sessions=Sessions())
+    async with Harness(a) as first, Harness(b) as second:
+        await (await first.open(user_id="u", session_id="s")).send("go")
+        await asyncio.sleep(2)
+        clock.source = lambda earlier=clock.source: earlier() + 60
+        await second.open(user_id="u", session_id="s")
+        await asyncio.sleep(60)
+    assert texts(await stored(a)) == ["started", "new"]
+    assert [each.message for each in caplog.records if each.name == "adk_longrun"] == []
+
+
+@virtual_time
+async def test_leaving_lets_a_handler_finish_so_that_it_is_not_called_again():
+    async def on_turn(conversation, turn):
+        calls.put_nowait(turn.id)
+        await asyncio.sleep(2)
+
+    calls, [runner] = asyncio.Queue(), replicas()
+    await start_and_leave(runner, "s")
+    async with Harness(runner, on_turn=on_turn):
+        await calls.get()
+    async with Harness(runner, on_turn=on_turn):
+        await asyncio.sleep(60)
+    assert calls.empty()
 
 
 @virtual_time

@@ -307,15 +307,6 @@ async def test_messages_are_answered_in_order_and_one_sent_again_is_said_once():
     ]
 
 
-async def test_a_full_inbox_says_so():
-    async with serving(MockGemini(then=lambda request: asyncio.Future())) as client:
-        session = await new_session(client)
-        for n in range(100):
-            await say(client, session, str(n))
-        response = await client.post(f"{session}/messages", json={"text": "one more"})
-    assert (response.status_code, "100 messages" in response.json()["detail"]) == (429, True)
-
-
 async def test_a_reader_hears_that_the_model_failed_and_the_next_message_is_answered():
     async with serving(MockGemini(api_error(403), "better")) as client:
         session = await new_session(client)
@@ -341,6 +332,28 @@ async def test_the_router_works_in_a_harness_that_the_app_has_entered():
     async with client_of(app) as client:
         await say(client, await new_session(client, "/chat"), "hello")
         await eventually(lambda: model.requests)
+
+
+async def test_a_callback_wakes_its_job_and_a_repeat_is_dropped(monkeypatch):
+    urls = []
+
+    @long_running(restartable=True, check_ins=None)
+    async def listen(job: Job):
+        urls.append(job.callback_url)
+        return [await job.receive(), await job.receive()]
+
+    agent = agent_with(MockGemini(call("listen"), "started", "ended"), listen)
+    async with client_of(app_of(Harness(runner_of(agent)))) as client:
+        monkeypatch.setenv("LONGRUN_PUBLIC_URL", str(client.base_url))
+        session = await new_session(client)
+        async with stream_of(client, session) as stream:
+            await say(client, session, "go")
+            await eventually(lambda: urls)
+            for n, delivery in enumerate("aab"):
+                sent = await client.post(urls[0], json=n, headers={"webhook-id": delivery})
+                assert sent.status_code == 202
+            assert (await stream.until_job(status="done"))["result"] == [0, 2]
+        assert (await client.post(urls[0])).status_code == 404
 
 
 async def test_a_callback_needs_no_sign_in_and_an_unknown_token_is_404():

@@ -101,7 +101,7 @@ class Lease:
         """Raises `LeaseLost`. The store is asked only if a renewal is overdue."""
         is_overdue = _time() > self._renewed_at + 2 * _RENEW_SECONDS
         if self._lost or (is_overdue and await self.is_lost()):
-            raise LeaseLost
+            raise LeaseLost("Another process has taken this session over, so this turn ends.")
 
     async def is_lost(self) -> bool:
         if self._keeper and not self._lost:

@@ -81,8 +81,9 @@ class Sessions:
                 self._keep_house(clock.now())
 
     def _keep_house(self, now: float) -> None:
-        if self._watches and now >= self._looked_at + _LOOK_SECONDS:
-            for change in self.leases.changed_since(self._looked_at - _CLOCK_SLACK_SECONDS):
+        if now >= self._looked_at + _LOOK_SECONDS:
+            since = self._looked_at - _CLOCK_SLACK_SECONDS
+            for change in self.leases.changed_since(since) if self._watches else ():
                 if change.version:
                     self.hear(change)
             self._looked_at = now

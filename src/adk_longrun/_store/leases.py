@@ -99,7 +99,12 @@ class Leases:
             if failed or so_far:
                 pause = min(2 ** min(so_far, 10), _LONGEST_BACKOFF_SECONDS) if failed else 0
                 outcome = {"failures": so_far + 1 if failed else 0, "retry_at": clock.now() + pause}
-                transaction.connection.execute(leases.update().where(this).values(outcome))
+                add = insert(self._database, leases).values(
+                    key=key, changed_at=clock.now(), **outcome
+                )
+                transaction.connection.execute(
+                    add.on_conflict_do_update(index_elements=["key"], set_=outcome)
+                )
 
     def changed_since(self, at: float) -> list[Change]:
         """Stands in for the notices that may have been lost since then."""

@@ -59,6 +59,10 @@ class Owed:
             row = transaction.connection.execute(taken).first()
         return Message(*row) if row else None
 
+    def refund_try(self, scope: Scope, message_id: str) -> None:
+        this = inbox.update().where(inbox.c.scope_key == scope.key, inbox.c.id == message_id)
+        self._write(this.where(inbox.c.tries > 1).values(tries=inbox.c.tries - 1))
+
     def answered(self, scope: Scope, message_id: str, for_on_turn: bool) -> None:
         this = inbox.update().where(inbox.c.scope_key == scope.key, inbox.c.id == message_id)
         writes = [this.values(content=None)]
@@ -153,7 +157,7 @@ class Owed:
         is_undelivered = sa.exists().where(jobs.c.id == noticed.c.job_id, ~jobs.c.delivered)
         self._write(
             inbox.delete().where(~_UNANSWERED, inbox.c.created_at < long_ago),
-            leases.delete().where(leases.c.holder.is_(None), leases.c.changed_at < long_ago),
+            leases.delete().where(leases.c.changed_at < long_ago, leases.c.expires_at < long_ago),
             noticed.delete().where(~is_undelivered),
         )
 

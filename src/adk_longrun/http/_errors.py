@@ -4,6 +4,7 @@ import logging
 from collections.abc import AsyncIterator
 
 from fastapi import HTTPException
+from fastapi.exceptions import RequestValidationError
 from starlette.requests import ClientDisconnect
 
 from .._model.errors import InvalidAnswer, JobError, JobNotFound, StoreError
@@ -16,7 +17,7 @@ async def errors_as_json() -> AsyncIterator[None]:
     """A dependency, since a router cannot have exception handlers of its own."""
     try:
         yield
-    except HTTPException:
+    except (HTTPException, RequestValidationError):
         raise
     except ClientDisconnect:
         raise HTTPException(400, "The request was cut off.") from None
@@ -29,3 +30,7 @@ async def errors_as_json() -> AsyncIterator[None]:
     except StoreError as error:
         logger.error("A request failed: %s", error)  # It names the database, so it is not sent.
         raise HTTPException(503, "The job store is unavailable. Try again.") from None
+    except Exception as error:
+        logger.exception("A request failed.")
+        cause = f"The request failed with {type(error).__name__}. The server's log has the rest."
+        raise HTTPException(500, cause) from None

@@ -54,7 +54,8 @@ def router(harness: Harness, *, user: Callable[..., Any]) -> APIRouter:
 
     user_of, scope_of = Depends(signed_in), Depends(own_session)
 
-    routes = APIRouter(dependencies=[Depends(errors_as_json, scope="function")])
+    # The sign-in comes first, so that its exceptions reach the app's own handlers.
+    routes = APIRouter(dependencies=[user_of, Depends(errors_as_json, scope="function")])
 
     @routes.post("/sessions", status_code=201)
     async def create_session(user_id: str = user_of) -> dict[str, str]:

@@ -6,10 +6,9 @@ from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator
 from contextlib import aclosing, asynccontextmanager, contextmanager, suppress
 from typing import TYPE_CHECKING, Any
 
-from google.adk.errors import StaleSessionError
 from google.adk.events import Event
 
-from ..._delivery.lease import Lease, LeaseLost
+from ..._delivery.lease import Lease
 from ..._model import clock
 from .audience import Audience
 from .pusher import Pusher
@@ -113,7 +112,7 @@ class Attendant:
                 await self.audience.catch_up()
             try:
                 yield
-            except (StaleSessionError, LeaseLost):
+            except Exception:  # A stale write, or `LeaseLost` as ADK has wrapped it.
                 if not await self.has_lost_lease():
                     raise
         finally:
@@ -172,7 +171,12 @@ class Attendant:
                 self.wake()
 
     async def close(self) -> None:
-        async with self._between_turns():
+        give_up = clock.now() + _CLOSE_SECONDS
+        try:
+            async with self._between_turns():
+                pass
+            await self.pusher.handover.wait(give_up - clock.now())
+        finally:
             self.finish()
 
     def finish(self) -> None:

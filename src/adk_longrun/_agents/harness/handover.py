@@ -4,6 +4,7 @@ A turn's id is stored before its first event, and every event carries that id. S
 is left after a crash can finish the turn, and find its events in the session.
 """
 
+import asyncio
 import logging
 from typing import TYPE_CHECKING
 
@@ -31,7 +32,8 @@ class Handover:
         #: Whether the store is known to have a turn that has begun and not ended.
         self._is_unended = False
         self._attendant, self._host, self._scope = attendant, attendant.host, attendant.scope
-        self._is_handing = self._has_more = False
+        self._has_more = False
+        self._handing: asyncio.Task[None] | None = None
 
     async def look(self) -> None:
         """Find out whether a crash has left a turn unended."""
@@ -54,23 +56,24 @@ class Handover:
     def start(self) -> None:
         """Hand over the ended turns, in order. The session is free meanwhile, for a `send`."""
         self._has_more = True
-        if not self._is_handing:
-            self._is_handing = True
-            self._host.spawn(self._hand_over())
+        if self._handing is None or self._handing.done():
+            self._handing = self._host.spawn(self._hand_over())
+
+    async def wait(self, seconds: float) -> None:
+        """Give a handler that is under way time to return, or it would be called again."""
+        if self._handing and seconds > 0:
+            await asyncio.wait([self._handing], timeout=seconds)
 
     async def _hand_over(self) -> None:
-        try:
-            while self._has_more:
-                self._has_more, lease = False, Lease(self._attendant.board, ON_TURN)
-                try:
-                    if await lease.take(lambda: False, 0):
-                        await self._hand_over_all(lease)
-                except LeaseLost:
-                    return
-                finally:
-                    await lease.release()
-        finally:
-            self._is_handing = False
+        while self._has_more:
+            self._has_more, lease = False, Lease(self._attendant.board, ON_TURN)
+            try:
+                if await lease.take(lambda: False, 0):
+                    await self._hand_over_all(lease)
+            except LeaseLost:
+                return
+            finally:
+                await lease.release()
 
     async def _hand_over_all(self, lease: Lease) -> None:
         engine, scope, failed = await _runtime.get(), self._scope, False

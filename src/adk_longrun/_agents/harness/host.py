@@ -62,6 +62,11 @@ class Host:
 
     async def serve(self) -> None:
         """Open the store, and start to look for what any session of the app is owed."""
+        if not self.is_entered:
+            raise RuntimeError(
+                "The harness has not been entered, since the router's lifespan has not run. "
+                "In a mounted app, use `async with harness:` in the main app's lifespan."
+            )
         if not self.is_serving:
             engine = await _runtime.get()
             await engine.call(engine.serve)

@@ -16,8 +16,11 @@ from .writer import Turn
 if TYPE_CHECKING:
     from .attendant import Attendant
 
-# A message may itself be what crashes its process.
+# A message may itself be what makes its turn fail, or what crashes its process.
+_MAX_FAILURES = 3
 _MAX_TRIES = 5
+# ADK notes this when a run is cancelled, as it is when its server stops.
+_ABORTED = "INVOCATION_ABORTED"
 
 logger = logging.getLogger("adk_longrun")
 
@@ -63,14 +66,15 @@ async def answer_next(attendant: "Attendant") -> bool:
         if _is_finished(earlier):
             pass
         elif message.tries > _MAX_TRIES:
-            await writer.give_up(turn, f"The message failed {_MAX_TRIES} times, and is dropped.")
+            await writer.give_up(
+                turn, f"The message was cut short {_MAX_TRIES} times, and is dropped."
+            )
         elif earlier:
             await writer.resume(turn, earlier[0])
         else:
             await writer.say(turn, types.Content.model_validate_json(message.content))
     except Exception as error:
-        # Where ADK has stored the error, the user has been told, and may send the message again.
-        if not any(event.error_code for event in (await _stored(attendant, turn))[-1:]):
+        if not await _is_told_of(error, attendant, turn, message.tries):
             raise
         logger.error("A message of session %s failed: %s", scope.session, one_line(str(error)))
     updates = writer.delivery.ledger.updates
@@ -83,9 +87,24 @@ async def answer_next(attendant: "Attendant") -> bool:
     return True
 
 
+async def _is_told_of(error: Exception, attendant: "Attendant", turn: Turn, tries: int) -> bool:
+    """Whether the session now says that the turn failed, so that the user may send it again."""
+    try:
+        if any(event.error_code for event in (await _stored(attendant, turn))[-1:]):
+            return True
+        if tries >= _MAX_FAILURES:
+            await attendant.writer.give_up(turn, f"The message failed with {type(error).__name__}.")
+    except Exception:  # The session service is down, which is not the message's fault.
+        engine = await _runtime.get()
+        await engine.call(engine.sessions.owed.refund_try, attendant.scope, turn.id)
+        return False
+    return tries >= _MAX_FAILURES
+
+
 async def _stored(attendant: "Attendant", turn: Turn) -> list[Event]:
     session = await attendant.host.session(attendant.scope)
-    return turn_in(session, turn.id).events if session else []
+    events = turn_in(session, turn.id).events if session else []
+    return [event for event in events if event.error_code != _ABORTED]
 
 
 def _is_finished(events: list[Event]) -> bool:

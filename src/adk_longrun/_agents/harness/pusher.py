@@ -6,12 +6,10 @@ import math
 from contextlib import ExitStack
 from typing import TYPE_CHECKING
 
-from google.adk.errors import StaleSessionError
 from google.adk.events import Event
 
 from ... import _runtime
 from ..._delivery import adk, retries
-from ..._delivery.lease import LeaseLost
 from ..._delivery.updates import Followed
 from ..._model.text import one_line
 from ..._runtime.board import Bell
@@ -122,10 +120,8 @@ class Pusher:
                 session = self._attendant.scope.session
                 logger.warning("Session %s was deleted, so its jobs are cancelled.", session)
                 self._attendant.finish()
-        except LeaseLost:
-            raise
         except Exception as error:
-            if isinstance(error, StaleSessionError) and await self._attendant.has_lost_lease():
+            if await self._attendant.has_lost_lease():
                 raise
             self._log(error)
             outage = not writer.is_the_models(error)

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from contextlib import suppress
+from functools import partial
 from typing import TYPE_CHECKING
 
 from ... import _runtime
@@ -78,22 +79,22 @@ async def visit(attendant: Attendant, *, urgent: bool) -> None:
     An `urgent` visit is for a message that has just come, and waits for the lease.
     """
     engine, goes_on = await _runtime.get(), True
-    leases, key = engine.sessions.leases, attendant.scope.key
-    with suppress(Busy):
+    note_outcome = partial(engine.call, engine.sessions.leases.note_outcome, attendant.scope.key)
+    try:
         while goes_on and not attendant.is_closed:
             goes_on = False
             async with attendant.turn(urgent=False, seconds=60 if urgent else 0):
                 attendant.expects_visit = False
-                try:
-                    goes_on, failed = await _one_turn(attendant, pushes=not urgent)
-                except Exception as error:
-                    if await attendant.has_lost_lease():
-                        return
-                    session, cause = attendant.scope.session, one_line(str(error))
-                    logger.error("A turn of session %s will be tried again: %s", session, cause)
-                    failed = True
+                goes_on, failed = await _one_turn(attendant, pushes=not urgent)
                 if not goes_on:
-                    await engine.call(leases.note_outcome, key, failed)
+                    await note_outcome(failed)
+    except Busy:
+        pass
+    except Exception as error:
+        if not attendant.is_closed:
+            session, cause = attendant.scope.session, one_line(str(error))
+            logger.error("A turn of session %s will be tried again: %s", session, cause)
+            await note_outcome(True)
 
 
 async def _one_turn(attendant: Attendant, pushes: bool) -> tuple[bool, bool]:
@@ -102,6 +103,9 @@ async def _one_turn(attendant: Attendant, pushes: bool) -> tuple[bool, bool]:
     owed = engine.sessions.owed
     news = [job for job in attendant.board.records() if job.final or job.state == "pending"]
     if not await attendant.writer.look():
+        if await attendant.host.exists(scope):  # A new session has its id, and needs a new start.
+            attendant.finish()
+            return False, False
         # It may be in another session service that shares the store, so its jobs are left alone.
         await engine.call(owed.erase, *scope)
     elif await messages.answer_next(attendant):

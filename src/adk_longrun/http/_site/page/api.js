@@ -2,6 +2,7 @@ import { $ } from "./dom.js";
 
 // The server sends a keep-alive every 15 seconds.
 const SILENCE_MS = 40_000;
+const AWAY_MS = 3000;
 
 export const pause = (ms) => new Promise((resolve) => setTimeout(resolve, ms));
 
@@ -56,8 +57,12 @@ export async function persistently(attempt) {
 export function follow(url, signal, onItem) {
   let lastId;
   return persistently(async () => {
+    while (document.hidden) await new Promise((shown) => addEventListener("visibilitychange", shown, { once: true }));
     if (signal.aborted) return;
     const silence = new AbortController();
+    // A browser has only six connections to a server, so a tab that is out of sight gives its up.
+    const away = () => setTimeout(() => document.hidden && silence.abort(), AWAY_MS);
+    addEventListener("visibilitychange", away, { signal: silence.signal });
     const response = await request(url, {
       headers: lastId ? { "Last-Event-ID": lastId } : {},
       signal: AbortSignal.any([signal, silence.signal]),
@@ -78,7 +83,7 @@ export function follow(url, signal, onItem) {
       }
     } finally {
       silence.abort();
-      if (!signal.aborted) $("#offline").hidden = false;
+      if (!signal.aborted && !document.hidden) $("#offline").hidden = false;
     }
   });
 }

@@ -58,7 +58,8 @@ export class Thread {
     else if (text.trim()) showMarkdown(this.reply(event.author).body, text);
     this.showCalls(parts.flatMap((part) => part.functionCall ?? []));
     for (const response of parts.flatMap((part) => part.functionResponse ?? [])) this.showResponse(response);
-    if (event.errorCode) this.fail(event.errorMessage ?? event.errorCode);
+    if (event.errorCode === "INVOCATION_ABORTED") this.add(el("p", { className: "note" }, "Interrupted."));
+    else if (event.errorCode) this.fail(event.errorMessage ?? event.errorCode);
     if (event.author === "user") this.add(this.thinking);
   }
 

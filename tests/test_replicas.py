@@ -89,6 +89,22 @@ async def test_two_plain_runners_share_sessions_and_a_sigterm_is_not_a_crash(pro
         for n, session in enumerate(sessions):
             assert len(finals(await cluster.stored(session), "work")) == 1
             assert len(results_read(cluster, f"job{n}")) == 1
+
+        # A message comes through one runner while the other's model is answering a result.
+        Path("hold").touch()
+        session = await cluster.session()
+        runs = [asyncio.create_task(cluster.run(a, session, "work raced 0.5"))]
+        await eventually(lambda: results_read(cluster, "raced"))
+        runs.append(asyncio.create_task(cluster.run(b, session, "meanwhile")))
+
+        async def has_arrived():
+            return "meanwhile" in texts(await cluster.stored(session), "user")
+
+        await eventually(has_arrived)
+        Path("hold").unlink()
+        assert await asyncio.gather(*runs) == [200, 200]
+        events = await cluster.stored(session)
+        assert (len(finals(events, "work")), "heard meanwhile" in texts(events)[-1]) == (1, True)
         assert cluster.errors() == []
 
         Path("release").unlink()

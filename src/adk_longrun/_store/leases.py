@@ -17,7 +17,10 @@ SECONDS = 10
 _WANTED_SECONDS = 2
 _LONGEST_BACKOFF_SECONDS = 300
 
+#: This process's time when a statement is run.
+NOW = sa.bindparam("now", callable_=clock.now, type_=sa.Double)
 _SERVER_TIME = sa.cast(sa.extract("epoch", sa.func.clock_timestamp()), sa.Double)
+_KEY, _ME, _PROCESS = (sa.bindparam(name, type_=sa.Text) for name in ("id", "me", "my_process"))
 
 #: Begins a transaction whose notices reach this process too.
 Begin = Callable[[], AbstractContextManager[Transaction]]
@@ -28,44 +31,55 @@ def insert(database: Database, table: sa.Table) -> Any:
     return (sqlite if database.is_sqlite else postgresql).insert(table)
 
 
+def is_held(database: Database) -> sa.ColumnElement[bool]:
+    is_alive = leases.c.process.is_(None) | leases.c.process.in_(sa.select(processes.c.id))
+    return leases.c.holder.is_not(None) & (leases.c.expires_at > _time(database)) & is_alive
+
+
+def _time(database: Database) -> sa.ColumnElement[Any]:
+    """Replicas' clocks may differ, so a server's own says when a lease ends."""
+    return NOW if database.is_sqlite else _SERVER_TIME
+
+
 class Leases:
     """A key is a scope's, with a suffix for any lease but that on the session itself."""
 
     def __init__(self, database: Database, begin: Begin) -> None:
         self._database, self._begin = database, begin
-
-    def _now(self) -> sa.ColumnElement[float]:
-        """Replicas' clocks may differ, so a server's own says when a lease ends."""
-        return sa.literal(clock.now()) if self._database.is_sqlite else _SERVER_TIME
-
-    def is_held(self) -> sa.ColumnElement[bool]:
-        is_alive = leases.c.process.is_(None) | leases.c.process.in_(sa.select(processes.c.id))
-        return leases.c.holder.is_not(None) & (leases.c.expires_at > self._now()) & is_alive
+        # Every turn uses these, and building a statement takes longer than running it.
+        now, this = _time(database), leases.update().where(leases.c.key == _KEY)
+        held = this.where(leases.c.holder == _ME)
+        listed = sa.select(processes.c.id).where(processes.c.id == _PROCESS).scalar_subquery()
+        mine = {"holder": _ME, "process": listed, "expires_at": now + SECONDS, "wanted_until": 0}
+        is_free = leases.c.holder.is_(None) | (leases.c.holder == _ME)
+        has_mail = sa.exists().where(inbox.c.scope_key == _KEY, inbox.c.tries == 0)
+        changed = {"version": sa.bindparam("new_version"), "changed_at": NOW}
+        self._take = (
+            insert(database, leases)
+            .values(key=_KEY, **mine)
+            .on_conflict_do_update(index_elements=["key"], set_=mine, where=is_free)
+            .returning(leases.c.key)
+        )
+        self._take_over = this.where(~is_held(database)).values(mine).returning(leases.c.key)
+        self._want = this.values(wanted_until=now + _WANTED_SECONDS)
+        self._renew = held.values(expires_at=now + SECONDS).returning(
+            (leases.c.wanted_until > now) | has_mail
+        )
+        self._announce = self._renew.values(changed)
+        self._release = held.values(holder=None, process=None, **changed)
 
     def take(
         self, key: str, holder: str, process: str, urgent: bool
     ) -> Literal["taken", "taken over", "refused"]:
         """If it is refused and `urgent`, its holder is asked to cut a wait short."""
-        mine = {
-            "holder": holder,
-            "process": sa.select(processes.c.id).where(processes.c.id == process).scalar_subquery(),
-            "expires_at": self._now() + SECONDS,
-            "changed_at": clock.now(),
-            "wanted_until": 0,
-        }
-        is_free = leases.c.holder.is_(None) | (leases.c.holder == holder)
-        take = insert(self._database, leases).values(key=key, **mine)
-        take = take.on_conflict_do_update(index_elements=["key"], set_=mine, where=is_free)
-        this = leases.update().where(leases.c.key == key)
+        values = {"id": key, "me": holder, "my_process": process}
         with self._begin() as transaction:
-            if _changes_a_row(transaction, take):
+            if transaction.connection.scalar(self._take, values):
                 return "taken"
-            if _changes_a_row(transaction, this.where(~self.is_held()).values(mine)):
+            if transaction.connection.scalar(self._take_over, values):
                 return "taken over"
             if urgent:
-                transaction.connection.execute(
-                    this.values(wanted_until=self._now() + _WANTED_SECONDS)
-                )
+                transaction.connection.execute(self._want, {"id": key})
                 transaction.notices.append(Change("session", key))
         return "refused"
 
@@ -74,34 +88,29 @@ class Leases:
 
         A `version` announces that the session has changed.
         """
-        has_mail = sa.exists().where(inbox.c.scope_key == key, inbox.c.tries == 0)
-        renew = (
-            leases.update()
-            .where(leases.c.key == key, leases.c.holder == holder)
-            .values(expires_at=self._now() + SECONDS)
-            .returning((leases.c.wanted_until > self._now()) | has_mail)
-        )
+        renew, values = self._renew, dict[str, Any](id=key, me=holder)
         with self._begin() as transaction:
-            wanted = transaction.connection.scalar(_announcing(transaction, renew, key, version))
+            if version:
+                renew, values["new_version"] = self._announce, version
+                transaction.notices.append(Change("session", key, "", version))
+            wanted = transaction.connection.scalar(renew, values)
         return wanted is not None, bool(wanted)
 
     def release(self, key: str, holder: str, version: int) -> None:
-        release = leases.update().where(leases.c.key == key, leases.c.holder == holder)
-        release = release.values(holder=None, process=None)
+        values = {"id": key, "me": holder, "new_version": version}
         with self._begin() as transaction:
-            transaction.connection.execute(_announcing(transaction, release, key, version))
+            transaction.connection.execute(self._release, values)
+            transaction.notices.append(Change("session", key, "", version))
 
     def note_outcome(self, key: str, failed: bool) -> None:
         """After a failure the work under this lease is left alone, for twice as long each time."""
-        this = leases.c.key == key
+        failures = sa.select(leases.c.failures).where(leases.c.key == key)
         with self._begin() as transaction:
-            so_far = transaction.connection.scalar(sa.select(leases.c.failures).where(this)) or 0
+            so_far = transaction.connection.scalar(failures) or 0
             if failed or so_far:
                 pause = min(2 ** min(so_far, 10), _LONGEST_BACKOFF_SECONDS) if failed else 0
                 outcome = {"failures": so_far + 1 if failed else 0, "retry_at": clock.now() + pause}
-                add = insert(self._database, leases).values(
-                    key=key, changed_at=clock.now(), **outcome
-                )
+                add = insert(self._database, leases).values(key=key, changed_at=NOW, **outcome)
                 transaction.connection.execute(
                     add.on_conflict_do_update(index_elements=["key"], set_=outcome)
                 )
@@ -110,17 +119,5 @@ class Leases:
         """Stands in for the notices that may have been lost since then."""
         query = sa.select(leases.c.key, leases.c.version).where(leases.c.changed_at >= at)
         with self._database.read() as connection:
-            return [
-                Change("session", key, "", version) for key, version in connection.execute(query)
-            ]
-
-
-def _changes_a_row(transaction: Transaction, statement: Any) -> bool:
-    return transaction.connection.scalar(statement.returning(leases.c.key)) is not None
-
-
-def _announcing(transaction: Transaction, update: Any, key: str, version: int | None) -> Any:
-    if version is None:
-        return update
-    transaction.notices.append(Change("session", key, "", version))
-    return update.values(version=version, changed_at=clock.now())
+            rows = connection.execute(query).all()
+        return [Change("session", key, "", version) for key, version in rows]

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Sequence
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import sqlalchemy as sa
@@ -11,7 +12,7 @@ from .._model.errors import InboxFull
 from .._model.queries import ON_TURN, Change
 from .._model.record import FINAL, Record, Scope
 from .database import Database
-from .leases import Begin, Leases, insert
+from .leases import NOW, Begin, insert, is_held
 from .rows import column_text
 from .tables import inbox, jobs, leases, noticed, turns
 
@@ -30,6 +31,7 @@ class Message(NamedTuple):
 class Owed:
     def __init__(self, database: Database, begin: Begin) -> None:
         self._database, self._begin = database, begin
+        self._finding = cache(partial(_finding, database))
 
     def accept(self, scope: Scope, message_id: str, content: str) -> None:
         """A message whose id has been seen is dropped."""
@@ -103,33 +105,7 @@ class Owed:
 
         The flag is true if the work is to hand turns to `on_turn`.
         """
-        now, is_held = clock.now(), Leases(self._database, self._begin).is_held()
-
-        def among(table: sa.Table, since: Any, *where: Any, suffix: str = "") -> Any:
-            is_busy = sa.exists().where(
-                leases.c.key == table.c.scope_key + suffix, is_held | (leases.c.retry_at > now)
-            )
-            ids = (table.c.user_id, table.c.session_id)
-            return (
-                sa.select(*ids, sa.literal(suffix).label("suffix"), sa.func.min(since).label("at"))
-                .where(table.c.app == column_text(app), since <= now - age, ~is_busy, *where)
-                .group_by(*ids)
-            )
-
-        kinds = [among(inbox, inbox.c.created_at, _UNANSWERED)]
-        if on_turn:
-            is_noticed = sa.exists().where(
-                noticed.c.job_id == jobs.c.id,
-                noticed.c.version >= jobs.c.version,
-                noticed.c.again_at.is_(None) | (noticed.c.again_at > now),
-            )
-            has_news = jobs.c.state.in_([*FINAL, "pending"]) & ~jobs.c.delivered & ~jobs.c.abandoned
-            kinds += [
-                among(jobs, jobs.c.changed_at, has_news, ~is_noticed),
-                among(turns, turns.c.created_at, ~turns.c.ended),
-                among(turns, turns.c.created_at, turns.c.ended, suffix=ON_TURN),
-            ]
-        rows = self._rows(sa.union_all(*kinds).order_by("at").limit(limit))
+        rows = self._rows(self._finding(app, on_turn, age, limit))
         found = [
             (Scope(app, json.loads(f'"{user}"'), json.loads(f'"{session}"')), bool(suffix))
             for user, session, suffix, _ in rows
@@ -170,6 +146,35 @@ class Owed:
             with self._begin() as transaction:
                 for statement in statements:
                     transaction.connection.execute(statement)
+
+
+def _finding(database: Database, app: str, on_turn: bool, age: float, limit: int) -> sa.Executable:
+    def among(table: sa.Table, since: Any, *where: Any, suffix: str = "") -> Any:
+        is_busy = sa.exists().where(
+            leases.c.key == table.c.scope_key + suffix,
+            is_held(database) | (leases.c.retry_at > NOW),
+        )
+        ids = (table.c.user_id, table.c.session_id)
+        return (
+            sa.select(*ids, sa.literal(suffix).label("suffix"), sa.func.min(since).label("at"))
+            .where(table.c.app == column_text(app), since <= NOW - age, ~is_busy, *where)
+            .group_by(*ids)
+        )
+
+    kinds = [among(inbox, inbox.c.created_at, _UNANSWERED)]
+    if on_turn:
+        is_noticed = sa.exists().where(
+            noticed.c.job_id == jobs.c.id,
+            noticed.c.version >= jobs.c.version,
+            noticed.c.again_at.is_(None) | (noticed.c.again_at > NOW),
+        )
+        has_news = jobs.c.state.in_([*FINAL, "pending"]) & ~jobs.c.delivered & ~jobs.c.abandoned
+        kinds += [
+            among(jobs, jobs.c.changed_at, has_news, ~is_noticed),
+            among(turns, turns.c.created_at, ~turns.c.ended),
+            among(turns, turns.c.created_at, turns.c.ended, suffix=ON_TURN),
+        ]
+    return sa.union_all(*kinds).order_by("at").limit(limit)
 
 
 def _row(scope: Scope, id: str) -> dict[str, Any]:

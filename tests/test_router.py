@@ -3,6 +3,7 @@
 import asyncio
 import base64
 import json
+import socket
 from contextlib import asynccontextmanager
 from pathlib import Path
 
@@ -97,6 +98,23 @@ async def test_a_stream_resumes_with_nothing_missing_or_doubled():
     assert [said(each) for each in whole.stored] == ["a", "one", "b", "two"]
     assert first.stored + second.stored == whole.stored
     assert [said(item["data"]) for item in first.items if "id" not in item] == ["one"]
+
+
+async def test_a_reader_that_takes_nothing_is_cut_off_and_can_start_again(monkeypatch, caplog):
+    monkeypatch.setattr(_routes, "_STALLED_READER_SECONDS", 0.2)
+    async with serving(MockGemini(then="ok")) as client:
+        session = await new_session(client)
+        with socket.socket() as stalled:
+            stalled.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1024)
+            stalled.connect(("127.0.0.1", client.base_url.port))
+            stalled.send(f"GET {session}/events HTTP/1.1\r\nHost: a\r\nX-User: u\r\n\r\n".encode())
+            await say(client, session, "x" * (8 << 20))
+            await eventually(lambda: "has been cut off" in caplog.text)
+        monkeypatch.setattr(_routes, "_STALLED_READER_SECONDS", 60)
+        async with stream_of(client, session) as stream:
+            await stream.until_said("ok")
+    assert [len(said(each)) for each in stream.stored] == [8 << 20, 2]
+    assert "Traceback" not in caplog.text
 
 
 async def test_an_idle_stream_sends_keep_alives(monkeypatch):

@@ -56,6 +56,12 @@ class RunLease:
         """Hold the lease, with the snapshot up to date. False if that took too long."""
         if not self._is_needed:
             return True
+        was_held = self._lease is not None
+        if (holds := await self._hold(branch, urgent, seconds)) and not was_held:
+            await self._catch_up()
+        return holds
+
+    async def _hold(self, branch: str | None, urgent: bool, seconds: float = math.inf) -> bool:
         async with self._changing:
             if not self._lease:
                 lease = Lease(self._board)
@@ -67,21 +73,21 @@ class RunLease:
                         await lease.release()
                 if not self._lease:
                     return False
-                await self._catch_up(lease)
+                await lease.fence(self._service, self._session)
             self._branches.add(branch)
         return True
 
     async def before_storing(self, event: Event, branch: str | None) -> None:
         if event.partial or not self._is_needed:
             return
-        await self.take(branch, urgent=True)
+        await self._hold(branch, urgent=True)
         if lease := self._lease:
             try:
                 await lease.check()
             except LeaseLost:
                 self.superseded = True
             if branch is None:  # Parallel branches write to the snapshot at the same time.
-                await self._catch_up(None)
+                await self._catch_up()
 
     @contextmanager
     def stalled(self) -> Iterator[None]:
@@ -106,10 +112,8 @@ class RunLease:
         if not self._branches:
             await self._release()
 
-    async def _catch_up(self, taken: Lease | None) -> None:
+    async def _catch_up(self) -> None:
         known = len(self._session.events)
-        if taken:
-            await taken.fence(self._service, self._session)
         await adk.catch_up(self._service, self._session)
         added = self._session.events[known:]
         self.superseded |= any(each.author == "user" and each.content for each in added)

@@ -1,6 +1,7 @@
 """The routes of a signed-in user. None of them reaches another user's sessions or jobs."""
 
 import json
+import logging
 import re
 import secrets
 from collections.abc import AsyncIterator, Callable
@@ -11,6 +12,7 @@ from urllib.parse import quote
 from fastapi import APIRouter, Depends, Header, HTTPException, Request, Response
 from google.adk.events import Event
 from sse_starlette import EventSourceResponse, ServerSentEvent
+from sse_starlette.sse import SendTimeoutError
 
 from .._agents.harness import Harness, host_of, messages
 from .._agents.harness.sweeper import visit_for_message
@@ -26,6 +28,8 @@ from ._lifespan import keep_tokens_out_of_the_access_log, serving
 KEEP_ALIVE_SECONDS = 15
 _STALLED_READER_SECONDS = 60
 _MESSAGE_ID = re.compile(r"[\w-]{1,64}", re.ASCII)
+
+logger = logging.getLogger("adk_longrun")
 
 
 def router(harness: Harness, *, user: Callable[..., Any]) -> APIRouter:
@@ -101,7 +105,7 @@ def router(harness: Harness, *, user: Callable[..., Any]) -> APIRouter:
                 async for item in items:
                     yield _as_sse(item)
 
-        return EventSourceResponse(
+        return _Stream(
             stream(), ping=KEEP_ALIVE_SECONDS, send_timeout=_STALLED_READER_SECONDS, sep="\n"
         )
 
@@ -139,6 +143,14 @@ def router(harness: Harness, *, user: Callable[..., Any]) -> APIRouter:
     everything.include_router(routes)
     everything.include_router(callbacks)
     return everything
+
+
+class _Stream(EventSourceResponse):
+    async def __call__(self, *asgi: Any) -> None:
+        try:
+            await super().__call__(*asgi)
+        except* SendTimeoutError:
+            logger.warning("A reader that took no events has been cut off.")
 
 
 def _as_sse(item: Event | dict[str, Any]) -> ServerSentEvent:

@@ -158,6 +158,21 @@ def test_a_frozen_workers_restartable_job_moves_and_it_can_write_nothing_when_it
     assert (runs()[2][:2], "limited done" in frozen.output) == (("moves", other.pid), False)
 
 
+def test_on_postgresql_a_worker_frozen_inside_a_dequeue_does_not_block_the_queue(
+    processes, postgres, monkeypatch
+):
+    monkeypatch.setenv("LONGRUN_DATABASE_URL", postgres.url)
+    dequeue = {"FAULT_FREEZE_AFTER": "(?s)workflow_status.*FOR UPDATE"}
+    frozen = processes.start("adk-longrun", "worker", install().parent, **dequeue)
+    agent = ask(processes, ["limited", "a", 0], **ENQUEUE_ONLY)
+    until(lambda: runs("froze"))
+    other = worker(processes).shows("is ready")
+    until(runs, 25)  # Before the 30 s that would count it as frozen.
+    frozen.send_signal(signal.SIGCONT)
+    agent.finish()
+    assert [pid for _, pid, _ in runs()] == [other.pid]
+
+
 def test_orderly_stops_use_up_no_attempt(processes):
     agent = ask(processes, ["again", "a", -1], **ENQUEUE_ONLY)
     for count in range(1, 4):

@@ -61,7 +61,12 @@ def test_the_lists_are_complete():
     reference, harness = (
         (ROOT / "docs" / name).read_text() for name in ("reference.md", "harness.md")
     )
-    assert [name for name in adk_longrun.__all__ if name not in reference] == []
+
+    def is_listed(name):
+        """At the start of a heading, a row or a paragraph of its own."""
+        return re.search(rf"(?m)^(## |\| (`\w+`, )*)?`(@|await )?{name}[`(]", reference)
+
+    assert [name for name in adk_longrun.__all__ if not is_listed(name)] == []
     assert [word for word in FINAL_SPELLINGS if f"`{word}`" not in harness] == []
     code = "".join(
         path.read_text() for part in ("src", "agents") for path in (ROOT / part).rglob("*.py")

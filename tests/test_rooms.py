@@ -35,4 +35,5 @@ def test_imports_point_down(path):
     outside = {name.split(".")[0] for name in used}
     assert ("dbos" in outside) == (path.name == "queues.py")
     assert "google" not in outside or mine >= ROOMS.index("_delivery")
+    assert not outside & {"sqlalchemy", "psycopg", "sqlite3"} or "_store" in path.parts
     assert "airportsdata" not in outside

@@ -7,11 +7,14 @@ sessions that it is given, asks for whatever jobs they still lack, and ends when
 import asyncio
 import json
 import os
+import re
+import signal
 import sys
 import time
 from contextlib import suppress
 from pathlib import Path
 
+import sqlalchemy as sa
 from google.adk.runners import Runner
 from google.adk.sessions.sqlite_session_service import SqliteSessionService
 from google.adk.tools import LongRunningFunctionTool
@@ -22,6 +25,14 @@ from adk_longrun.offline import OfflineModel, call
 
 # A worker is frozen after 30 s, which `make faults` waits for and `make test` does not.
 supervisor.FROZEN_SECONDS = float(os.environ.get("FAULT_FROZEN_SECONDS", supervisor.FROZEN_SECONDS))
+
+
+@sa.event.listens_for(sa.Engine, "after_cursor_execute")
+def freeze_inside_a_transaction(connection, cursor, statement, *_):
+    if (pattern := os.environ.get("FAULT_FREEZE_AFTER")) and re.search(pattern, statement):
+        del os.environ["FAULT_FREEZE_AFTER"]
+        note("froze", "-")
+        os.kill(os.getpid(), signal.SIGSTOP)
 
 
 def note(what, label):

@@ -71,8 +71,10 @@ class Supervisor:
         with self._lock:
             places.warn_if_blocked()
             if time.monotonic() >= self._peers_at:
-                self._check_peers()
-                self._peers_at = time.monotonic() + self._locks.check_seconds
+                try:
+                    self._check_peers()
+                finally:  # If it fails again and again, the other chores still get their turns.
+                    self._peers_at = time.monotonic() + self._locks.check_seconds
             if time.monotonic() >= self._agenda_at:
                 self._agenda_at = time.monotonic() + _AGENDA_SECONDS
                 self._follow_agenda()

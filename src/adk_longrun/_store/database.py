@@ -16,7 +16,9 @@ from . import forks
 _POSTGRES_SETTINGS = (
     # The server ends the transaction of a process that froze, and so frees its locks.
     "SET idle_in_transaction_session_timeout = 5000",
-    # It also notices a machine that vanished without closing its sockets.
+    # One that froze while sending a big value keeps its job's row, and must not hold up the rest.
+    "SET lock_timeout = 7000",
+    # The server also notices a machine that vanished without closing its sockets.
     "SET tcp_keepalives_idle = 5",
     "SET tcp_keepalives_interval = 2",
     "SET tcp_keepalives_count = 5",

@@ -203,8 +203,9 @@ async def test_a_new_session_with_a_deleted_ones_id_has_no_jobs(way, seconds):
         await (story.finish if seconds == 1 else story.say)("go")
     await sessions.delete_session(app_name="app", **story.ids)
     await asyncio.sleep(5)
-    with MockGemini(call("list_jobs"), "none") as model:
+    [old] = [job["job_id"] for job in await Jobs().list()]
+    with MockGemini([call("list_jobs"), call("check_job", job_id=old)], "none") as model:
         async with Story(way, model, work, sessions=sessions) as story:
             await story.finish("What is running?")
-    assert model.responses() == [{"jobs": []}]
+    assert model.responses() == [{"jobs": []}, {"error": f"There is no job {old!r}."}]
     assert await Jobs().prune(0) == 1

@@ -16,7 +16,7 @@ from support.jobs import ended, reached, reaches, start, watch
 from support.processes import is_running, until
 from support.talk import Talk, agent_with, finals
 
-from adk_longrun import Job, Jobs, StoreError, configure, long_running
+from adk_longrun import Job, Jobs, StoreError, _runtime, configure, long_running
 from adk_longrun._store import database
 from adk_longrun.testing import MockGemini, call, virtual_time
 
@@ -236,3 +236,17 @@ async def test_an_attempt_that_has_lost_its_ticket_can_write_nothing(job_store):
         await asyncio.sleep(0.3)  # Nothing announces a write that is refused.
         job = await reaches(job_id, "running")
         assert (job["progress"], job.get("steps")) == ("0%", None)
+
+
+@virtual_time
+async def test_a_stale_ticket_that_the_queue_hands_out_runs_nothing():
+    began = []
+
+    @long_running(restartable=True)
+    async def work(job: Job):
+        began.append(job.id)
+        await job.receive()
+
+    await reaches(job_id := await start(work), "parked")
+    await _runtime.current().run(job_id, "stale")
+    assert (began, (await Jobs().get(job_id))["state"]) == ([job_id], "parked")

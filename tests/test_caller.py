@@ -163,3 +163,19 @@ async def test_list_filters_by_state_user_function_and_age():
         assert {job["job_id"] for job in await Jobs().list(**filters)} == set(expected)
     assert (await Jobs().get(queued))["slots_held_by"] == [running]
     assert (await Jobs().prune(0), await Jobs().prune(0, abandoned=True)) == (0, 1)
+
+
+@virtual_time
+async def test_only_what_is_secret_in_the_context_is_masked_and_in_each_form():
+    shown = {"author": "Alice Smith", "keywords": ["budget"], "s3_key": "reports/q3.csv"}
+    secret = {
+        "headers": {"Authorization": "Bearer tok-111"},
+        "apiKey": b"key-222",
+        "password": "a\\b'cde",
+    }
+
+    @long_running(prepare=lambda ctx: shown | secret)
+    async def work(job: Job):
+        job.log(f"{list(shown.values())} tok-111 key-222 {secret['password']!r}")
+
+    assert (await ended(work))["log"] == f'{list(shown.values())} *** *** "***"'

@@ -1,8 +1,10 @@
 """A job never runs another function's body."""
 
 import functools
+import itertools
 import json
 import sys
+from datetime import date
 from pathlib import Path
 
 import pytest
@@ -26,17 +28,18 @@ def in_region(region):
 
 
 class Client:
-    """Holds its tenant where no hash can see it."""
+    def __init__(self, held):
+        self.held = held
 
-    def __init__(self, tenant):
-        self.deep = type("Pool", (), {"tenant": tenant})()
+    def export(self):
+        pass
 
 
 def opaque(tenant):
-    client = Client(tenant)
+    hidden = itertools.repeat(tenant)  # No hash can see inside it.
 
     def work():
-        return client.deep.tenant
+        return next(hidden)
 
     return work
 
@@ -53,6 +56,13 @@ async def test_a_tie_is_refused_where_only_a_worker_could_run_it():
     configure(enqueue_only=True)
     tied = [long_running(opaque(tenant)) for tenant in ("acme", "globex")]
     assert "Give each a name=" in (await first_response(tied[0]))["error"]
+
+
+@virtual_time
+async def test_dates_and_the_apps_own_nested_objects_tell_functions_apart():
+    held = [date(2031, 1, 1), date(2031, 1, 2), Client(Client("acme")), Client(Client("globex"))]
+    jobs = [await ended(long_running(Client(each).export)) for each in held]
+    assert len({job["function"] for job in jobs}) == 4
 
 
 def test_one_name_cannot_serve_two_functions():

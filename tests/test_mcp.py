@@ -24,6 +24,7 @@ class HttpServer:
         self.processes, self.port = processes, free_port()
         url = f"http://127.0.0.1:{self.port}/mcp"
         params = StreamableHTTPConnectionParams(url=url, headers={"Authorization": TOKEN})
+        McpJobs(params, deadline_seconds=600)  # Another agent's, which must not tie with ours.
         self.tools = McpJobs(params, inline_seconds=0.01)
 
     def start(self):
@@ -64,20 +65,28 @@ async def test_quick_and_slow_tools_tasks_questions_and_cancels(params):
 
     for name in ("book_plain", "book_task"):
         job_id = await begin(tools, name)
-        for question, answer in [("(seats)", "many"), ("integer.", "4"), ("(outside)", "no")]:
+        answers = {"(seats)": "many", "integer.": "4", "(outside)": "no", "(menu)": "lunch"}
+        for question, answer in (answers | {"nuts, cream, jam.": "Nuts, jam"}).items():
             await watch(job_id, lambda job, q=question: job["message"].endswith(q))
             await Jobs().resolve(job_id, answer)
-        assert (await reaches(job_id, "done"))["result"] == {"seats": 4, "outside": False}
+        assert (await reaches(job_id, "done"))["result"] == {
+            "seats": 4,
+            "outside": False,
+            "menu": "m1",
+            "extras": ["nuts", "jam"],
+        }
     await tools.close()
 
 
 async def test_a_quick_tool_answers_in_its_first_response(processes):
     url = f"http://127.0.0.1:{HttpServer(processes).start().port}/mcp"
     tools = McpJobs(StreamableHTTPConnectionParams(url=url), ["add"], inline_seconds=30)
-    with MockGemini(call("add", a=1, b=2), call("add", a=-1, b=2), "ok") as model:
+    with MockGemini([call("add", a=1, b=2)] * 2, call("add", a=-1, b=2), "ok") as model:
         events = await Talk(agent_with(model, tools=[tools])).say("go")
-    done, failed = responses(events, "add")
+    done, _, failed = responses(events, "add")
     assert (done["result"], failed["error"]) == ({"sum": 3}, "Only numbers above zero.")
+    await reaches((await Jobs().retry(failed["job_id"]))["job_id"], "failed")
+    assert server_notes() == ["added 1"] * 2 + ["added -1"] * 2
     assert [tool.name for tool in await tools.get_tools()] == ["add"]
 
 

@@ -247,3 +247,15 @@ async def test_an_unanswered_question_gives_its_default_or_raises():
 
     job = await ended(work)
     assert (job["log"], job["error"]) == ("no", "TimeoutError: Nobody answered within 1 seconds.")
+
+
+@virtual_time
+async def test_a_signal_for_a_failed_job_goes_to_its_retry():
+    @durable
+    async def work(job: Job):
+        return await job.receive(expires_seconds=60)
+
+    failed = (await ended(work))["job_id"]
+    again = (await Jobs().retry(failed))["job_id"]
+    await Jobs().signal(failed, "late")
+    assert (await reaches(again, "done"))["result"] == "late"

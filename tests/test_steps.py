@@ -6,14 +6,15 @@ from dataclasses import dataclass
 from datetime import date
 from decimal import Decimal
 from itertools import pairwise
+from pathlib import Path
 
 import pytest
 from pydantic import BaseModel, SecretStr
 from support.jobs import ended, history, reached, reaches, start, undone, watch
-from support.talk import now
+from support.talk import Talk, agent_with, now
 
 from adk_longrun import Job, JobError, JobRefused, Jobs, long_running
-from adk_longrun.testing import restart, virtual_time
+from adk_longrun.testing import MockGemini, call, restart, virtual_time
 
 durable = long_running(restartable=True, check_ins=None)
 
@@ -364,6 +365,7 @@ MISUSES = {
     "A step's name must be": lambda job: job.step(str, "a"),
     "Event, which cannot be stored": lambda job: job.step("a", a_lock),
     "does not fit its annotation": lambda job: job.step("a", not_a_number),
+    "too many positional arguments": lambda job: job.poll(lambda: None, "ticket"),
     "is not JSON": lambda job: job.step("a", object),
     "the limit is 1,048,576": lambda job: job.step("a", lambda: "x" * (2 << 20)),
     "steps hold over 16,777,216 bytes": big_steps,
@@ -422,3 +424,46 @@ async def test_the_log_is_a_bounded_masked_tail():
     first, *lines, masked, long = (await ended(work))["log"].splitlines()
     assert (first, lines[-1], len(lines)) == ("[802 earlier lines cut]", "line 999", 198)
     assert (masked, len(long)) == ("GET /?key=*** \ufffd[2J", 1000)
+
+
+@virtual_time
+async def test_state_and_files_survive_replays_that_skip_a_step_or_lack_the_file():
+    @durable
+    async def work(job: Job):
+        job.set_state("stage", "begun")
+        if not Path("data").exists():
+            await job.step("download", Path("data").write_text, "x")
+            job.attach("data")
+        await job.step("mark", job.set_state, "stage", "marked")
+        await job.sleep(60)
+        job.set_state("file", "data")
+        Path("report").write_text("y")
+        job.attach("report")
+        return await job.step("mean", not_a_mean) != 0
+
+    talk = Talk(agent_with(MockGemini(call("work"), then="ok"), work))
+    [*_, done] = [each for each in await talk.say("go") if each.get_function_responses()]
+    assert done.actions.state_delta == {"stage": "marked", "file": "data"}
+    assert list(done.actions.artifact_delta) == ["data", "report"]
+
+
+def not_a_mean() -> float:
+    return float("nan")
+
+
+@pytest.mark.parametrize("notices", [False, True])
+@virtual_time
+async def test_a_body_that_ends_during_an_orderly_stop_is_done_unless_it_knew(notices):
+    began, release = threading.Event(), threading.Event()
+
+    @long_running
+    def work(job: Job):
+        began.set()
+        release.wait(30)
+        return "partial" if notices and job.stop_reason else "whole"
+
+    job_id = await start(work)
+    await reached(began)
+    asyncio.get_running_loop().call_later(0.05, release.set)
+    await restart(orderly=True)
+    assert (await reaches(job_id))["state"] == ("failed" if notices else "done")

@@ -21,10 +21,9 @@ async def staged(job: Job):
 
 @long_running(isolation="process")
 def stuck():
-    children = [subprocess.Popen(["sleep", "600"], start_new_session=new) for new in (False, True)]
-    Path("pids.new").write_text(
-        " ".join(str(each) for each in [os.getpid(), *(c.pid for c in children)])
-    )
+    child = subprocess.Popen(["sleep", "600"])
+    daemon = subprocess.check_output("setsid sleep 600 >/dev/null & echo $!", shell=True, text=True)
+    Path("pids.new").write_text(f"{os.getpid()} {child.pid} {daemon}")
     Path("pids.new").rename("pids")
     re.match("(a*)*b", "a" * 100)  # It holds the GIL.
 

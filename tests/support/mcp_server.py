@@ -37,6 +37,7 @@ async def work(label, report):
 @server.tool
 def add(a: int, b: int) -> dict:
     """Add two numbers."""
+    note(f"added {a}")
     if a < 0:
         raise ToolError("Only numbers above zero.")
     return {"sum": a + b}
@@ -59,6 +60,8 @@ async def book(ctx: Context) -> dict | mcp_types.InputRequiredResult:
     if ctx.input_responses:
         return ctx.input_responses["booking"].content
     fields = {"seats": {"type": "integer"}, "outside": {"type": "boolean"}}
+    fields["menu"] = {"type": "string", "oneOf": [{"const": "m1", "title": "Lunch"}]}
+    fields["extras"] = {"type": "array", "items": {"enum": ["nuts", "cream", "jam"]}}
     form = mcp_types.ElicitRequestFormParams(
         message="Which table?", requested_schema={"type": "object", "properties": fields}
     )

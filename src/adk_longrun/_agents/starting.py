@@ -10,6 +10,7 @@ from dataclasses import asdict
 from typing import Any, NamedTuple
 
 from google.adk.tools import ToolContext
+from google.genai import types
 
 from .. import _runtime
 from .._delivery import outcomes, trees
@@ -66,7 +67,12 @@ async def _start(
             return {"message": f"No job has started: the user must {needed} first."}
         private = private.but(context=pack_context(prepared))
     new = _new_record(function, context, listed, private)
-    new = new.but(name=call.name) if call else new
+    if call:  # A tool such as roll_dice, called twice in one reply, runs twice.
+        twins = [
+            each.id for each in _calls_of_reply(context) if (each.name, each.args or {}) == call
+        ]
+        place = twins.index(context.function_call_id) if context.function_call_id in twins else 0
+        new = new.but(name=call.name, private_digest=digest([new.private_digest, place]))
     board = Board.of(new.scope)
     engine = await _runtime.serving(board)
     if function.question:
@@ -104,11 +110,16 @@ def _warn_once(tool: str, agent: str) -> None:
 
 def _as_called(context: ToolContext) -> dict[str, Any]:
     """The model's own arguments. ADK drops those it does not know, which would hide a typo."""
+    calls = (each for each in _calls_of_reply(context) if each.id == context.function_call_id)
+    return next((each.args or {} for each in calls), {})
+
+
+def _calls_of_reply(context: ToolContext) -> list[types.FunctionCall]:
     for event in reversed(context.session.events):
-        for call in event.get_function_calls():
-            if call.id == context.function_call_id:
-                return call.args or {}
-    return {}
+        calls = event.get_function_calls()
+        if any(call.id == context.function_call_id for call in calls):
+            return calls
+    return []
 
 
 async def _prepare(function: JobFunction, context: ToolContext) -> Any:
@@ -154,6 +165,7 @@ def _new_record(
         for_person=function.question is not None,
         restartable=function.restartable,
         max_attempts=function.max_attempts,
+        retries_afresh=function.retries_afresh,
         expected_seconds=function.expected_seconds,
         deadline_seconds=function.deadline_seconds,
         check_ins=asdict(function.check_ins) if function.check_ins else None,
@@ -168,12 +180,18 @@ async def _ask(function: JobFunction, listed: dict[str, Any], private: Private) 
     return Wait(kind="ask", entry="", question=function.question.but(text=text))
 
 
+async def _delivered(record: Record) -> Record:
+    """A job leaves the board once another call that joined it has had its result."""
+    engine = await _runtime.get()
+    return await engine.call(engine.get, record.id)
+
+
 async def _briefly_awaited(board: Board, record: Record, seconds: float) -> Record:
     """The job once it has ended, if that is soon. Otherwise as it was, to be followed as usual."""
     loop = asyncio.get_running_loop()
     until = loop.time() + seconds
     with board.bell() as bell:
-        while not (newest := board.record(record.id) or record).final:
+        while not (newest := board.record(record.id) or await _delivered(record)).final:
             if newest.question or until - loop.time() < 1e-3:
                 return record
             await bell.wait(until - loop.time())

@@ -193,6 +193,8 @@ class JobFunction:
     isolation: Literal["process"] | None = None
     inline_seconds: float = 0
     hint: str | None = None
+    #: Whether a retry keeps no step, since they stand for a remote task that has failed.
+    retries_afresh: bool = False
     #: For a person's task, its question without the words, which the body supplies.
     question: Question | None = None
 

@@ -5,21 +5,35 @@ import datetime
 import enum
 import functools
 import inspect
+import re
 import sys
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from decimal import Decimal
 from pathlib import Path, PurePath
-from typing import Any
+from typing import Any, Generic, TypeVar
 from uuid import UUID
 
 import pydantic
 
 from .record import digest
 
-_PLAIN = (str, bytes, int, float, PurePath, enum.Enum, Decimal, UUID, datetime.timedelta)
-_MAX_DEPTH = 6
+_TIMES = (datetime.date, datetime.time, datetime.timedelta)
+_PLAIN = (str, bytes, int, float, PurePath, enum.Enum, Decimal, UUID, re.Pattern, *_TIMES)
+_MAX_DEPTH = 8
 _MAX_ITEMS = 1000
+
+T = TypeVar("T")
+
+
+class Unhashed(Generic[T]):
+    """Holds a value, such as a credential, that may change without making a function another."""
+
+    def __init__(self, value: T) -> None:
+        self._value = value
+
+    def __call__(self) -> T:
+        return self._value
 
 
 def qualified_name(body: Callable[..., Any]) -> str:
@@ -32,7 +46,9 @@ def qualified_name(body: Callable[..., Any]) -> str:
 def identity(body: Callable[..., Any]) -> str:
     """The qualified name, and for one of many such functions a hash of what this one holds."""
     name = qualified_name(body)
-    return f"{name}#{digest(_held(body, _MAX_DEPTH, True))[:12]}" if is_made(body) else name
+    if not is_made(body):
+        return name
+    return f"{name}#{digest(_held(body, _package(body), _MAX_DEPTH, True))[:12]}"
 
 
 def is_made(body: Callable[..., Any]) -> bool:
@@ -52,19 +68,22 @@ def is_importable(body: Callable[..., Any]) -> bool:
         return False
     if body.__module__ in ("__main__", "__mp_main__"):
         return Path(getattr(sys.modules.get(body.__module__), "__file__", "")).is_file()
-    package = body.__module__.partition(".")[0]
-    return any(finder.find_spec(package, None) for finder in sys.meta_path)
+    return any(finder.find_spec(_package(body), None) for finder in sys.meta_path)
 
 
-def _held(value: Any, depth: int, opens_objects: bool) -> Any:
+def _package(thing: Any) -> str:
+    return str(thing.__module__).partition(".")[0]
+
+
+def _held(value: Any, package: str, depth: int, opens_objects: bool) -> Any:
     """The plain data in a value, as JSON.
 
-    Objects of other kinds are opened one level only. Deeper down, clients and pools hold ids that
-    differ from process to process.
+    Objects of the body's own `package` are opened wherever they are. A library's are opened one
+    level only: deeper down, clients and pools hold ids that differ from process to process.
     """
 
     def inside(item: Any, opens: bool = opens_objects) -> Any:
-        return _held(item, depth - 1, opens)
+        return _held(item, package, depth - 1, opens)
 
     if value is None or isinstance(value, _PLAIN):
         return repr(value)
@@ -72,7 +91,7 @@ def _held(value: Any, depth: int, opens_objects: bool) -> Any:
         return repr(value.get_secret_value())
     if inspect.isclass(value) or inspect.ismodule(value):
         return value.__name__
-    if not depth:
+    if not depth or isinstance(value, Unhashed):
         return None
     if inspect.ismethod(value):
         return [inside(value.__func__), inside(value.__self__)]
@@ -96,7 +115,8 @@ def _held(value: Any, depth: int, opens_objects: bool) -> Any:
         return list(map(inside, value))
     if dataclasses.is_dataclass(value) or isinstance(value, pydantic.BaseModel):
         return [type(value).__name__, inside(_attributes(value), False)]
-    return [type(value).__name__, inside(_attributes(value), False) if opens_objects else None]
+    is_opened = opens_objects or _package(type(value)) == package
+    return [type(value).__name__, inside(_attributes(value), False) if is_opened else None]
 
 
 def _attributes(value: object) -> Mapping[str, Any]:

@@ -277,6 +277,7 @@ def successor(failed: Record, new_id: str, seal: str, now: float, *, undoable: b
         *("scope", "name", "calls", "function", "instance", "tied", "args_digest", "trace"),
         *("restartable", "max_attempts", "expected_seconds", "deadline_seconds", "check_ins"),
         *("hint", "files", "state_delta", "has_private", "worker"),
+        *("retries_afresh", "signals", "signal_ids"),
     )
     record = Record(
         **{field: getattr(failed, field) for field in same},

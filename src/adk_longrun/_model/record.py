@@ -141,6 +141,7 @@ class Record(Stored):
     for_person: bool = False
     restartable: bool = False
     max_attempts: int = 3
+    retries_afresh: bool = False
     expected_seconds: float | None = None
     deadline_seconds: float | None = None
     check_ins: dict[str, float] | None = None

@@ -88,9 +88,10 @@ class Returned:
 
     def store(self, value: Any) -> Any:
         try:
-            stored = as_json(dump(self._adapter, [value])[0], self._what, MAX_STEP_BYTES)
+            stored = dump(self._adapter, [value])[0]
         except ValueError as error:
             raise JobError(f"The {self._what} is not JSON: {error}.") from None
+        as_json(stored, self._what, MAX_STEP_BYTES)  # For its size alone: a NaN must stay one.
         self.load(stored)
         return stored
 

@@ -83,7 +83,8 @@ class Engine(Dispatcher):
         with self.editing(job_id) as edit:
             failed, transaction = edit.record, edit.transaction
             edit.record = moves.supersede(failed, new_id, edit.now)
-            kept = carried_over(sorted(transaction.entries(job_id), key=lambda each: each.position))
+            entries = [] if failed.retries_afresh else transaction.entries(job_id)
+            kept = carried_over(sorted(entries, key=lambda each: each.position))
             undoable = any(entry.undoable for entry in kept)
             record = moves.successor(
                 failed, new_id, secrets.token_hex(16), edit.now, undoable=undoable
@@ -155,6 +156,8 @@ class Engine(Dispatcher):
                 else:
                     edit.transaction.put_signal(job_id, record.signals, data)
             edit.record = record
+        if edit.record.retried_as:  # The service knows only the job that it was asked by.
+            return self.signal(edit.record.retried_as, data, delivery_id)
         if is_full:
             raise JobRefused(f"{job_id} holds {MAX_SIGNALS} unread signals, which is the limit.")
         return edit.record

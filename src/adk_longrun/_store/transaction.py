@@ -82,11 +82,14 @@ class Transaction:
         self.connection.execute(_DROP_BLOBS, {"job": job_id, "like": f"{prefix}%"})
 
     def copy_inputs(self, job_id: str, to: str) -> None:
-        """Everything but the outcome."""
+        """Its blobs, but for the outcome, and its unread signals."""
         source = sa.select(sa.literal(to), blobs.c.name, blobs.c.data).where(
             blobs.c.job_id == job_id, blobs.c.name != "outcome"
         )
         self.connection.execute(blobs.insert().from_select(["job_id", "name", "data"], source))
+        unread = sa.select(sa.literal(to), signals.c.number, signals.c.data)
+        unread = unread.where(signals.c.job_id == job_id)
+        self.connection.execute(signals.insert().from_select(["job_id", "number", "data"], unread))
 
     def entries(self, job_id: str, name: str | None = None) -> list[Entry]:
         query = sa.select(journal.c.entry).where(journal.c.job_id == job_id)

@@ -16,8 +16,8 @@ from google.protobuf.json_format import MessageToDict, ParseDict
 from pydantic import BaseModel
 
 from .. import Job, JobError, long_running
+from .._model.identity import Unhashed
 from .._model.policy import require_positive
-from .._model.record import digest
 
 _REQUEST_SECONDS = 60
 _OPEN = ("unspecified", "submitted", "working")
@@ -30,6 +30,7 @@ def remote_agent(
     description: str,
     headers: Mapping[str, str] | None = None,
     poll_seconds: float = 2,
+    stored_name: str | None = None,
     **options: Any,
 ) -> LongRunningFunctionTool:
     """A tool that gives a `request` to an A2A agent, and whose job is that agent's task.
@@ -40,6 +41,7 @@ def remote_agent(
         description: Tells the model what the agent is good for.
         headers: Sent with each request, such as `Authorization`. They are never stored.
         poll_seconds: How often the agent is asked about its task.
+        stored_name: As `name` of `long_running`. Give one if tools differ only in their headers.
         options: Those of `long_running`, such as `check_ins` or `deadline_seconds`.
     """
     if not isinstance(url, str) or not url.startswith(("http://", "https://")):
@@ -48,13 +50,24 @@ def remote_agent(
         raise ValueError(f"name must suit a tool: letters, digits and underscores, not {name!r}.")
     require_positive("poll_seconds", poll_seconds)
 
+    body = _body(url, name, tuple((headers or {}).items()), poll_seconds)
+    body.__doc__ = description
+    tool: Any = long_running(name=stored_name, restartable=True, **options)(body)
+    tool.job_function.retries_afresh = True
+    return LongRunningFunctionTool(tool)
+
+
+@cache
+def _body(url: str, name: str, headers: tuple[tuple[str, str], ...], poll_seconds: float) -> Any:
+    """Equal tools share a function. A job finds it by a hash of the URL and the name."""
+    settings = Unhashed((dict(headers), poll_seconds))
+
     async def body(request: str, job: Job) -> Any:
+        headers, poll_seconds = settings()
         return await _Conversation(url, headers, job).run(request, poll_seconds)
 
-    body.__name__, body.__doc__ = name, description
-    stored_name = f"{name} at {digest(url)[:12]}"
-    tool = long_running(name=stored_name, restartable=True, **options)(body)
-    return LongRunningFunctionTool(tool)
+    body.__name__, body.__qualname__ = name, f"remote_agent.<locals>.{name}"
+    return body
 
 
 class _Task(BaseModel):

@@ -7,7 +7,7 @@ import pydantic
 from .. import Job, JobError
 
 _YES_NO = ["yes", "no"]
-_TYPES: dict[str, Any] = {"integer": int, "number": float, "boolean": bool, "array": list[Any]}
+_TYPES: dict[str, Any] = {"integer": int, "number": float, "boolean": bool}
 
 
 async def answer(job: Job, requests: dict[str, Any]) -> dict[str, Any]:
@@ -33,13 +33,38 @@ async def _elicit(job: Job, request: dict[str, Any]) -> dict[str, Any]:
 
 
 async def _ask(job: Job, question: str, field: dict[str, Any]) -> Any:
-    kind = field.get("type", "string")
-    options = field.get("enum") or [each["const"] for each in field.get("oneOf", ())]
-    choices = _YES_NO if kind == "boolean" else list(map(str, options))
-    given = await job.ask(question, choices or None)
-    while kind in _TYPES:
+    kind, options = field.get("type", "string"), _options(field.get("items") or field)
+    if options and kind != "array":
+        return options[await job.ask(question, list(options))]
+    if kind == "array":
+        among = f" of: {', '.join(options)}" if options else ""
+        question += f" Give one or more, with commas between them{among}."
+    given = await job.ask(question, _YES_NO if kind == "boolean" else None)
+    while True:
         try:
-            return pydantic.TypeAdapter(_TYPES[kind]).validate_python(given)
-        except pydantic.ValidationError:
+            return _convert(given, kind, options)
+        except (KeyError, pydantic.ValidationError):
             given = await job.ask(f"{question} The answer must be of the type {kind}.")
-    return str(given)
+
+
+def _options(field: dict[str, Any]) -> dict[str, Any]:
+    """Each allowed value, by what a person should see."""
+    titled = field.get("oneOf") or field.get("anyOf") or ()
+    named = {
+        str(each.get("title", each["const"])): each["const"] for each in titled if "const" in each
+    }
+    return named or {str(each): each for each in field.get("enum", ())}
+
+
+def _convert(given: Any, kind: str, options: dict[str, Any]) -> Any:
+    if kind != "array":
+        return (
+            pydantic.TypeAdapter(_TYPES[kind]).validate_python(given)
+            if kind in _TYPES
+            else str(given)
+        )
+    words = [
+        str(each).strip() for each in (given if isinstance(given, list) else str(given).split(","))
+    ]
+    known = {title.casefold(): value for title, value in options.items()}
+    return [known[word.casefold()] if options else word for word in words if word]

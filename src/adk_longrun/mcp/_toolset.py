@@ -14,6 +14,7 @@ from mcp import StdioServerParameters, types
 
 from .. import Job, long_running
 from .._agents import starting
+from .._model.identity import Unhashed
 from .._model.text import one_line
 from ._call import Call, list_tools
 from ._connection import Connection, Params
@@ -45,55 +46,54 @@ class McpJobs(BaseToolset):
             connection_params = StdioConnectionParams(server_params=connection_params)
         if not isinstance(connection_params, Params):
             raise TypeError("connection_params must be one of ADK's MCP connection parameters.")
-        options = {"inline_seconds": _INLINE_SECONDS, **options}
-        key = repr((connection_params, sorted(options.items())))
-        if key not in _servers:
-            _servers[key] = _Server(connection_params, options)
+        if (key := repr(connection_params)) not in _servers:
+            _servers[key] = _Server(connection_params)
         self._server = _servers[key]
+        options = {"inline_seconds": _INLINE_SECONDS, **options}
         #: As on a function tool, where it shows that the tool starts jobs.
-        self.func = self._server.func
+        self.func: Any = long_running(restartable=True, **options)(self._server.call_tool)
+        self.func.job_function.retries_afresh = True
+        # ADK's tool class wants one, which is never connected.
+        self._manager = MCPSessionManager(connection_params)
+        self._tools: list[BaseTool] = []
+        self._listed_at: float | None = None
 
     async def get_tools(self, readonly_context: ReadonlyContext | None = None) -> list[BaseTool]:
-        tools = await self._server.tools()
-        return [tool for tool in tools if self._is_tool_selected(tool, readonly_context)]
+        if self._listed_at is None or time.monotonic() > self._listed_at + _KEEP_LIST_SECONDS:
+            await self._list()
+        return [tool for tool in self._tools if self._is_tool_selected(tool, readonly_context)]
+
+    async def _list(self) -> None:
+        """While the server is away, the last list serves, so that a turn need not fail."""
+        try:
+            listed, self._tools = await self._server.connection().use(list_tools), []
+        except Exception as error:
+            if self._listed_at is None:
+                raise
+            logger.warning("Could not list the MCP server's tools: %s", one_line(str(error)))
+            listed = []
+        for each in sorted(listed, key=lambda tool: tool.name):
+            with suppress(ValueError):  # ADK reserves its name.
+                self._tools.append(_Tool(each, self._manager, self.func))
+        self._listed_at = time.monotonic()
 
     async def close(self) -> None:
-        await self._server.connection.close_if_idle()
+        await self._server.connection().close_if_idle()
 
 
 class _Server:
-    """Its job function is known by its plain attributes, so by the address and no credential."""
+    """Toolsets with equal parameters share one, and so a connection and a job function."""
 
-    def __init__(self, params: Params, options: dict[str, Any]) -> None:
+    def __init__(self, params: Params) -> None:
+        # A job finds its function by a hash of the address.
         if isinstance(params, StdioConnectionParams):
             self.address = [params.server_params.command, *params.server_params.args]
         else:
             self.address = [params.url]
-        self.connection = Connection(params)
-        self.func = long_running(restartable=True, **options)(self.call_tool)
-        # ADK's tool class wants one, which is never connected.
-        self._manager = MCPSessionManager(params)
-        self._tools: list[BaseTool] = []
-        self._listed_at: float | None = None
+        self.connection = Unhashed(Connection(params))
 
     async def call_tool(self, tool: str, arguments: dict[str, Any], job: Job) -> Any:
-        return await Call(self.connection, job, tool, arguments).run()
-
-    async def tools(self) -> list[BaseTool]:
-        """While the server is away, the last list serves, so that a turn need not fail."""
-        if self._listed_at is None or time.monotonic() > self._listed_at + _KEEP_LIST_SECONDS:
-            try:
-                listed, self._tools = await self.connection.use(list_tools), []
-            except Exception as error:
-                if self._listed_at is None:
-                    raise
-                logger.warning("Could not list the MCP server's tools: %s", one_line(str(error)))
-                listed = []
-            for each in sorted(listed, key=lambda tool: tool.name):
-                with suppress(ValueError):  # ADK reserves its name.
-                    self._tools.append(_Tool(each, self._manager, self.func))
-            self._listed_at = time.monotonic()
-        return self._tools
+        return await Call(self.connection(), job, tool, arguments).run()
 
 
 _servers: dict[str, _Server] = {}

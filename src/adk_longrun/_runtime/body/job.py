@@ -1,7 +1,9 @@
 """The handle that a job's body holds."""
 
+import inspect
 import os
 from collections.abc import Callable, Coroutine, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -41,7 +43,9 @@ class Job:
     @property
     def stop_reason(self) -> StopReason | None:
         """Why this run is ending: "cancelled", "deadline", "shutdown" or "parked"."""
-        return self._tally.stop_reason
+        reason = self._tally.stop_reason
+        self._tally.knows_of_stop |= reason is not None
+        return reason
 
     @property
     def callback_url(self) -> str:
@@ -73,12 +77,7 @@ class Job:
 
     def attach(self, path: str | os.PathLike[str]) -> None:
         """Hand a file to the user when the job ends, as an ADK artifact."""
-        file = Path(path).absolute()
-        if self._tally.replaying:  # The store has it, and this machine may not.
-            return
-        if not file.is_file():
-            raise FileNotFoundError(f"Cannot attach {file}: there is no such file.")
-        self._tally.attach(str(file))
+        self._tally.attach(Path(path).absolute())
 
     def set_state(self, key: str, value: Any) -> None:
         """Set a key of the session's state. It arrives with the `done` response."""
@@ -128,6 +127,8 @@ class Job:
         require_positive("every", every)
         if not callable(check):
             raise JobError("job.poll takes a function and its arguments, not a call of it.")
+        with suppress(ValueError):  # A builtin has no signature.
+            inspect.signature(check).bind(*args)  # Or the TypeError would be outlasted for ever.
         self._operations.replay.admit("job.poll", replays=True)
         return self._operations.waits.poll(check, args, every)
 

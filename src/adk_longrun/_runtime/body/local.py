@@ -57,7 +57,8 @@ class LocalExecutor:
     async def run(self) -> Outcome:
         # A fresh context keeps the body out of the DBOS workflow and the caller's variables.
         outcome = await asyncio.create_task(self._run(), context=contextvars.Context())
-        if self._is_stopped:
+        is_whole = outcome.kind == "done" and not self._tally.knows_of_stop
+        if self._is_stopped and not is_whole:
             return Outcome(kind="stopped")
         return self._replay.outcome or outcome
 
@@ -109,7 +110,9 @@ class LocalExecutor:
         try:
             if self._is_stopped:
                 raise asyncio.CancelledError
-            return _done(await begin())
+            result = await begin()
+            self._tally.knows_of_stop |= self._is_stopped  # It may have swallowed the cancel.
+            return _done(result)
         except BaseException as error:
             return failures.outcome_of(error, self._secrets)
 

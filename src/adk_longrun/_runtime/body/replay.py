@@ -59,12 +59,11 @@ class Replay:
         #: The tasks that are waiting for a thread, which no cancel can stop.
         self.on_threads: set[asyncio.Task[Any] | None] = set()
         self._places, self._channel = places, channel
-        self._unvisited = set(self.entries)
-        last = max((each.position for each in self.entries.values()), default=0)
-        self._positions = itertools.count(last + 1)
+        self._last_stored = max((each.position for each in self.entries.values()), default=0)
+        self._positions = itertools.count(self._last_stored + 1)
         self._bytes = sum(len(json.dumps(each.value)) for each in self.entries.values())
         self._changed: set[asyncio.Event] = set()
-        tally.replaying = bool(self.entries)
+        tally.replaying, tally.undoing = bool(self.entries), self.undoing
 
     def admit(self, what: str, *, replays: bool) -> None:
         """Refuse an operation where it cannot work. `replays` says that it needs a replay."""
@@ -92,7 +91,6 @@ class Replay:
                 "A body must come to the same waits in the same order, so put what can vary "
                 "in a step."
             )
-        self._unvisited.discard(name)
         return entry
 
     def begin(self, stored: Entry | None) -> None:
@@ -108,7 +106,7 @@ class Replay:
     def give(self, entry: Entry, load: Callable[[Any], Any], *, live: bool) -> Any:
         """What an operation that has ended gives to the body."""
         self.tally.operation_ended(live=live)
-        if not self._unvisited and not self.undoing:
+        if entry.position >= self._last_stored and not self.undoing:
             self.tally.replaying = False
         if entry.failure:
             raise failures.thaw(entry.failure)

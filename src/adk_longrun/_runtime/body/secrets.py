@@ -4,7 +4,12 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-_SECRET_KEY = re.compile(r"token|secret|key|passw|credential|auth|cookie", re.IGNORECASE)
+# The last words of a key, so "api_key" and "authToken", but not "s3_key" or "author".
+_SECRET_KEY = re.compile(
+    r"^key$|(token|secret|password|passwd|credential|(\b|_)auth|authorization|cookie"
+    r"|(api|access|private|secret|signing)[_ -]?key)s?$",
+    re.IGNORECASE,
+)
 _SHORTEST = 6
 
 
@@ -35,5 +40,7 @@ def _texts(value: Any, is_secret: bool) -> Iterator[str]:
     elif isinstance(value, list):
         for each in value:
             yield from _texts(each, is_secret)
-    elif is_secret and isinstance(value, str):
-        yield value
+    elif is_secret and isinstance(value, str | bytes):
+        text = value if isinstance(value, str) else value.decode(errors="replace")
+        # A service quotes the token without its "Bearer", and an exception quotes a repr.
+        yield from (text, text.rpartition(" ")[2], repr(text)[1:-1])

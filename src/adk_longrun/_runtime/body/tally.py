@@ -4,6 +4,7 @@ import asyncio
 import math
 import threading
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 from ..._model import clock
@@ -40,6 +41,9 @@ class Tally:
         self.stop_reason: StopReason | None = None
         #: While it is set, the body is repeating what is stored already.
         self.replaying = False
+        self.undoing = False
+        #: Whether the body has learnt of a stop, so that what it returns may be partial.
+        self.knows_of_stop = False
         self.nudges: Sequence[str] = ()
         self._on_news, self._secrets = on_news, secrets
         self._lock = threading.Lock()
@@ -48,6 +52,7 @@ class Tally:
         self._floor = (done, total) if interrupted and stored.activity.has_steps else None
         self._activity = self._taken = stored.activity
         self._files, self._state = list(stored.files), dict(stored.state)
+        self._stored_state = stored.state
         self._log = Log(stored.activity.log_position, secrets)
 
     def report(self, done: float, total: float | None, message: str | None) -> None:
@@ -61,10 +66,11 @@ class Tally:
                 "Leave the total out if it is unknown."
             )
         with self._lock:
+            if self.stop_reason and not self.undoing:
+                self.knows_of_stop = True
+                raise asyncio.CancelledError
             if self.replaying:
                 return
-            if self.stop_reason:
-                raise asyncio.CancelledError
             awaited, before = self.limit == _NEXT_REPORT, self._milestone
             if self._floor and _share(done, total) < _share(*self._floor):
                 self.latest, awaited = (*self._floor, message), message != self.latest[2]
@@ -91,19 +97,19 @@ class Tally:
         if is_news:
             self._on_news(False)
 
-    def attach(self, path: str) -> None:
-        with self._lock:
-            if path in self._files:
-                return
-            self._files.append(path)
+    def attach(self, file: Path) -> None:
+        if str(file) in self._files:  # The store has it, though on a replay this machine may not.
+            return
+        if not file.is_file():
+            raise FileNotFoundError(f"Cannot attach {file}: there is no such file.")
+        self._files.append(str(file))
         self._on_news(True)
 
     def set_state(self, key: str, value: Any) -> None:
         if not isinstance(key, str) or not key:
             raise JobError(f"A key of the state must be text, not {key!r}.")
         with self._lock:
-            if not self.replaying:
-                self._state = as_json({**self._state, key: value}, "state", MAX_STATE_BYTES)
+            self._state = as_json({**self._state, key: value}, "state", MAX_STATE_BYTES)
 
     def unread_nudges(self) -> list[str]:
         with self._lock:
@@ -132,6 +138,8 @@ class Tally:
             self._log.next_operation()
             if live:
                 self._floor = None
+            elif self.replaying:  # What was stored is newer than what the replay has set again.
+                self._state = self._state | self._stored_state
 
     def checked(self, problem: str | None) -> None:
         """A poll has asked its service, which answered unless there is a `problem`."""

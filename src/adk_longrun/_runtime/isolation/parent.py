@@ -68,7 +68,7 @@ class ProcessExecutor:
         finally:
             warden.terminate()
             await link.close()
-        if self._mail.stop:
+        if self._mail.stop and not (outcome and outcome.kind == "done"):
             return Outcome(kind="stopped")
         return outcome or Outcome(kind="failed", error=_death(warden.returncode))
 

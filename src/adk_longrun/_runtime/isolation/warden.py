@@ -4,6 +4,7 @@ It is a process of its own because a stuck body cannot be trusted to notice eith
 script, so that it starts without importing ADK: `warden.py PARENT_ID SOCKET COMMAND...`.
 """
 
+import ctypes
 import os
 import signal
 import subprocess
@@ -13,35 +14,36 @@ from contextlib import suppress
 
 import psutil
 
+_PR_SET_CHILD_SUBREAPER = 36
+
 
 def main(parent: int, socket: int, command: list[str]) -> int:
     stops: list[int] = []
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
         signal.signal(number, lambda number, _: stops.append(number))
+    if sys.platform == "linux":  # A descendant that makes itself a daemon becomes our child.
+        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     child = subprocess.Popen(command, pass_fds=[socket], start_new_session=True)
     os.close(socket)
-    # A descendant may leave the process group and outlive its parent, so they are noted in time.
-    family, looked_at = {psutil.Process(child.pid)}, 0.0
-    while child.poll() is None and not stops and os.getppid() == parent:
-        if time.monotonic() - looked_at > 1:
-            family, looked_at = _with_descendants(family), time.monotonic()
-        time.sleep(0.03)
-    for process in _with_descendants(family):
-        with suppress(psutil.Error):
-            process.kill()
-    with suppress(OSError):
-        os.killpg(child.pid, signal.SIGKILL)
-    code = child.wait()
+    code = -int(signal.SIGKILL)
+    while not stops and os.getppid() == parent:
+        ended, status = os.waitpid(-1, os.WNOHANG)
+        if ended == child.pid:
+            code = os.waitstatus_to_exitcode(status)
+            break
+        time.sleep(0 if ended else 0.03)
+    _kill_descendants(child.pid)
     return code if code >= 0 else 128 - code
 
 
-def _with_descendants(family: set[psutil.Process]) -> set[psutil.Process]:
-    found: set[psutil.Process] = set()
-    for process in sorted(family, key=lambda each: each.pid):
-        with suppress(psutil.Error):
-            if process not in found and process.is_running():
-                found |= {process, *process.children(recursive=True)}
-    return found
+def _kill_descendants(group: int) -> None:
+    """A second look finds those that were started during the first."""
+    for _ in range(3):
+        for process in psutil.Process().children(recursive=True):
+            with suppress(psutil.Error):
+                process.kill()
+        with suppress(OSError):
+            os.killpg(group, signal.SIGKILL)
 
 
 if __name__ == "__main__":

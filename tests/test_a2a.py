@@ -29,9 +29,11 @@ SERVER = Path(__file__).parent / "support/a2a_server.py"
 TOKEN = "Bearer tok-4f9a77c1e0"
 
 
-def colleague(port):
+def colleague(port, path=""):
     options = {"headers": {"Authorization": TOKEN}, "poll_seconds": 0.2}
-    return remote_agent(f"http://127.0.0.1:{port}", name="ask", description="Ask.", **options).func
+    return remote_agent(
+        f"http://127.0.0.1:{port}{path}", name="ask", description="Ask.", **options
+    ).func
 
 
 def serve(processes, port):
@@ -60,7 +62,10 @@ async def test_answers_questions_failures_and_cancels(processes, job_store):
 
 
 async def test_restarts_of_either_side(processes):
-    ask, server = colleague(port := free_port()), serve(processes, port)
+    ask, server = (
+        colleague(port := free_port(), "/.well-known/agent-card.json"),
+        serve(processes, port),
+    )
     kept, cancelled, forgotten = [await start(ask, request=each) for each in ("a", "b", "c")]
     for job_id in (kept, cancelled, forgotten):
         await watch(job_id, lambda job: job["message"] == "Thinking.")

@@ -51,9 +51,14 @@ if __name__ == "__main__":
 """
 
 
-def test_a_stuck_child_dies_with_its_parent(processes):
-    Path("script.py").write_text(SCRIPT)
-    parent = processes.start(sys.executable, "script.py", PYTHONPATH=str(Path(__file__).parent))
+@pytest.mark.parametrize("command", ["app/main.py", "-m app.main"])
+def test_a_stuck_child_dies_with_its_parent(processes, command):
+    Path("app").mkdir()
+    Path("app/helper.py").touch()
+    Path("app/main.py").write_text(("from . import helper" if "-m" in command else "") + SCRIPT)
+    parent = processes.start(
+        sys.executable, *command.split(), PYTHONPATH=str(Path(__file__).parent)
+    )
     until(Path("pids").exists)
     parent.send_signal(signal.SIGKILL)
     until(lambda: not any(map(is_running, isolated.pids())), 10)

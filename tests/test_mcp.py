@@ -114,6 +114,17 @@ async def test_restarts_of_either_side_and_a_server_that_is_down(processes, job_
     assert (await reaches(await begin(server.tools, "add", a=1, b=2), "done"))["result"]["sum"] == 3
 
 
+def test_one_name_cannot_serve_two_tenants_credentials():
+    def toolset(tenant):
+        params = StreamableHTTPConnectionParams(url="http://127.0.0.1:9", headers={"x": tenant})
+        return McpJobs(params, name="crm")
+
+    for _ in range(2):
+        toolset("acme")
+    with pytest.raises(ValueError, match="'crm' is taken"):
+        toolset("globex")
+
+
 @pytest.mark.parametrize("extra", ["mcp", "a2a"])
 def test_importing_an_adapter_without_its_extra_says_what_to_install(extra, monkeypatch):
     monkeypatch.setitem(sys.modules, extra, None)

@@ -259,3 +259,19 @@ async def test_a_signal_for_a_failed_job_goes_to_its_retry():
     again = (await Jobs().retry(failed))["job_id"]
     await Jobs().signal(failed, "late")
     assert (await reaches(again, "done"))["result"] == "late"
+
+
+@virtual_time
+async def test_an_answer_is_never_applied_to_another_question():
+    prices, paid = [10, 1000], []
+
+    @durable
+    async def work(job: Job):
+        price = prices.pop(0)
+        await job.ask(f"Pay ${price}?")
+        paid.append(price)
+
+    await reaches(job_id := await start(work), "pending")
+    await Jobs().resolve(job_id, "yes")
+    assert "where it had asked 'Pay $10?'" in (await reaches(job_id, "failed"))["error"]
+    assert paid == []

@@ -123,7 +123,7 @@ async def test_a_value_has_the_same_type_on_the_first_run_and_on_a_replay():
 class Flaky(ConnectionError):
     def __init__(self, code):
         super().__init__(f"code {code}")
-        self.code = code
+        self.code, self.socket = code, object()
 
 
 @virtual_time
@@ -139,12 +139,12 @@ async def test_retries_back_off_and_the_last_error_is_raised_again_on_a_replay()
         try:
             await job.step("call", flaky, retries=4)
         except Flaky as error:
-            caught.append((str(error), error.code))
+            caught.append((str(error), vars(error)))
         await job.sleep(60)
 
     job = await ended(work)
     assert [round(later - at) for at, later in pairwise(tries)] == [1, 2, 4, 8]
-    assert caught == [("code 503", 503)] * 2
+    assert caught == [("code 503", {"code": 503})] * 2
     assert history(job).count("parked") == 3
     assert job["log"].count("Trying again") == 4
 
@@ -467,3 +467,31 @@ async def test_a_body_that_ends_during_an_orderly_stop_is_done_unless_it_knew(no
     asyncio.get_running_loop().call_later(0.05, release.set)
     await restart(orderly=True)
     assert (await reaches(job_id))["state"] == ("failed" if notices else "done")
+
+
+@virtual_time
+async def test_a_retry_that_is_interrupted_at_once_keeps_its_files():
+    runs = []
+
+    @durable
+    async def work(job: Job):
+        runs.append(job.id)
+        await asyncio.sleep(10)
+        await job.step("make", lambda: Path("file").touch() or job.attach("file"))
+        assert len(runs) > 1
+
+    again = (await Jobs().retry((await ended(work))["job_id"]))["job_id"]
+    await reaches(again, "running")
+    await restart()
+    assert len((await reaches(again, "done"))["files"]) == 1
+
+
+@virtual_time
+async def test_cancel_waits_for_a_quick_undo_so_that_a_script_may_end():
+    @durable
+    async def work(job: Job):
+        await job.step("submit", float, "0.2", undo=asyncio.sleep)
+        await job.receive()
+
+    await reaches(job_id := await start(work), "parked")
+    assert (await Jobs().cancel(job_id))["undo"] == "done"

@@ -79,11 +79,11 @@ class Jobs:
         engine, job_id = await _runtime.get(), (await self._find(job_id)).id
         who = by or ("agent" if self._scope else "operator")
         record = await engine.call(engine.cancel, job_id, who)
-        if attempts := engine.attempts_of(job_id):  # Give the body a moment to clean up.
-            loop = asyncio.get_running_loop()
-            until = loop.time() + _STOP_SECONDS
-            while attempts[-1].ticket in engine.attempts and loop.time() < until:
-                await asyncio.sleep(0.01)
+        # If this process has the job, give its body a moment to clean up and to undo its steps.
+        loop = asyncio.get_running_loop()
+        until = loop.time() + _STOP_SECONDS
+        while record.holder == engine.process_id and loop.time() < until:
+            await asyncio.sleep(0.02)
             record = await self._find(job_id)
         return await self._describe(record)
 

@@ -111,6 +111,8 @@ def _job_row(job: dict[str, Any]) -> Sequence[str]:
         message += f" Behind {', '.join(holders)}."
     elif problem := job.get("last_poll_error"):
         message += f" Last check: {problem}"
+    if job.get("still_running"):
+        message += f" Its body has not stopped, and holds a slot on {job['worker']}."
     if job.get("undo") in ("owed", "failed"):
         message += f" Undo: {job['undo']}."
     elapsed = _span(job["elapsed_seconds"])

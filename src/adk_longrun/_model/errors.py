@@ -10,6 +10,8 @@ class JobError(Exception):
     `details` is any JSON that helps to explain it, such as the tail of a log.
     """
 
+    details: Any = None
+
     def __init__(self, message: str, details: Any = None) -> None:
         super().__init__(message)
         self.details = details

@@ -51,11 +51,26 @@ def identity(body: Callable[..., Any]) -> str:
     return f"{name}#{digest(_held(body, _package(body), _MAX_DEPTH, True))[:12]}"
 
 
+def unhashed(body: Callable[..., Any]) -> list[Unhashed[Any]]:
+    """What a closure or its `self` keeps out of its identity."""
+    held = list(_attributes(body.__self__).values()) if inspect.ismethod(body) else _cells(body)
+    return [each for each in held if isinstance(each, Unhashed)]
+
+
+def _cells(function: Any) -> list[Any]:
+    values = []
+    for cell in getattr(function, "__closure__", None) or ():
+        with suppress(ValueError):  # The variable has no value yet.
+            values.append(cell.cell_contents)
+    return values
+
+
 def is_made(body: Callable[..., Any]) -> bool:
     """Whether it was made by a factory or bound to an object, so that it can have namesakes."""
     if "<locals>" in body.__qualname__ or inspect.ismethod(body):
         return True
-    # A wrapper of a function that the module also offers bare. Decorator syntax leaves none.
+    # A `functools.wraps` wrapper takes the name of the function that it wraps. If the module still
+    # has that function under the name, a factory may have made other wrappers of it.
     named = getattr(sys.modules.get(body.__module__), body.__qualname__, None)
     if named is None or named is body or not hasattr(body, "__wrapped__"):
         return False
@@ -98,10 +113,7 @@ def _held(value: Any, package: str, depth: int, opens_objects: bool) -> Any:
     if inspect.isfunction(value) and hasattr(value, "job_function"):
         return inside(value.job_function.body)
     if inspect.isfunction(value):
-        cells = []
-        for cell in value.__closure__ or ():
-            with suppress(ValueError):  # The variable has no value yet.
-                cells.append(inside(cell.cell_contents))
+        cells = list(map(inside, _cells(value)))
         return [value.__qualname__, cells, inside(value.__defaults__), inside(value.__kwdefaults__)]
     if isinstance(value, functools.partial):
         return [inside(value.func), inside(value.args), inside(value.keywords)]

@@ -7,6 +7,7 @@ A move returns the new record, or the same object if there is nothing to do. It 
 from typing import Any
 
 from .errors import InvalidAnswer, JobRefused
+from .journal import Entry
 from .record import Activity, Progress, Record, State, Wait, digest
 from .text import bounded
 
@@ -45,7 +46,7 @@ def _let_go(record: Record) -> Record:
 
 
 def _wake(record: Record, now: float) -> Record:
-    """Waking is no news and leaves no history, since a poll may do it a million times."""
+    """Only the end of a question enters the history, since a poll may wake a million times."""
     woken = record.but(state="queued", queued_at=now)
     return _enter(woken, "queued", now) if record.state == "pending" else woken
 
@@ -257,7 +258,7 @@ def abandon(record: Record, now: float) -> Record:
 
 
 def supersede(record: Record, new_id: str, now: float) -> Record:
-    """Note on a failed job that `successor` carries it on."""
+    """Note on a failed job that the job `new_id` is its retry."""
     if record.state != "failed":
         raise JobRefused(f"{record.id} is {record.state}. Only a failed job can be retried.")
     if record.retried_as:
@@ -271,8 +272,8 @@ def supersede(record: Record, new_id: str, now: float) -> Record:
     return _note(record.but(retried_as=new_id), now, f"retried as {new_id}")
 
 
-def successor(failed: Record, new_id: str, seal: str, now: float, *, undoable: bool) -> Record:
-    """A new job for the same calls, with the same options."""
+def successor(failed: Record, new_id: str, seal: str, now: float, kept: list[Entry]) -> Record:
+    """A new job for the same calls, with the same options. It starts with the `kept` entries."""
     same = (
         *("scope", "name", "calls", "function", "instance", "tied", "args_digest", "trace"),
         *("restartable", "max_attempts", "expected_seconds", "deadline_seconds", "check_ins"),
@@ -286,6 +287,7 @@ def successor(failed: Record, new_id: str, seal: str, now: float, *, undoable: b
         seal=seal,
         private_digest=new_id,  # No later call joins it.
         retry_of=failed.id,
-        undo="possible" if undoable else None,
+        undo="possible" if any(entry.undoable for entry in kept) else None,
+        activity=Activity(has_steps=bool(kept)),
     )
     return create(record, now)

@@ -280,7 +280,9 @@ class Record(Stored):
         if self.obstacle:
             return f"Stuck: {self.obstacle}"
         # Such a name depends on the values that a closure holds, which may differ by process.
-        advice = " If one has, give the function a name=." if "#" in self.function else ""
+        advice = ""
+        if "#" in self.function:
+            advice = f' If one has it, holding other values, give it name="{self.function}".'
         if self.state == "orphaned":
             return (
                 "Stuck: its process stopped, and no running process has the function "

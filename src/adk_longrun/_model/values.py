@@ -28,7 +28,7 @@ def as_json(value: Any, what: str, limit: int = MAX_RESULT_BYTES) -> Any:
     """A copy of `value` as the store will give it back, or a JobError that says what is wrong."""
     try:
         try:
-            data = to_bytes(value)  # It spells a key of None as JSON does, unlike pydantic.
+            data = to_bytes(value)  # Pydantic would write a None key as "None", not "null".
         except (TypeError, ValueError):
             data = to_bytes(pydantic_core.to_jsonable_python(value, inf_nan_mode="null"))
     except (TypeError, ValueError, RecursionError) as error:

@@ -22,13 +22,12 @@ def stop_reason(ended: Record) -> StopReason:
 
 def brief(engine: "Dispatcher", record: Record, function: JobFunction) -> Brief:
     blobs = engine.store.blobs([record.id], "args", "private")
-    has_journal = record.activity.has_steps or record.retry_of
     return Brief(
         job_id=record.id,
         scope=record.scope,
         args=json.loads(blobs.get((record.id, "args"), "{}")),
         private=Private.decode(blobs.get((record.id, "private"), "{}")),
-        entries=engine.store.entries(record.id) if has_journal else [],
+        entries=engine.store.entries(record.id) if record.activity.has_steps else [],
         snapshot=Snapshot(
             activity=record.activity, files=list(record.files), state=record.state_delta
         ),

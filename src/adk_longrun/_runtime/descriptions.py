@@ -57,6 +57,7 @@ def for_operator(store: "Store", records: list[Record], with_steps: bool) -> lis
             "last_poll_error": not record.final and record.activity.poll_error,
             "slots_held_by": record.state == "queued" and holders[record.function],
             "undo": record.final and record.undo != "possible" and record.undo,
+            "still_running": record.final and record.claimed,
             "retried_as": record.retried_as,
             "steps": with_steps and list(map(_step, store.entries(record.id))),
         }

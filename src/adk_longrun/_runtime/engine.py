@@ -85,10 +85,7 @@ class Engine(Dispatcher):
             edit.record = moves.supersede(failed, new_id, edit.now)
             entries = [] if failed.retries_afresh else transaction.entries(job_id)
             kept = carried_over(sorted(entries, key=lambda each: each.position))
-            undoable = any(entry.undoable for entry in kept)
-            record = moves.successor(
-                failed, new_id, secrets.token_hex(16), edit.now, undoable=undoable
-            )
+            record = moves.successor(failed, new_id, secrets.token_hex(16), edit.now, kept)
             record = transaction.save(self.take_on(transaction, record))
             transaction.copy_inputs(job_id, new_id)
             for entry in kept:

@@ -108,6 +108,7 @@ class Queues:
         if DBOS.executor_id != self._process_id:  # DBOS is a singleton, and we got another's.
             raise StoreError(f"This process already uses DBOS, and {_SHARED}")
         self._run, Queues.launched = run, self
+        logging.getLogger("dbos").addFilter(_is_not_about_exiting)
         _register_workflow()
         try:
             for function in registry.runnable().values():
@@ -197,6 +198,11 @@ class Queues:
     def close(self) -> None:
         self._destroy()
         self._connections.dispose()
+
+
+def _is_not_about_exiting(record: logging.LogRecord) -> bool:
+    """Python closes thread pools before it calls exit handlers, and so before `silence`."""
+    return "cannot schedule new futures" not in f"{record.getMessage()} {record.exc_info}"
 
 
 class _OurDBOS(DBOS):

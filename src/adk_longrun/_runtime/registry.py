@@ -10,7 +10,7 @@ import threading
 from typing import Any
 
 from .._model.function import JobFunction
-from .._model.identity import identity, is_made, qualified_name
+from .._model.identity import identity, is_made, qualified_name, unhashed
 from .._model.record import Record
 
 
@@ -21,14 +21,15 @@ class Registry:
         self._keys: dict[str, str] = {}
         #: For each name in the store, the functions that answer to it. Two or more are a tie.
         self._by_key: dict[str, list[JobFunction]] = {}
-        #: The identity behind each explicit name.
-        self._named: dict[str, str] = {}
+        #: The identity behind each explicit name, with what that leaves out.
+        self._named: dict[str, object] = {}
 
     def add(self, function: JobFunction) -> None:
         own = identity(function.body)
         key = function.stored_name or own
+        whole = (own, unhashed(function.body))
         with self._lock:
-            if function.stored_name and self._named.setdefault(key, own) != own:
+            if function.stored_name and self._named.setdefault(key, whole) != whole:
                 raise ValueError(
                     f"The name {key!r} is taken by another function, or by this one holding other "
                     "values. Put what differs, such as the tenant, in the name."
@@ -89,7 +90,7 @@ class Registry:
 
 
 def _ties(old: JobFunction, new: JobFunction) -> bool:
-    """Two functions made from one piece of code. A reload compiles the code again."""
+    """Whether two functions of one name are rivals. A reloaded one just replaces the old."""
     if old.body == new.body:
         return False
     if is_made(old.body) and _line(old) != _line(new):

@@ -10,6 +10,7 @@ import httpx
 from a2a import types
 from a2a.client import A2ACardResolver, Client, ClientConfig, create_client
 from a2a.helpers import get_data_parts, get_text_parts, get_url_parts
+from a2a.utils.constants import AGENT_CARD_WELL_KNOWN_PATH
 from a2a.utils.errors import TaskNotCancelableError, TaskNotFoundError
 from google.adk.tools import LongRunningFunctionTool
 from google.protobuf.json_format import MessageToDict, ParseDict
@@ -36,7 +37,7 @@ def remote_agent(
     """A tool that gives a `request` to an A2A agent, and whose job is that agent's task.
 
     Args:
-        url: The agent's base URL, under which its card is published.
+        url: The agent's base URL, or that of its card at the well-known path.
         name: The tool's name.
         description: Tells the model what the agent is good for.
         headers: Sent with each request, such as `Authorization`. They are never stored.
@@ -50,6 +51,7 @@ def remote_agent(
         raise ValueError(f"name must suit a tool: letters, digits and underscores, not {name!r}.")
     require_positive("poll_seconds", poll_seconds)
 
+    url = url.removesuffix(AGENT_CARD_WELL_KNOWN_PATH)
     body = _body(url, name, tuple((headers or {}).items()), poll_seconds)
     body.__doc__ = description
     tool: Any = long_running(name=stored_name, restartable=True, **options)(body)

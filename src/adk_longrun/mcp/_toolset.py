@@ -52,8 +52,8 @@ class McpJobs(BaseToolset):
         options = {"inline_seconds": _INLINE_SECONDS, **options}
         #: As on a function tool, where it shows that the tool starts jobs.
         self.func: Any = long_running(restartable=True, **options)(self._server.call_tool)
-        self.func.job_function.retries_afresh = True
-        # ADK's tool class wants one, which is never connected.
+        vars(self.func)["job_function"].retries_afresh = True
+        # ADK's McpTool requires a session manager. We never connect through it.
         self._manager = MCPSessionManager(connection_params)
         self._tools: list[BaseTool] = []
         self._listed_at: float | None = None
@@ -100,7 +100,7 @@ _servers: dict[str, _Server] = {}
 
 
 class _Tool(McpTool):
-    """ADK's class declares it, and marks the server's descriptions as untrusted text."""
+    """It inherits ADK's declaration, which marks the server's descriptions as untrusted text."""
 
     def __init__(self, tool: types.Tool, manager: MCPSessionManager, func: Any) -> None:
         super().__init__(mcp_tool=tool, mcp_session_manager=manager, include_output_schema=False)

@@ -66,7 +66,7 @@ class Replay:
         tally.replaying, tally.undoing = bool(self.entries), self.undoing
 
     def admit(self, what: str, *, replays: bool) -> None:
-        """Refuse an operation where it cannot work. `replays` says that it needs a replay."""
+        """Refuse an operation where it cannot work. With `replays`, only a restartable job can."""
         if _inside.get() is self:
             raise JobError(f"{what} cannot be used inside a step or a check. Call it in the body.")
         if self.is_bare:
@@ -87,7 +87,7 @@ class Replay:
         entry = self.entries.get(name)
         if entry and entry.kind != kind:
             self.fail(
-                f"The replay took another way: wait {name} was {entry.kind} and is now {kind}. "
+                f"The job's wait {name} was {entry.kind} and is now {kind}, on its replay. "
                 "A body must come to the same waits in the same order, so put what can vary "
                 "in a step."
             )

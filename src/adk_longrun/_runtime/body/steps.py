@@ -74,9 +74,12 @@ class Steps:
                 wait = Wait(kind="retry", entry=entry.name, until=entry.until)
                 await replay.pause(wait, since=clock.now())
             entry, error = await self._guarded(step, entry, returned)
-            if error and entry.ended:
+            if error and entry.failure:
                 replay.tally.operation_ended(live=True)
-                raise error
+                if isinstance(error, JobError) or not replay.restartable:
+                    raise error
+                # The body must handle the error as a replay will give it, and is best tested so.
+                raise failures.thaw(entry.failure) from error
             if entry.ended:
                 return replay.give(entry, returned.load, live=True)
 
@@ -99,6 +102,7 @@ class Steps:
             is_async = task not in self._replay.on_threads
             if step.undo and is_async:
                 task.get_loop().call_later(_GRACE_SECONDS, task.cancel)
+            # A stopped job waits for its thread. If the body itself gave up on it, nobody does.
             elif not step.undo and (is_async or not self._replay.tally.stop_reason):
                 task.cancel()
             raise
@@ -125,7 +129,8 @@ class Steps:
             except Exception as error:
                 return await replay.save(self._failed(step, entry, error)), error
             return await replay.save(entry.but(state="done", value=value)), None
-        except (SystemExit, KeyboardInterrupt, Unwind) as error:  # A task cannot carry these well.
+        except (SystemExit, KeyboardInterrupt, Unwind) as error:
+            # Raised inside a task, the first two would stop the event loop.
             return entry, error
 
     def _failed(self, step: Step, entry: Entry, error: Exception) -> Entry:

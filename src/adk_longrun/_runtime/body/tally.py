@@ -17,6 +17,7 @@ from .log import Log
 from .secrets import Secrets
 
 MAX_STATE_BYTES = 64 << 10
+#: As the `limit`, it takes the next report off the fast path, so that it calls `on_news`.
 _NEXT_REPORT = -math.inf
 
 
@@ -92,7 +93,7 @@ class Tally:
 
     def log(self, text: str) -> None:
         with self._lock:
-            # What a body logs as it parks is not part of its way, and would recur at every park.
+            # A line that a `finally` logs while the job parks would be repeated at every park.
             is_news = self.stop_reason != "parked" and self._log.add(text)
         if is_news:
             self._on_news(False)
@@ -154,7 +155,7 @@ class Tally:
             self.stop_reason, self.limit = self.stop_reason or reason, _NEXT_REPORT
 
     def snapshot(self) -> Snapshot:
-        """The report or line after this one calls `on_news` again."""
+        """All that there is to store. The next report or line then calls `on_news` again."""
         with self._lock:
             self.limit = _NEXT_REPORT
             activity = self._log.onto(self._with_progress(self._activity))

@@ -78,7 +78,8 @@ class Waits:
         text = word_question(replay.secrets.hide(question.text))
 
         async def wait(entry: Entry) -> Entry:
-            # An answer goes straight into the journal, so only an expiry comes past the pause.
+            # An answer is written to the journal, and the replay finds it there. So `pause`
+            # returns here only once the question has expired.
             if not replay.is_bare:
                 asked = question.but(id=f"q{entry.name[1:]}", text=text)
                 await replay.pause(_wait(entry).but(question=asked), entry.began_at)
@@ -104,6 +105,11 @@ class Waits:
         entry = replay.find(f"#{self._count}", kind)
         if replay.undoing:
             await self._undo.reached(entry)
+        elif entry and entry.question != question:
+            replay.fail(
+                f"On its replay the job asks {question!r:.200}, where it had asked "
+                f"{entry.question!r:.200}. Put whatever can change a question in a step."
+            )
         if entry and entry.ended:
             return replay.give(entry, load, live=False)
         replay.begin(entry)

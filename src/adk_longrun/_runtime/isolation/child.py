@@ -35,7 +35,7 @@ def main(descriptor: int) -> None:
     for stream in (sys.stdout, sys.stderr):
         with suppress(OSError, ValueError):
             stream.flush()
-    os._exit(0)  # The body's threads get no say in this.
+    os._exit(0)  # A normal exit would wait for any thread that the body has left running.
 
 
 async def _serve(end: socket.socket) -> None:

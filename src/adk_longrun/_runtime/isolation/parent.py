@@ -83,9 +83,13 @@ class ProcessExecutor:
 
     def _introduction(self) -> dict[str, Any]:
         body = self._function.body
-        script = sys.modules["__main__"].__file__ if body.__module__ == "__main__" else None
+        module, script, main = body.__module__, None, sys.modules["__main__"]
+        if module == "__main__":  # It has a spec if it was run with `python -m`.
+            module, script = (
+                (main.__spec__.name, None) if main.__spec__ else (module, main.__file__)
+            )
         return {
-            "module": body.__module__,
+            "module": module,
             "script": script,
             "name": body.__qualname__,
             "configured": configured,

@@ -87,8 +87,8 @@ def test_two_exports_with_chat_meanwhile_one_cancelled_and_the_other_downloaded(
     say(page, "How is it going?")
     shows(page, re.compile(r"The CSV export is at \d+%"))
     picture(page, "serve")
-    second = site.tab(page.url)
     json.get_by_role("button", name="Cancel").click()
+    second = site.tab(page.url)
     with page.expect_download() as download:
         csv.get_by_role("link", name="Download").click()
     [exported] = Path("exports").glob("*.csv")

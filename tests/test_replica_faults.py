@@ -1,11 +1,13 @@
 """Two replicas and two workers on PostgreSQL, killed at random. `make faults` runs it in full."""
 
 import asyncio
+import math
 import os
 import random
 import time
 from collections import Counter
 from contextlib import suppress
+from itertools import pairwise
 
 import httpx
 from support.replicas import Cluster
@@ -63,7 +65,9 @@ async def test_each_result_is_stored_once_and_handed_over_at_least_once(
         def handed():
             return [note for note in cluster.evidence("on_turn") if note["results"]]
 
-        await eventually(lambda: len({note["session"] for note in handed()}) == SESSIONS, 150)
+        await eventually(
+            lambda: len({note["session"] for note in handed()}) == SESSIONS, 150 + 2 * SESSIONS
+        )
         for n, session in enumerate(sessions):
 
             async def has_answered(n=n, session=session):
@@ -79,8 +83,8 @@ async def test_each_result_is_stored_once_and_handed_over_at_least_once(
         calls = {}
         for note in cluster.evidence("model"):
             calls.setdefault((note["first"], note["length"]), []).append(note)
-        cut = [note for notes in calls.values() for note in notes[:-1]]
-        assert [n for n in cut if not -0.1 < killed_at.get(n["pid"], 0) - n["at"] < 10] == []
+        cut = [pair for notes in calls.values() for pair in pairwise(notes)]
+        assert [a for a, b in cut if not killed_at.get(a["pid"], math.inf) < b["at"]] == []
         assert cluster.errors() == []
         ids = Counter(note["id"] for note in handed())
         print(

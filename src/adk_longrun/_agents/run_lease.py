@@ -31,7 +31,7 @@ class RunLease:
         self.superseded = False
         #: Whether the last holder was cut off, and may have left a result unread.
         self.took_over = False
-        self._service, self._session = ctx.session_service, ctx.session
+        self._service, self.session = ctx.session_service, ctx.session
         self._board: Board = delivery.board
         # No other process can see a session in memory, and a harness has a lease of its own.
         self._is_needed = not (
@@ -40,16 +40,16 @@ class RunLease:
         self._lease: Lease | None = None
         self._branches: set[str | None] = set()
         self._changing = asyncio.Lock()
-        self._loop = asyncio.get_running_loop()
+        self.loop = asyncio.get_running_loop()
 
     @staticmethod
     async def of(ctx: InvocationContext, delivery: Delivery) -> "RunLease":
         older = _newest.get(delivery.board.scope)
-        if older and older._session is ctx.session:
+        if older and older.session is ctx.session:
             return older
         _newest[delivery.board.scope] = newer = RunLease(ctx, delivery)
-        if older and older._loop is newer._loop:
-            await older._release()
+        if older and older.loop is newer.loop:
+            await older.release()
         return newer
 
     async def take(self, branch: str | None, *, urgent: bool, seconds: float = math.inf) -> bool:
@@ -73,7 +73,7 @@ class RunLease:
                         await lease.release()
                 if not self._lease:
                     return False
-                await lease.fence(self._service, self._session)
+                await lease.fence(self._service, self.session)
             self._branches.add(branch)
         return True
 
@@ -110,15 +110,15 @@ class RunLease:
     async def leave(self, branch: str | None) -> None:
         self._branches.discard(branch)
         if not self._branches:
-            await self._release()
+            await self.release()
 
     async def _catch_up(self) -> None:
-        known = len(self._session.events)
-        await adk.catch_up(self._service, self._session)
-        added = self._session.events[known:]
+        known = len(self.session.events)
+        await adk.catch_up(self._service, self.session)
+        added = self.session.events[known:]
         self.superseded |= any(each.author == "user" and each.content for each in added)
 
-    async def _release(self) -> None:
+    async def release(self) -> None:
         lease, self._lease, self.took_over = self._lease, None, False
         if lease:
             await lease.release()

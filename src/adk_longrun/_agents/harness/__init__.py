@@ -1,6 +1,7 @@
 """`Harness`: pushes updates into the sessions of a `Runner` that you own."""
 
 import inspect
+import weakref
 from types import TracebackType
 from typing import Self
 
@@ -12,6 +13,8 @@ from .host import Host, OnTurn
 from .writer import Turn
 
 __all__ = ["Conversation", "Harness", "Turn", "host_of"]
+
+_hosts: "weakref.WeakKeyDictionary[Harness, Host]" = weakref.WeakKeyDictionary()
 
 
 class Harness:
@@ -27,7 +30,7 @@ class Harness:
     ) -> None:
         if on_turn is not None and (not callable(on_turn) or inspect.isasyncgenfunction(on_turn)):
             raise TypeError("on_turn must be an async function of a conversation and a turn.")
-        self._host = Host(runner, run_config, on_turn)
+        self._host = _hosts[self] = Host(runner, run_config, on_turn)
 
     async def __aenter__(self) -> Self:
         await self._host.enter()
@@ -45,4 +48,4 @@ class Harness:
 
 def host_of(harness: Harness) -> Host:
     """For the router, which needs more of a harness than its users do."""
-    return harness._host
+    return _hosts[harness]

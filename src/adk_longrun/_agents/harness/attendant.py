@@ -15,7 +15,7 @@ from .pusher import Pusher
 from .writer import Writer
 
 if TYPE_CHECKING:
-    from .conversation import Conversation
+    from .conversation import Conversation, Tray
     from .host import Host
 
 _CLOSE_SECONDS = 5
@@ -34,6 +34,7 @@ class Attendant:
         self.scope = self.board.scope
         #: The one that `Harness.open` has given out, until it is closed.
         self.conversation: Conversation | None = None
+        self.tray: Tray | None = None
         self.audience: Audience | None = None
         self.pusher = Pusher(self)
         #: Held for each turn, and whenever else the writer's snapshot is changed.
@@ -187,9 +188,9 @@ class Attendant:
         self.board.ring()
 
     def _end_conversation(self) -> None:
-        conversation, self.conversation = self.conversation, None
-        if conversation:
-            conversation._finish()
+        if self.tray:
+            self.tray.close()
+        self.conversation = self.tray = None
 
     @asynccontextmanager
     async def _between_turns(self) -> AsyncIterator[None]:

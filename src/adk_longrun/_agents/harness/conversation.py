@@ -21,15 +21,30 @@ if TYPE_CHECKING:
 _MAX_UNREAD_TURNS = 1000
 
 
+class Tray:
+    """The pushed turns that wait for `updates()`, and whether the conversation is closed."""
+
+    def __init__(self) -> None:
+        self.turns: deque[Turn] = deque(maxlen=_MAX_UNREAD_TURNS)
+        self.changed = asyncio.Event()
+        self.is_closed = False
+
+    def add(self, turn: Turn) -> None:
+        self.turns.append(turn)
+        self.changed.set()
+
+    def close(self) -> None:
+        self.is_closed = True
+        self.changed.set()
+
+
 class Conversation:
     """A session under a `Harness`. Its sends, injections and pushed updates take turns."""
 
-    def __init__(self, attendant: "Attendant") -> None:
+    def __init__(self, attendant: "Attendant", tray: Tray) -> None:
         _, self.user_id, self.session_id = attendant.scope
         self._attendant, self._writer = attendant, attendant.writer
-        self._unread: deque[Turn] = deque(maxlen=_MAX_UNREAD_TURNS)
-        self._readable = asyncio.Event()
-        self._closed = False
+        self._tray = tray
 
     async def send(
         self,
@@ -100,13 +115,13 @@ class Conversation:
 
     async def updates(self) -> AsyncIterator[Turn]:
         """The turns that this harness has pushed, each once, until the conversation is closed."""
-        while self._unread or not self._closed:
-            if self._unread:
-                yield self._unread.popleft()
+        while self._tray.turns or not self._tray.is_closed:
+            if self._tray.turns:
+                yield self._tray.turns.popleft()
             else:
-                self._readable.clear()
+                self._tray.changed.clear()
                 with self._attendant.listening():
-                    await self._readable.wait()
+                    await self._tray.changed.wait()
 
     async def events(
         self, after: str | None = None
@@ -117,7 +132,7 @@ class Conversation:
         after-tool callbacks leave it, and its `name`. Any number of readers may do this at once.
         """
         self._check_open()
-        async with aclosing(self._attendant.events(after, lambda: self._closed)) as items:
+        async with aclosing(self._attendant.events(after, lambda: self._tray.is_closed)) as items:
             async for item in items:
                 yield item
 
@@ -127,21 +142,13 @@ class Conversation:
             if self._attendant.conversation is self:
                 await self._attendant.leave()
         finally:
-            self._finish()
+            self._tray.close()
+            if audience := self._attendant.audience:
+                audience.wake_readers()
 
     def _check_open(self) -> None:
-        if self._closed:
+        if self._tray.is_closed:
             raise RuntimeError("This conversation is closed.")
-
-    def _add(self, turn: Turn) -> None:
-        self._unread.append(turn)
-        self._readable.set()
-
-    def _finish(self) -> None:
-        self._closed = True
-        self._readable.set()
-        if audience := self._attendant.audience:
-            audience.wake_readers()
 
 
 def _is_old_news(call: Call, response: dict[str, Any], closes: bool) -> bool:

@@ -18,7 +18,7 @@ from ... import _runtime
 from ..._model.record import Scope
 from ..._model.text import one_line
 from .attendant import Attendant
-from .conversation import Conversation
+from .conversation import Conversation, Tray
 from .plugin import HarnessPlugin
 from .sweeper import sweep
 from .writer import Turn, Writer
@@ -136,12 +136,14 @@ class Host:
                 scope = scope._replace(session=made.id)
         attendant = self.attendant(scope)
         await attendant.load()
-        attendant.conversation = attendant.conversation or Conversation(attendant)
+        if not attendant.conversation:
+            attendant.tray = Tray()
+            attendant.conversation = Conversation(attendant, attendant.tray)
         attendant.wake()
         return attendant.conversation
 
     async def call_on_turn(self, attendant: Attendant, turn: Turn) -> None:
         assert self._on_turn is not None
-        called = self._on_turn(attendant.conversation or Conversation(attendant), turn)
+        called = self._on_turn(attendant.conversation or Conversation(attendant, Tray()), turn)
         if inspect.isawaitable(called):
             await called

@@ -132,8 +132,8 @@ class Pusher:
         outage |= any(event.error_code in retries.TRANSIENT for event in turn.events)
         if turn.events or outage:
             self._tries.note(outage=outage)
-        if turn.events and self._attendant.conversation:
-            self._attendant.conversation._add(turn)
+        if turn.events and self._attendant.tray:
+            self._attendant.tray.add(turn)
         if not (outage and writer.delivery.unread()):
             await self.handover.end_turn()
         return turn, outage

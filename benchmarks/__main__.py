@@ -1,40 +1,46 @@
 """`python -m benchmarks [NAME ...] [--write]`: run the benchmarks and print their tables."""
 
 import argparse
-import json
 import os
 import platform
 import re
-import subprocess
 import sys
-import tempfile
+import time
 from importlib.metadata import version
-from pathlib import Path
 
-ROOT = Path(__file__).parents[1]
+from .apart import ROOT, apart
+
 ALL = [
     "model_calls.run",
+    "prompts.cache",
+    "prompts.additions",
+    "peer.run",
     "latency.run",
-    "other_process.sqlite",
-    "other_process.postgresql",
+    "worker.result",
+    "worker.idle",
     "takeover.run",
+    "job_cost.cpu",
+    "job_cost.progress",
+    "job_cost.big_result",
     "scale.run",
+    "parked.run",
+    "streams.run",
+    "capacity.run",
     "overhead.report",
     "overhead.export",
     "overhead.start_up",
 ]
-SETTINGS = re.compile(r"(GOOGLE|GEMINI|MODEL|LONGRUN|EXPORT)_")
 
 
 def measure(name):
-    print(f"Running {name} ...", file=sys.stderr)
-    script = f"import json, benchmarks.{name.split('.')[0]}; print(json.dumps(benchmarks.{name}()))"
-    env = {key: value for key, value in os.environ.items() if not SETTINGS.match(key)}
-    env.update(PYTHONPATH=str(ROOT), PYTHON_DOTENV_DISABLED="1", PYTHONWARNINGS="ignore")
-    with tempfile.TemporaryDirectory() as folder:
-        return json.loads(
-            subprocess.check_output([sys.executable, "-c", script], cwd=folder, env=env)
-        )
+    print(f"Running {name} ...", end=" ", file=sys.stderr, flush=True)
+    began = time.monotonic()
+    results = apart(name)
+    print(f"{time.monotonic() - began:.0f} s", file=sys.stderr)
+    for each in results:
+        if "measure" in each:
+            print(f"  {each['measure']}: {each['result']}", file=sys.stderr)
+    return results
 
 
 def table(rows):
@@ -42,17 +48,20 @@ def table(rows):
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
+def calls_cell(count, characters):
+    return f"{count:,} ({characters / 1000:,.0f}k)"
+
+
 def render(rows, calls):
     versions = ", ".join(f"{name} {version(name)}" for name in ("google-adk", "dbos"))
     machine = f"{os.cpu_count()} cores, {platform.system()} {platform.machine()}"
     parts = [f"Measured on {machine}, with Python {platform.python_version()}, {versions}."]
-    cells = [
-        [r["measure"], r["result"], r["target"], "met" if r["met"] else "**missed**"] for r in rows
-    ]
+    verdicts = {True: "met", False: "**missed**", None: ""}
+    cells = [[r["measure"], r["result"], r["target"], verdicts[r["met"]]] for r in rows]
     parts.append(table([["Measure", "Result", "Target", "Verdict"], *cells]))
     if calls:
         cells = [
-            [way, *(f"{count:,} ({size / 1000:,.0f}k)" for count, size in lengths.values())]
+            [way, *(calls_cell(*each) if each else "not run" for each in lengths.values())]
             for way, lengths in calls.items()
         ]
         parts.append(
@@ -84,6 +93,9 @@ def main():
         "--write", action="store_true", help="update docs/benchmarks.md and its plot"
     )
     options = parser.parse_args()
+    for name in list(os.environ):
+        if re.match(r"(GOOGLE|GEMINI|MODEL|LONGRUN|EXPORT)_", name):
+            del os.environ[name]
     chosen = [name for name in ALL if not options.names or any(n in name for n in options.names)]
     if not chosen or (options.write and chosen != ALL):
         parser.error("name a benchmark that exists, or none with --write")

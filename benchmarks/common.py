@@ -1,7 +1,9 @@
 """What the benchmarks share. Each one runs in a process and a folder of its own."""
 
+import asyncio
 import os
 import statistics
+import time
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -10,7 +12,7 @@ from google.genai import types
 from adk_longrun.testing import MockGemini
 
 
-def row(measure, result, target, met):
+def row(measure, result, target="", met=None):
     return {"measure": measure, "result": result, "target": target, "met": met}
 
 
@@ -49,6 +51,13 @@ def median_ms(seconds):
 def spread(seconds):
     p99 = statistics.quantiles(seconds, n=100, method="inclusive")[-1] * 1000
     return f"{median_ms(seconds):.1f} ms (p99 {p99:.1f})"
+
+
+async def idle_share(seconds):
+    """The part of a core that this process uses meanwhile."""
+    cpu = time.process_time()
+    await asyncio.sleep(seconds)
+    return (time.process_time() - cpu) / seconds
 
 
 def memory_mb(field="VmRSS"):

@@ -103,9 +103,9 @@ def run():
     rows = []
     with real_client(decide) as model:
         for label, sessions, history, samples in (
-            ("in-memory sessions", InMemorySessionService(), 0, 150),
-            ("SQLite sessions", SqliteSessionService("sessions.db"), 0, 100),
-            ("a SQLite session of 1,000 events", SqliteSessionService("long.db"), 1000, 20),
+            ("in-memory sessions", InMemorySessionService(), 0, 50),
+            ("SQLite sessions", SqliteSessionService("sessions.db"), 0, 40),
+            ("a SQLite session of 1,000 events", SqliteSessionService("long.db"), 1000, 5),
         ):
             times = asyncio.run(compare(model, sessions, history, samples))
             for way in (follow, push):

@@ -6,7 +6,7 @@ from google.adk.agents import Agent, RunConfig
 from google.adk.runners import InMemoryRunner
 from google.adk.tools import LongRunningFunctionTool
 
-from adk_longrun import Job, JobAgent, JobTools, WaitTool, long_running
+from adk_longrun import Job, JobAgent, JobTools, WaitTool, configure, long_running
 from adk_longrun.testing import call, virtual_time
 
 from .common import Forgetful, drain, message, new_session, row
@@ -102,6 +102,7 @@ async def ours(seconds, reports, expected=None):
 
 
 def run():
+    configure(updates="append")  # As for a provider's model. A mock would get the other shape.
     ways = {
         "adk-longrun, reporting every second": lambda n: ours(n, True),
         "adk-longrun, silent": lambda n: ours(n, False),
@@ -110,10 +111,14 @@ def run():
         "(a) blind wait of 5 s, then a check": lambda n: blind_wait(n, 5),
         "(b) a model turn every 5 s": turn_every_5_seconds,
     }
-    table = {
-        name: {label: [(m := way(n)).calls, m.characters] for label, n in LENGTHS.items()}
-        for name, way in ways.items()
-    }
+
+    def cell(name, seconds):
+        if " 5 s" in name and seconds > 600:  # Thousands of growing prompts take many minutes.
+            return None
+        meter = ways[name](seconds)
+        return meter.calls, meter.characters
+
+    table = {name: {label: cell(name, n) for label, n in LENGTHS.items()} for name in ways}
     mine, _, _, a, _, b = (cells["10 min"][0] for cells in table.values())
     measure = "Model calls, 10 min job reporting every second, beside "
     return [

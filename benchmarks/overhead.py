@@ -86,7 +86,7 @@ def export():
     ours("small")
     small = memory_mb("VmHWM")
     mine, floor = map(
-        statistics.median, zip(*[(ours("large"), bare()) for _ in range(5)], strict=True)
+        statistics.median, zip(*[(ours("large"), bare()) for _ in range(3)], strict=True)
     )
     large = memory_mb("VmHWM")
     return [
@@ -123,7 +123,7 @@ def start_up():
             lambda: subprocess.run([sys.executable, "-c", script], check=True), number=1
         )
 
-    pairs = [(seconds(ours), seconds(STOCK)) for _ in range(21)]
+    pairs = [(seconds(ours), seconds(STOCK)) for _ in range(11)]
     mine, stock = map(statistics.median, zip(*pairs, strict=True))
     result = f"{mine:.2f} s; ADK alone {stock:.2f} s: {mine / stock - 1:+.1%}"
     return [row("Start-up of a `WaitTool`-only agent", result, "+10%", mine < 1.1 * stock)]

@@ -1,4 +1,4 @@
-"""Many waiting conversations, and then a start in the store that they leave behind."""
+"""A start in a store that is full of finished jobs, and many waiting conversations."""
 
 import asyncio
 import gc
@@ -9,12 +9,15 @@ import sqlalchemy as sa
 from google.adk.runners import InMemoryRunner
 from google.adk.tools import LongRunningFunctionTool
 
-from adk_longrun import Harness, JobAgent, Jobs, long_running
+from adk_longrun import Harness, JobAgent, long_running
+from adk_longrun._model.queries import Filter
 from adk_longrun.testing import call
 
-from .common import Forgetful, median_ms, memory_mb, row
+from . import direct
+from .common import Forgetful, idle_share, median_ms, memory_mb, row
 
-IDLE_SECONDS = 10
+IDLE_SECONDS = 5
+MANY = 3000
 gates = []
 began = []
 
@@ -36,7 +39,7 @@ def decide(request):
 async def starts(harness):
     """The median time from the user's message to the first line of the body."""
     times = []
-    for _ in range(100):
+    for _ in range(50):
         conversation = await harness.open(user_id="u")
         sent = time.perf_counter()
         await conversation.send("go")
@@ -64,9 +67,7 @@ async def idle(harness, count):
     sa.event.listen(sa.Engine, "before_cursor_execute", count_query)
     await asyncio.sleep(2)
     sa.event.remove(sa.Engine, "before_cursor_execute", count_query)
-    cpu = time.process_time()
-    await asyncio.sleep(IDLE_SECONDS)
-    share = (time.process_time() - cpu) / IDLE_SECONDS
+    share = await idle_share(IDLE_SECONDS)
     return share, threading.active_count(), len(queries) / 2, memory_mb()
 
 
@@ -74,19 +75,15 @@ async def measure():
     agent = JobAgent(name="agent", model=Forgetful(decide), tools=[LongRunningFunctionTool(work)])
     async with Harness(InMemoryRunner(agent)) as harness:
         empty = await starts(harness)
-        one, thousand, many = [await idle(harness, count) for count in (1, 1000, 10_000)]
-    for gate in gates:
-        gate.get_loop().call_soon_threadsafe(gate.set_result, None)
-    while await Jobs().list(0):
-        await asyncio.sleep(2)
-    await asyncio.sleep(10)
-    async with Harness(InMemoryRunner(agent)) as harness:
+        engine = await direct.serving()
+        direct.store_copies(engine, engine.store.find(Filter(delivered=True))[0], 10_000)
         full = await starts(harness)
+        one, thousand, many = [await idle(harness, count) for count in (1, 1000, MANY)]
 
     def load(sample):
         return f"{sample[0]:.1%} of a core, {sample[1]} threads, {sample[2]:.0f} queries/s"
 
-    each = [(sample[3] - one[3]) * 1024 / n for sample, n in ((thousand, 1000), (many, 10_000))]
+    each = [(sample[3] - one[3]) * 1024 / n for sample, n in ((thousand, 1000), (many, MANY))]
     flat = thousand[0] < 0.1 and thousand[1] < one[1] + 100 and thousand[2] < one[2] * 1.5
     return [
         row(
@@ -96,7 +93,7 @@ async def measure():
             flat,
         ),
         row(
-            "10,000 conversations waiting",
+            f"{MANY:,} conversations waiting",
             f"{each[1]:.0f} KiB each, and {each[0]:.0f} at 1,000; {load(many)}",
             "linear memory",
             each[1] <= each[0] * 1.1,

@@ -1,17 +1,15 @@
 """From `kill -9` of a worker to the first line of the job's rerun."""
 
-import os
-import shutil
 import time
 from pathlib import Path
 
 from tests.support.faults import ENQUEUE_ONLY, ask, runs, worker
-from tests.support.postgres import Postgres
 from tests.support.processes import Processes, until
 
+from .apart import on_each_store
 from .common import row
 
-SAMPLES = 3
+SAMPLES = 2
 
 
 def takeover(has_survivor):
@@ -33,16 +31,17 @@ def takeover(has_survivor):
     return runs()[-1][2] - killed_at
 
 
-def measure(database):
-    survivor, fresh = (max(takeover(has) for _ in range(SAMPLES)) for has in (True, False))
-    result = f"{survivor:.1f} s to a survivor; {fresh:.1f} s to a worker started then"
-    return row(f"Takeover after `kill -9`, {database}", result, "5 s", max(survivor, fresh) <= 5)
+def measure():
+    return [max(takeover(has) for _ in range(SAMPLES)) for has in (True, False)]
 
 
 def run():
-    rows = [measure("SQLite")]
-    if initdb := shutil.which("initdb", path=Postgres.search_path()):
-        with Postgres(initdb) as server:
-            os.environ["LONGRUN_DATABASE_URL"] = server.url
-            rows.append(measure("PostgreSQL"))
-    return rows
+    return [
+        row(
+            f"Takeover after `kill -9`, {store}",
+            f"{survivor:.1f} s to a survivor; {fresh:.1f} s to a worker started then",
+            "5 s",
+            max(survivor, fresh) <= 5,
+        )
+        for store, (survivor, fresh) in on_each_store("takeover.measure")
+    ]

@@ -1,0 +1,41 @@
+"""The floor for a job's cost: a queued DBOS workflow that does nothing, with DBOS's defaults."""
+
+import asyncio
+import os
+import time
+
+from dbos import DBOS
+
+ended = []
+
+
+@DBOS.workflow()
+async def no_op(number):
+    ended.append(number)
+    return number
+
+
+async def each_ms(queue, count, pause):
+    ended.clear()
+    began = time.process_time()
+    for number in range(count):
+        handle = await queue.enqueue_async(no_op, number)
+        if pause:  # It is to start at once, as a job does, and not at the queue's next poll.
+            DBOS.wake_queue(queue.name)
+            await asyncio.sleep(pause)
+    while len(ended) < count:
+        await asyncio.sleep(0.02)
+    await handle.get_result(polling_interval_sec=0.02)
+    return (time.process_time() - began) / count * 1000
+
+
+def cpu_ms(paces):
+    url = os.environ["LONGRUN_DATABASE_URL"]
+    url = url if "://" in url else f"sqlite:///{url}"
+    DBOS(config={"name": "bare", "system_database_url": url, "log_level": "ERROR"})
+    DBOS.launch()
+    queue = DBOS.register_queue("queue")
+    asyncio.run(each_ms(queue, 20, 0))
+    result = [asyncio.run(each_ms(queue, *pace)) for pace in paces]
+    DBOS.destroy()
+    return result

@@ -1,0 +1,79 @@
+"""Starts jobs straight on the engine, for the measurements that ADK's own work would swamp."""
+
+import asyncio
+import secrets
+import time
+
+from adk_longrun import _runtime, long_running
+from adk_longrun._model.function import Private
+from adk_longrun._model.record import Record, Scope, digest, new_job_id
+from adk_longrun._runtime.board import Board
+from adk_longrun._runtime.registry import registry
+from adk_longrun._store.rows import changing_columns, fixed_columns
+from adk_longrun._store.tables import jobs
+
+from .common import median_ms
+
+
+@long_running(check_ins=None)
+async def no_op(number: int) -> int:
+    """Do nothing."""
+    return number
+
+
+async def serving():
+    engine = await _runtime.get()
+    await engine.call(engine.serve)
+    return engine
+
+
+def new_scope():
+    return Scope("app", "u", secrets.token_hex(16))
+
+
+async def start(engine, tool, scope=None, **args):
+    """What a call of the tool stores. With no `scope`, the job has a session to itself."""
+    function = tool.job_function
+    record = Record(
+        id=new_job_id(),
+        scope=scope or new_scope(),
+        name=function.name,
+        calls=[f"adk-{secrets.token_hex(18)}"],
+        created_at=time.time(),
+        function=registry.key(function),
+        instance=function.instance,
+        args_digest=digest(args),
+        private_digest=digest(None),
+        seal=secrets.token_hex(16),
+    )
+    return await engine.call(engine.start, record, function, args, Private())
+
+
+async def until(engine, tool, condition, **args):
+    """Start a job, and give its record once the condition holds of it."""
+    board = Board.of(new_scope())
+    with board.bell() as bell:
+        job_id = (await start(engine, tool, board.scope, **args)).id
+        while not condition(record := board.record(job_id)):
+            await bell.wait()
+    return record
+
+
+async def no_op_ms(engine, samples=40):
+    """The median time from a no-op job's start until its result is stored."""
+    times = []
+    for number in range(samples):
+        began = time.perf_counter()
+        await until(engine, no_op, lambda record: record.final, number=number)
+        times.append(time.perf_counter() - began)
+        await asyncio.sleep(0.037)  # Out of step with every periodic write.
+    return median_ms(times)
+
+
+def store_copies(engine, record, count):
+    """Fill the store with copies of a job's row, each in a session of its own."""
+    for _ in range(count // 1000):
+        copies = [record.but(id=new_job_id(), scope=new_scope()) for _ in range(1000)]
+        rows = [fixed_columns(each) | changing_columns(each) | {"changed_at": 0} for each in copies]
+        with engine.store.database.write() as connection:
+            connection.execute(jobs.insert(), rows)

@@ -1,0 +1,138 @@
+"""What one job costs the process: its CPU time, its progress writes, and a big result."""
+
+import asyncio
+import time
+
+from adk_longrun import Job, long_running
+from adk_longrun._runtime import transitions
+
+from . import direct
+from .apart import apart, on_each_store
+from .common import median_ms, row
+
+#: How many jobs, and the pause after each start.
+PACES = {"one at a time": (100, 0.04), "in a burst": (400, 0)}
+BIG = "x" * 500_000
+
+
+async def each_ms(engine, count, pause):
+    ended = []
+
+    def note(transition):
+        if transition.after.final:
+            ended.append(None)
+
+    transitions.subscribers.append(note)
+    began = time.process_time()
+    for number in range(count):
+        await direct.start(engine, direct.no_op, number=number)
+        await asyncio.sleep(pause)
+    while len(ended) < count or engine.attempts:
+        await asyncio.sleep(0.02)
+    transitions.subscribers.remove(note)
+    return (time.process_time() - began) / count * 1000
+
+
+async def cpu_ms(paces):
+    engine = await direct.serving()
+    await each_ms(engine, 20, 0)
+    return [await each_ms(engine, *pace) for pace in paces]
+
+
+def cpu_beside_dbos():
+    return [apart(f"{module}.cpu_ms", [*PACES.values()]) for module in ("job_cost", "bare_dbos")]
+
+
+def cpu():
+    return [
+        row(
+            f"CPU for a no-op job, {pace}, {store}",
+            f"{ours:.1f} ms; a bare DBOS workflow {bare:.1f} ms: {ours / bare:.2f}x",
+            "1.5x",
+            ours <= 1.5 * bare,
+        )
+        for store, both in on_each_store("job_cost.cpu_beside_dbos")
+        for pace, ours, bare in zip(PACES, *both, strict=True)
+    ]
+
+
+@long_running(check_ins=None)
+async def quiet(text: str) -> None:
+    """Run for ever."""
+    await asyncio.Event().wait()
+
+
+@long_running(check_ins=None)
+async def chatty(text: str, job: Job) -> None:
+    """Report ten times a second."""
+    for done in range(1_000_000):
+        job.report(done)
+        await asyncio.sleep(0.1)
+
+
+async def progress_ms():
+    engine = await direct.serving()
+    jobs = [await direct.until(engine, quiet, lambda r: r.claimed, text=t) for t in ("x", BIG)]
+    writes = [[], []]
+    for serial in range(1, 301):
+        for record, times in zip(jobs, writes, strict=True):
+            began = time.perf_counter()
+            engine.report([(record, record.activity.but(serial=serial, reports=serial))])
+            times.append(time.perf_counter() - began)
+    no_ops = [await direct.no_op_ms(engine)]
+    for text in ("x", BIG):
+        others = [await direct.start(engine, chatty, text=text) for _ in range(200)]
+        while not all(job.activity.reports for job in engine.store.get_many([others[-1].id])):
+            await asyncio.sleep(0.1)
+        await asyncio.sleep(1)
+        no_ops.append(await direct.no_op_ms(engine))
+        for job in others:
+            engine.cancel(job.id)
+    for job in jobs:
+        engine.cancel(job.id)
+    while engine.attempts:
+        await asyncio.sleep(0.1)
+    return [*map(median_ms, writes), *no_ops]
+
+
+def progress():
+    rows = []
+    for store, (small, big, idle, busy, busy_big) in on_each_store("job_cost.progress_ms"):
+        rows += [
+            row(
+                f"A progress write with 500 KB of arguments, {store}",
+                f"{big:.2f} ms; small ones {small:.2f} ms: {big / small:.2f}x",
+                "1.2x",
+                big <= 1.2 * small,
+            ),
+            row(
+                f"A no-op job while 200 others report, {store}",
+                f"{busy:.1f} ms, and {busy_big:.1f} with big arguments; "
+                f"idle {idle:.1f} ms: {max(busy, busy_big) / idle:.2f}x",
+                "2x",
+                max(busy, busy_big) <= 2 * idle,
+            ),
+        ]
+    return rows
+
+
+async def big_result():
+    table = [{"id": n, "name": f"Airport number {n}", "lat": n / 7} for n in range(150_000)]
+
+    @long_running(check_ins=None)
+    def fetch() -> dict:
+        """Return 11 MB."""
+        return {"rows": table}
+
+    engine, pauses = await direct.serving(), []
+    for _ in range(5):
+        job = asyncio.create_task(direct.until(engine, fetch, lambda record: record.final))
+        pauses.append(0)
+        while not job.done():
+            began = time.perf_counter()
+            await asyncio.sleep(0.001)
+            pauses[-1] = max(pauses[-1], time.perf_counter() - began)
+        assert job.result().state == "done"
+    return [
+        row("The agent's loop's longest pause for an 11 MB result", f"{median_ms(pauses):.0f} ms")
+    ]

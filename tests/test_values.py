@@ -105,3 +105,15 @@ async def test_a_total_may_be_unknown_but_not_negative():
 
     assert "report() needs two numbers" in (await ended(work, total=-1))["error"]
     assert (await reaches(await start(work), "pending"))["progress"] == "0%"
+
+
+@virtual_time
+async def test_a_result_with_long_lists_is_stored_whole():
+    rows = [{"n": n, "text": 'é"]'} for n in range(2501)]
+    result = {"rows": rows, "deep": {"numbers": list(range(2000)), "none": {}}, "keys": {1: rows}}
+
+    @long_running
+    async def fetch() -> dict:
+        return result
+
+    assert (await ended(fetch))["result"] == result | {"keys": {"1": rows}}

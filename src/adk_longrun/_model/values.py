@@ -18,10 +18,25 @@ MAX_RESULT_BYTES = 16 << 20
 MAX_CONTEXT_BYTES = 20 << 20
 MAX_STEP_BYTES = 1 << 20
 
+_SLICE = 1000
+_SPLIT_DEPTH = 4
+_dumps = json.JSONEncoder(ensure_ascii=False, allow_nan=False).encode
+
 
 def to_bytes(value: Any) -> bytes:
     """`json.loads` reads this back."""
-    return json.dumps(value, ensure_ascii=False, allow_nan=False).encode(errors="surrogatepass")
+    return _encode(value, _SPLIT_DEPTH).encode(errors="surrogatepass")
+
+
+def _encode(value: Any, depth: int) -> str:
+    """Long lists near the top go in slices, since the encoder stops all other threads."""
+    if depth and type(value) is list and len(value) > _SLICE:
+        slices = (value[start : start + _SLICE] for start in range(0, len(value), _SLICE))
+        return f"[{', '.join(_dumps(each)[1:-1] for each in slices)}]"
+    if depth and type(value) is dict and len(value) < _SLICE and set(map(type, value)) == {str}:
+        pairs = (f"{_dumps(key)}: {_encode(each, depth - 1)}" for key, each in value.items())
+        return f"{{{', '.join(pairs)}}}"
+    return _dumps(value)
 
 
 def as_json(value: Any, what: str, limit: int = MAX_RESULT_BYTES) -> Any:
@@ -36,7 +51,7 @@ def as_json(value: Any, what: str, limit: int = MAX_RESULT_BYTES) -> Any:
     if (size := len(data)) > limit:
         advice = " Write it to a file and attach that." if what == "result" else ""
         raise JobError(f"The {what} is {size:,} bytes; the limit is {limit:,}.{advice}")
-    return json.loads(data)
+    return json.loads(data, object_hook=lambda each: each)  # The hook lets other threads run.
 
 
 def dump(adapter: pydantic.TypeAdapter[Any], value: Any) -> Any:

@@ -7,6 +7,7 @@ import os
 import sqlite3
 import sys
 import threading
+import time
 from contextlib import closing
 from pathlib import Path
 
@@ -14,9 +15,11 @@ import pytest
 from support.faults import ask, install, runs, worker
 from support.jobs import ended, reached, reaches, start, watch
 from support.processes import is_running, until
+from support.serving import eventually
 from support.talk import Talk, agent_with, finals
 
 from adk_longrun import Job, Jobs, StoreError, _runtime, configure, long_running
+from adk_longrun._model import moves
 from adk_longrun._store import database
 from adk_longrun.testing import MockGemini, call, virtual_time
 
@@ -250,3 +253,21 @@ async def test_a_stale_ticket_that_the_queue_hands_out_runs_nothing():
     await reaches(job_id := await start(work), "parked")
     await _runtime.current().run(job_id, "stale")
     assert (began, (await Jobs().get(job_id))["state"]) == ([job_id], "parked")
+
+
+async def test_a_result_does_not_overwrite_a_cancel_that_its_process_has_not_heard_of():
+    began, release = threading.Event(), threading.Event()
+
+    @long_running
+    def work() -> bool:
+        began.set()
+        return release.wait(30)
+
+    job_id = await start(work)
+    await reached(began)
+    engine = await _runtime.get()
+    with engine.store.write() as transaction:  # The engine ignores its own store's notices.
+        transaction.save(moves.cancel(transaction.lock(job_id), "operator", time.time()))
+    release.set()
+    await eventually(lambda: not engine.attempts)
+    assert (await Jobs().get(job_id))["state"] == "cancelled"

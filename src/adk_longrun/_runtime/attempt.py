@@ -66,12 +66,12 @@ class Attempt:
         claimed = await engine.persist(engine.claim, self.job_id, self.ticket)
         if claimed is None:
             return
-        record, function = claimed
+        record, function, inputs = claimed
         with self._lock:  # A newer copy may have come in while the claim was on its way.
             newest, self.record, self._is_undo = self.record or record, None, record.final
             self.phase = Phase.STARTING
             self.observe(max(newest, record, key=lambda each: each.version))
-        brief = await engine.persist(briefing.brief, engine, record, function)
+        brief = await briefing.brief(engine, record, function, inputs)
         with telemetry.RunSpan(record) as span:
             with self._lock:
                 brief = brief.but(mail=self._mail, trace=span.trace)
@@ -170,25 +170,36 @@ class Attempt:
         shown = {"result": result, "details": details, "truncated": result_cut or details_cut}
         whole = None
         if outcome.traceback or result != outcome.result:
-            whole = to_bytes(outcome.model_dump(include={"result", "details", "traceback"}))
-        with self._editing(snapshot) as edit:
-            if not edit:
-                return
-            record, now = edit.record, edit.now
+            whole = to_bytes(
+                {key: getattr(outcome, key) for key in ("result", "details", "traceback")}
+            )
+
+        def end(record: Record, now: float) -> Record:
             if outcome.kind == "stopped" and self._mail.stop == "shutdown":
-                edit.record = moves.interrupt(record, now, orderly=True)
-            elif self._is_undo:
+                return moves.interrupt(record, now, orderly=True)
+            if self._is_undo:
                 problems = [*outcome.undo_problems, *filter(None, [outcome.error])]
-                edit.record = moves.finish_undo(record, problems, now)
-            elif record.final:
-                edit.record = moves.release(record)
-            elif outcome.wait:
-                edit.record = moves.park(record, outcome.wait, outcome.signals_seen, now)
-            else:
-                state: Any = "done" if outcome.kind == "done" else "failed"
-                edit.record = moves.finish(record, state, now, error=outcome.error, **shown)
-                edit.traceback = outcome.traceback
-                if whole:
+                return moves.finish_undo(record, problems, now)
+            if record.final:
+                return moves.release(record)
+            if outcome.wait:
+                return moves.park(record, outcome.wait, outcome.signals_seen, now)
+            state: Any = "done" if outcome.kind == "done" else "failed"
+            return moves.finish(record, state, now, error=outcome.error, **shown)
+
+        def keep_and_end(record: Record, now: float) -> Record:
+            if not record.held_by(self.ticket):
+                return record
+            return end(moves.keep(record, snapshot.activity, {}, snapshot.state), now)
+
+        if not whole and not snapshot.files:
+            self._engine.apply(self.job_id, keep_and_end, self.record)
+            return
+        with self._editing(snapshot) as edit:
+            if edit:
+                was_final, edit.record = edit.record.final, end(edit.record, edit.now)
+                if whole and edit.record.final and not was_final:
+                    edit.traceback = outcome.traceback
                     edit.transaction.put_blob(self.job_id, "outcome", whole)
 
     @contextmanager

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 from .._model.function import JobFunction, Private
 from .._model.journal import Snapshot
 from .._model.record import Record
+from .._store.store import Inputs
 from .body.channel import Brief, Mail, StopReason
 from .settings import settings
 
@@ -20,14 +21,16 @@ def stop_reason(ended: Record) -> StopReason:
     return "deadline" if is_late else "shutdown"
 
 
-def brief(engine: "Dispatcher", record: Record, function: JobFunction) -> Brief:
-    blobs = engine.store.blobs([record.id], "args", "private")
+async def brief(
+    engine: "Dispatcher", record: Record, function: JobFunction, inputs: Inputs
+) -> Brief:
+    has_journal = record.activity.has_steps
     return Brief(
         job_id=record.id,
         scope=record.scope,
-        args=json.loads(blobs.get((record.id, "args"), "{}")),
-        private=Private.decode(blobs.get((record.id, "private"), "{}")),
-        entries=engine.store.entries(record.id) if record.activity.has_steps else [],
+        args=json.loads(inputs.args),
+        private=Private.decode(inputs.private),
+        entries=await engine.persist(engine.store.entries, record.id) if has_journal else [],
         snapshot=Snapshot(
             activity=record.activity, files=list(record.files), state=record.state_delta
         ),

@@ -18,7 +18,8 @@ from .._model.errors import JobNotFound, StoreError, StoreUnavailable
 from .._model.function import JobFunction
 from .._model.queries import Change
 from .._model.record import Activity, Record
-from .._store.store import Store
+from .._store.rows import notice_of
+from .._store.store import Inputs, Store
 from .._store.transaction import Transaction
 from . import transitions
 from .attempt import Attempt
@@ -30,6 +31,7 @@ from .sessions import Sessions
 
 logger = logging.getLogger("adk_longrun")
 T = TypeVar("T")
+Move = Callable[[Record, float], Record]
 
 
 @dataclass
@@ -131,10 +133,25 @@ class Dispatcher(ABC):
         else:
             transitions.announce(transitions.Transition(before, edit.record, edit.traceback))
 
-    def apply(self, job_id: str, move: Callable[[Record, float], Record]) -> Record:
+    def apply(self, job_id: str, move: Move, known: Record | None = None) -> Record:
+        """Given a copy that is likely to be current, it first tries to do without the lock."""
+        if known and (saved := self._swap(known, move)):
+            return saved
         with self.editing(job_id) as edit:
             edit.record = move(edit.record, edit.now)
         return edit.record
+
+    def _swap(self, before: Record, move: Move) -> Record | None:
+        """One statement in place of a transaction, for a move that changes only the record."""
+        now = clock.now()
+        record = move(moves.tick(before, now), now)
+        if record is before or record.needs_process or _is_untidy(record):
+            return None
+        if saved := self.store.swap(before, record):
+            self.publish(saved)
+            self.notify(notice_of(saved))
+            transitions.announce(transitions.Transition(before, saved))
+        return saved
 
     def look_at(self, job_id: str) -> None:
         """Let time take its effect on a job, and enqueue it if it is ready and ours to run."""
@@ -147,8 +164,7 @@ class Dispatcher(ABC):
         return record
 
     def _tidy(self, transaction: Transaction, record: Record) -> Record:
-        """A failed job keeps its private inputs, for a retry."""
-        if record.has_private and record.over and (record.state != "failed" or record.retried_as):
+        if _is_untidy(record):
             transaction.drop_blobs(record.id, "private")
             return moves.forget_private(record)
         return record
@@ -200,20 +216,29 @@ class Dispatcher(ABC):
             if not self._by_job[job_id]:
                 del self._by_job[job_id]
 
-    def claim(self, job_id: str, ticket: str) -> tuple[Record, JobFunction] | None:
-        with self.editing(job_id) as edit:
-            function = registry.find(edit.record)
+    def claim(self, job_id: str, ticket: str) -> tuple[Record, JobFunction, Inputs] | None:
+        known, inputs = self.store.get_with_inputs(job_id)
+        function = registry.find(known)
+
+        def move(record: Record, now: float) -> Record:
             if function and self.room(ticket) > 0:
-                edit.record = moves.claim(edit.record, ticket, self.process_id, edit.now)
-            else:
-                edit.record = moves.hand_back(edit.record, ticket)
-        is_ours = edit.record.held_by(ticket) and edit.record.worker == self.process_id
-        return (edit.record, function) if function and is_ours else None
+                return moves.claim(record, ticket, self.process_id, now)
+            return moves.hand_back(record, ticket)
+
+        record = self.apply(job_id, move, known)
+        is_ours = record.held_by(ticket) and record.worker == self.process_id
+        return (record, function, inputs) if function and is_ours else None
 
     def callback_token(self, job_id: str) -> str:
         """It is computed, so that the store, which operators read, does not hold it."""
         proof = hmac.new(self.signing_key, f"callback {job_id}".encode(), hashlib.sha256)
         return f"{job_id}-{proof.hexdigest()[:40]}"
+
+
+def _is_untidy(record: Record) -> bool:
+    """Whether it has private inputs that are of no more use. A failed job's serve a retry."""
+    may_be_retried = record.state == "failed" and not record.retried_as
+    return record.has_private and record.over and not may_be_retried
 
 
 def new_process_id() -> str:

@@ -26,6 +26,8 @@ FROZEN_SECONDS = 30
 #: The change feed is what is fast. This is how often the tables are read in case it failed.
 _AGENDA_SECONDS = 1
 _SWEEP_SECONDS = 3
+#: Jobs that come closer together than this share a look at their queue, which is costly.
+_WAKE_SECONDS = 0.025
 _BATCH = 100
 
 
@@ -36,7 +38,7 @@ class Supervisor:
         self._routine: Routine | None = None
         # When each chore is next due, by `time.monotonic`.
         self._agenda_at = self._peers_at = self._sweep_at = 0.0
-        self._peers_seen_at = -math.inf
+        self._peers_seen_at = self._woken_at = -math.inf
         #: For each peer: since when its lock has been free, and since when it has had this beat.
         self._free_since: dict[str, float] = {}
         self._beats: dict[str, tuple[float, float]] = {}
@@ -62,7 +64,10 @@ class Supervisor:
         if change.stage and self._engine.room() > 0 and registry.named(change.function):
             if change.stage == "ready":
                 self.hurry()
+            elif (now := time.monotonic()) < self._woken_at + _WAKE_SECONDS:
+                self.hurry(self._woken_at + _WAKE_SECONDS)
             else:
+                self._woken_at = now
                 self._queues.wake(change.function)
         if change.due_at is not None:
             self.hurry(time.monotonic() + change.due_at - clock.now())
@@ -96,6 +101,7 @@ class Supervisor:
             self.hurry(time.monotonic() + due_at - clock.now())
         room = engine.room()
         for name in enqueued if room > 0 else ():
+            self._woken_at = time.monotonic()
             self._queues.wake(name)
         for name in filter(registry.named, ready if room > 0 else ()):
             room -= self._take_on(name, int(min(room, _BATCH)))

@@ -21,6 +21,8 @@ _NOTIFICATION_BYTES = 8000
 _POLL_SECONDS = 0.05
 _KEEP_SECONDS = 60
 _NOTIFY = sa.text(f"SELECT pg_notify('{_CHANNEL}', each) FROM unnest(CAST(:all AS text[])) each")
+#: For a RETURNING clause, so that a write and its notice are one statement on PostgreSQL.
+NOTIFY_ONE = sa.func.pg_notify(_CHANNEL, sa.bindparam("notices"))
 _APPEND = changes.insert()
 _SINCE = (
     sa.select(changes.c.number, changes.c.notices)

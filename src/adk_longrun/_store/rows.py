@@ -7,7 +7,7 @@ from typing import Any
 import sqlalchemy as sa
 
 from .._model import clock
-from .._model.queries import Filter
+from .._model.queries import Change, Filter
 from .._model.record import FINAL, Record
 from .database import Database
 from .tables import jobs
@@ -27,6 +27,12 @@ def stage(record: Record) -> str | None:
     if record.needs_process:
         return "ready"
     return "enqueued" if record.ticket and not record.claimed else None
+
+
+def notice_of(saved: Record) -> Change:
+    notice = Change("job", saved.scope.key, saved.id, saved.version, due_at=saved.due_at)
+    waiting = stage(saved)
+    return notice._replace(stage=waiting, function=saved.function) if waiting else notice
 
 
 def fixed_columns(record: Record) -> dict[str, Any]:

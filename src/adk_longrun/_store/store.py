@@ -4,21 +4,28 @@ import json
 import secrets
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
+from .._model.errors import JobNotFound
 from .._model.journal import Entry
 from .._model.queries import Change, Filter
 from .._model.record import FINAL, Activity, Record, Scope
 from . import feed
 from .database import Database
-from .rows import CLAIMED, RECORD, column_text, decode, matching
+from .rows import CLAIMED, RECORD, changing_columns, column_text, decode, matching, notice_of
 from .tables import blobs, jobs, journal, meta, processes
 from .transaction import Transaction
 
 _BATCH = 500
 _GET = sa.select(*RECORD).where(jobs.c.id == sa.bindparam("job_id"))
+_GET_WITH_INPUTS = _GET.add_columns(
+    *(
+        sa.select(blobs.c.data).where(blobs.c.job_id == jobs.c.id, blobs.c.name == name).label(name)
+        for name in ("args", "private")
+    )
+)
 _UNDELIVERED = (
     sa.select(*RECORD)
     .where(jobs.c.scope_key == sa.bindparam("key"), ~jobs.c.delivered)
@@ -35,6 +42,13 @@ _AGENDA = sa.union_all(
     .distinct(),
     sa.select(sa.null(), sa.null(), sa.func.min(jobs.c.due_at)).where(jobs.c.due_at.is_not(None)),
 )
+_SWAP = jobs.update().where(
+    jobs.c.id == sa.bindparam("job"),
+    jobs.c.version == sa.bindparam("known"),
+    jobs.c.claimed_ticket.is_not_distinct_from(sa.bindparam("ticket")),
+    jobs.c.activity_serial <= sa.bindparam("serial"),
+)
+_SWAP_AND_NOTIFY = _SWAP.returning(feed.NOTIFY_ONE)
 _REPORT = (
     jobs.update()
     .where(
@@ -52,6 +66,13 @@ _REPORT_ALL = sa.text(
 )
 
 
+class Inputs(NamedTuple):
+    """What a job was started with, as JSON."""
+
+    args: bytes
+    private: bytes
+
+
 class Store:
     def __init__(self, database: Database) -> None:
         self.database = database
@@ -65,6 +86,21 @@ class Store:
             yield transaction
             self._announce(connection, transaction.notices)
 
+    def swap(self, before: Record, record: Record) -> Record | None:
+        """Save a change that was made with no lock. None if `before` is out of date."""
+        saved = record.but(version=before.version + 1)
+        notices = [notice_of(saved)._replace(origin=self.origin)]
+        row = changing_columns(saved)
+        row |= {"job": record.id, "known": before.version, "serial": record.activity.serial}
+        row["ticket"] = before.ticket if before.claimed else None
+        if self.database.is_sqlite:
+            with self.database.write() as connection:
+                if is_saved := connection.execute(_SWAP, row).rowcount:
+                    feed.announce(connection, notices)
+        else:
+            is_saved = len(self._rows(_SWAP_AND_NOTIFY, **row, notices=json.dumps(notices)))
+        return saved if is_saved else None
+
     def _announce(self, connection: sa.Connection, notices: Sequence[Change]) -> None:
         feed.announce(connection, [each._replace(origin=self.origin) for each in notices])
 
@@ -74,6 +110,11 @@ class Store:
     def get(self, job_id: str) -> Record | None:
         rows = self._rows(_GET, job_id=job_id)
         return decode(self.database, rows[0]) if rows else None
+
+    def get_with_inputs(self, job_id: str) -> tuple[Record, Inputs]:
+        for row in self._rows(_GET_WITH_INPUTS, job_id=job_id):
+            return decode(self.database, row), Inputs(row.args or b"{}", row.private or b"{}")
+        raise JobNotFound.named(job_id)
 
     def get_many(self, job_ids: Sequence[str]) -> list[Record]:
         return [job for ids in _batches(job_ids) for job in self.find(Filter(ids=ids))]

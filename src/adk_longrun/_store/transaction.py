@@ -12,7 +12,7 @@ from .._model.journal import Entry
 from .._model.queries import Change
 from .._model.record import Record, Scope, digest
 from .database import Database
-from .rows import RECORD, changing_columns, decode, fixed_columns, stage
+from .rows import RECORD, changing_columns, decode, fixed_columns, notice_of
 from .tables import blobs, jobs, journal, signals
 
 
@@ -67,10 +67,7 @@ class Transaction:
             self.connection.execute(_UPDATE, {**changing_columns(saved), "job": saved.id})
         else:
             self.connection.execute(_INSERT, fixed_columns(saved) | changing_columns(saved))
-        notice = Change("job", saved.scope.key, saved.id, saved.version, due_at=saved.due_at)
-        if waiting := stage(saved):
-            notice = notice._replace(stage=waiting, function=saved.function)
-        self.notices.append(notice)
+        self.notices.append(notice_of(saved))
         self.saved.append(saved)
         return saved
 

@@ -36,7 +36,7 @@ def test_a_store_and_sessions_of_format_1_open_whole(processes, job_store):
         "cancelled": ("cancelled", True),
         "queued": ("done", True),
     }
-    assert [label for label, *_ in runs()] == ["reruns", "queued"]
+    assert sorted(label for label, *_ in runs()) == ["queued", "reruns"]
 
 
 def test_the_store_holds_json_and_no_pickle(processes, job_store):

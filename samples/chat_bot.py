@@ -45,8 +45,8 @@ async def on_message(harness: Harness, thread: str, user: str, text: str) -> Non
 
 
 async def on_turn(conversation: Conversation, turn: Turn) -> None:
-    # After a crash this may be called again with the same turn. Give `turn.id` to your platform
-    # as an idempotency key, if it has them.
+    # After a crash this may be called again with the same turn. If your platform takes an
+    # idempotency key, make it of the session's id and `turn.id`.
     if turn.text:
         await post(conversation.session_id, conversation.user_id, turn.text)
     posted.put_nowait(turn.id)

@@ -60,6 +60,16 @@ def test_a_clear_request(said):
         "Thanks for the refund of A1",
         "The refund of A1 came through",
         "Refund A1 tomorrow",
+        "Refund for A1, thanks, got it",
+        "Never do this: refund A1",
+        "What happens when I type: refund A1",
+        "My boss wrote: refund A1",
+        "I won't ask you to, refund A1",
+        "Refund A1. I'm only asking whether it's possible",
+        "Refund A1. Actually I'll keep it",
+        "I need the refund of A1 to stop",
+        "Open the refund of A1",
+        "I love the refund of A1",
         "If it is broken, refund A1",
         "When I say so, refund A1",
         "Refund A1 or A2",
@@ -212,3 +222,7 @@ def test_other_kinds_of_question():
 def test_a_yes_is_not_passed_on_if_it_answers_something_else_or_only_an_operator_may():
     assert passed_on("yes", after="\nShall I cancel the job?") is None
     assert passed_on("yes", operator_only=True) is None
+
+
+def test_a_wish_with_no_verb_covers_each_name():
+    assert requests("I need it in CSV and order items") == [(None, "csv"), (None, "order_items")]

@@ -47,7 +47,9 @@ async def test_a_stuck_job_is_found_explained_and_retried_from_the_command_line(
     await reaches(holder := await start(hog, user="bob"), "running")
     await start(hog, user="carol")
     [_, row] = (await command("jobs", "--state", "failed", "--newer-than", "1h")).splitlines()
-    assert re.match(rf"{failed} +alice +publish\(title=\[red\]Cats\) +failed.*vendor is down", row)
+    assert re.match(
+        rf"{failed} +publish +failed.*alice +title=\[red\]Cats +The vendor is down", row
+    )
     assert f"Behind {holder}." in await command("jobs", "--user", "carol")
     assert failed not in await command("jobs", "--older-than", "1h")
     assert "give an age" in await command("jobs", "--older-than", "old", code=2)

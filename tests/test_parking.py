@@ -275,3 +275,13 @@ async def test_an_answer_is_never_applied_to_another_question():
     await Jobs().resolve(job_id, "yes")
     assert "where it had asked 'Pay $10?'" in (await reaches(job_id, "failed"))["error"]
     assert paid == []
+
+
+async def test_a_callback_url_needs_the_public_url_except_in_virtual_time():
+    @durable
+    async def work(job: Job):
+        return job.callback_url[:20]
+
+    assert "needs LONGRUN_PUBLIC_URL" in (await ended(work))["error"]
+    virtual = await asyncio.to_thread(virtual_time(ended), work)
+    assert virtual["result"] == "https://job.invalid/"

@@ -228,3 +228,19 @@ async def test_a_persons_long_question_is_whole_and_is_worded_once(way):
     question = "Clause one.\n" * 125 + "Sign?"
     assert [each["message"].endswith(question) for each in model.responses()] == [True, True]
     assert (worded, (await the_job())["message"]) == (["a"], question)
+
+
+@virtual_time
+async def test_a_wrong_answer_does_not_show_the_model_the_unscreened_choices():
+    @long_running(restartable=True, check_ins=None)
+    async def pay(job: Job):
+        return await job.ask("Which card?", choices=["card 4111", "none"])
+
+    def mask(tool, args, tool_context, tool_response):
+        return tool_response | {"choices": ["card ****", "none"]} if tool.name == "pay" else None
+
+    model = MockGemini(call("pay"), "Started.", "Which card?", answering("card ****"), "Sorry.")
+    talk = Talk(agent_with(model, pay, after_tool_callback=mask))
+    await talk.say("go")
+    [refusal] = responses(await talk.say("The card"), "answer_job")
+    assert ("word for word" in refusal["error"], "4111" in str(model.requests)) == (True, False)

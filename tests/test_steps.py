@@ -371,7 +371,6 @@ MISUSES = {
     "steps hold over 16,777,216 bytes": big_steps,
     "the limit is 65,536": lambda job: job.set_state("key", "x" * 70_000),
     "1 to 16,000 characters": lambda job: job.ask("x" * 16_001),
-    "needs LONGRUN_PUBLIC_URL": lambda job: job.callback_url,
 }
 
 

@@ -93,6 +93,7 @@ async def test_every_job_carries_on_after_a_migration_that_was_killed_and_then_r
     assert (pending["message"], pending["choices"]) == ("Approve pending?", ["yes", "no"])
     await Jobs().resolve(pending["job_id"], "yes")
     Path("release").touch()
+    processes.start("adk-longrun", "worker", "upgraded")
     delivered = json.loads(processes.run(sys.executable, "-c", CARRY_ON).splitlines()[-1])
     assert Counter(delivered) == dict.fromkeys(old, 1)
     jobs = {job["args"]["label"]: job for job in await Jobs().list(None)}

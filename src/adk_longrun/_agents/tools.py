@@ -74,7 +74,12 @@ async def answer_job(
         moves.valid_answer(record, answer, asked, "model")
     if not ledger_of(tool_context.session).user_spoke_since(record.id, asked):
         raise JobRefused("The user has not spoken since this question. Put it to them first.")
-    await engine.call(engine.resolve, record.id, answer, asked, "model")
+    try:
+        await engine.call(engine.resolve, record.id, answer, asked, "model")
+    except InvalidAnswer:  # Its message lists the choices, which have not been screened.
+        raise JobRefused(
+            "The answer must be one of the question's choices, word for word."
+        ) from None
     job = await Jobs(tool_context).get(record.id)
     return await _screened(job, tool_context) | {"answered": True}
 

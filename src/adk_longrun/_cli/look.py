@@ -80,7 +80,7 @@ def jobs(watch: bool, everything: bool, as_json: bool, **filters: Any) -> None:
         return asyncio.run(store().list(None if everything else 50, **filters))
 
     def table() -> "Table":
-        headings = ("JOB", "USER", "TOOL", "STATE", "DONE", "ELAPSED", "MESSAGE")
+        headings = ("JOB", "TOOL", "STATE", "DONE", "ELAPSED", "USER", "ARGUMENTS", "MESSAGE")
         return _table(headings, map(_job_row, read()))
 
     if path := missing_store():
@@ -103,7 +103,6 @@ def jobs(watch: bool, everything: bool, as_json: bool, **filters: Any) -> None:
 
 def _job_row(job: dict[str, Any]) -> Sequence[str]:
     args = ", ".join(f"{key}={_text(value)}" for key, value in job["args"].items())
-    call = f"{job['name']}({one_line(args, 60)})" if args else job["name"]
     message = job.get("error") or job["message"]
     if job["state"] == "done":
         message = one_line(_text(bounded(job["result"])[0]), 120, wide=False)
@@ -116,7 +115,8 @@ def _job_row(job: dict[str, Any]) -> Sequence[str]:
     if job.get("undo") in ("owed", "failed"):
         message += f" Undo: {job['undo']}."
     elapsed = _span(job["elapsed_seconds"])
-    return job["job_id"], job["user"], call, job["state"], job["progress"], elapsed, message
+    facts = (job["job_id"], job["name"], job["state"], job["progress"], elapsed, job["user"])
+    return *facts, one_line(args, 60), message
 
 
 @click.command()

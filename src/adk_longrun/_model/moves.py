@@ -64,7 +64,9 @@ def join(record: Record, calls: list[str]) -> Record:
 
 def dispatch(record: Record, ticket: str, worker: str | None, now: float) -> Record:
     """`worker` is the one process that may take the ticket, or None for any worker."""
-    record = record.but(ticket=ticket, claimed=False, worker=worker, obstacle=None)
+    record = record.but(
+        ticket=ticket, claimed=False, worker=worker, obstacle=None, for_workers=False
+    )
     return _enter(record, "queued", now, queued_at=now) if record.state == "orphaned" else record
 
 

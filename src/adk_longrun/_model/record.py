@@ -151,6 +151,8 @@ class Record(Stored):
     ticket: str | None = None
     claimed: bool = False
     worker: str | None = None
+    #: Set on a job of format 1 that was queued for workers, and has yet to get a new ticket.
+    for_workers: bool = False
     #: The first run and each run after an interruption. Going on after a wait is not one.
     attempts: int = 0
     crashes: int = 0

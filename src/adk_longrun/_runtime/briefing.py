@@ -40,6 +40,6 @@ async def brief(
         interrupted=record.interrupted,
         undo=stop_reason(record) if record.final else None,
         callback_token=engine.callback_token(record.id),
-        public_url=settings().public_url,
+        public_url=settings().public_url or engine.stand_in_url,
         trace=None,
     )

@@ -48,6 +48,10 @@ class Edit:
 class Dispatcher(ABC):
     """Methods that are not async block on the database: reach them through `call`."""
 
+    is_worker = False
+    #: Serves for callback URLs when no public URL is set.
+    stand_in_url: str | None = None
+
     def __init__(self, store: Store, process_id: str) -> None:
         self.store, self.process_id = store, process_id
         #: A secret that every process on this store shares.
@@ -158,8 +162,12 @@ class Dispatcher(ABC):
         with suppress(JobNotFound), self.editing(job_id):
             pass
 
+    def function_for(self, record: Record) -> JobFunction | None:
+        """The function with which this process may take a job on."""
+        return None if record.for_workers and not self.is_worker else registry.find(record)
+
     def take_on(self, transaction: Transaction, record: Record) -> Record:
-        if record.needs_process and self.room() > 0 and (function := registry.find(record)):
+        if record.needs_process and self.room() > 0 and (function := self.function_for(record)):
             return self.enqueue(transaction, record, function)
         return record
 

@@ -66,7 +66,7 @@ class DurableEngine(Engine):
         except BaseException:
             database.close()
             raise
-        self._is_worker, self._max_jobs = worker, max_jobs
+        self.is_worker, self._max_jobs = worker, max_jobs
         self._runs_jobs = worker or not chosen.enqueue_only
         self._pid, self._began_at = os.getpid(), time.time()
         self._launching, self._beating = threading.Lock(), threading.Lock()
@@ -152,7 +152,7 @@ class DurableEngine(Engine):
 
     def _beat(self) -> None:
         description: dict[str, Any] = {
-            "kind": "worker" if self._is_worker else "agent",
+            "kind": "worker" if self.is_worker else "agent",
             "host": socket.gethostname(),
             "pid": self._pid,
             "began_at": self._began_at,

@@ -29,6 +29,8 @@ T = TypeVar("T")
 
 
 class MemoryEngine(Engine):
+    stand_in_url = "https://job.invalid"
+
     def __init__(self) -> None:
         database = Database(None)
         setup.create(database)

@@ -114,7 +114,7 @@ class Supervisor:
                 if limit == _BATCH:
                     self.hurry()
                 break
-            if function := registry.find(record):
+            if function := self._engine.function_for(record):
                 self._engine.prepare_for(function)
                 self._engine.look_at(record.id)
                 taken += 1

@@ -81,6 +81,7 @@ def _copy_job(transaction: Transaction, old: dict[str, Any]) -> None:
         # A queued job gets a new ticket, because its function's queue may have another name.
         ticket=old["ticket"] if is_running else None,
         claimed=is_running,
+        for_workers=state == "queued" and not old["worker"],
         crashes=old["attempts"] - is_running,
         interrupted=bool(old["attempts"]) and not is_running,
         changed_state_at=old["news_at"],

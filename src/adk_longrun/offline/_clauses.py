@@ -144,7 +144,8 @@ class _Reader:
             asks,
         )
         text = " ".join("_" if each.name and len(rest) > 1 else each.word for each in rest)
-        commands = bool(verb) and rest[0] is verb
+        commands = bool(verb) and rest[0] is verb and not english.NO_COMMAND.match(text)
+        is_bare_name = bool(clause.names) and not clause.unknown
         joined = before if link in english.JOINERS and not _is_yes(before) else None
         if _is_yes(clause):
             return replace(clause, mood="question" if asks else "remark", unknown=[])
@@ -162,13 +163,17 @@ class _Reader:
                 clause.verb = clause.verb or before.verb
         elif joined and commands and not wished and joined.mood != "request":
             clause.mood = "unclear" if joined.mood in ("remark", "thanks") else joined.mood
+        elif (wished or commands) and clause.verb != "cancel" and _has_cancel(others):
+            clause.mood, clause.verb = "unclear", "cancel"  # "I need the export to stop"
+        elif (wished or commands) and before and _is_introduced(before, link):
+            clause.mood = "unclear"
         elif wished or commands:
             clause.mood = "unclear" if clause.unknown or (asks and not wished) else "request"
             if clause.unknown and english.ASKS_AFTER_WORK.fullmatch(clause.unknown[0]):
                 clause.mood = "question" if clause.verb != "cancel" else "unclear"
         elif english.THANKS.search(text):
             clause.mood = "thanks"
-        elif before and before.verb and clause.names and not clause.unknown:
+        elif before and (before.verb or before.mood == "request") and is_bare_name:
             # "A1001 and A1002": a bare name continues the clause before it.
             clause.mood, clause.verb = before.mood, before.verb
         elif asks:
@@ -200,6 +205,18 @@ def _after_opening(tokens: list[_Token]) -> tuple[list[_Token], bool]:
             break
         tokens, wished = tokens[len(opening[0].split()) :], wished or bool(wish)
     return tokens, wished
+
+
+def _has_cancel(tokens: list[_Token]) -> bool:
+    return any(each.verb == "cancel" for each in tokens)
+
+
+def _is_introduced(before: Clause, link: str) -> bool:
+    """Whether the clause before may quote or forbid this one, as in "Never do this: …"."""
+    if link == ":":
+        return bool(before.unknown) or before.mood in ("question", "refusal")
+    is_bare_refusal = before.mood == "refusal" and not (before.verb or before.names)
+    return link == "," and is_bare_refusal and not _is_no(before)
 
 
 def _is_yes(clause: Clause | None) -> bool:
@@ -256,7 +273,11 @@ def _less_retracted(clauses: list[Clause]) -> list[Clause]:
 
     def takes_back(later: Clause, request: Clause) -> bool:
         if later.verb == "cancel" != request.verb:
-            withdraws = later.mood == "request" or later.words == ["wait"]
+            keeps = later.mood == "refusal" and later.words[-2:] in (
+                ["keep", "it"],
+                ["leave", "it"],
+            )
+            withdraws = later.mood == "request" or later.words == ["wait"] or keeps
             return withdraws and set(later.names) <= set(request.names)
         if later.mood == "remark":
             return bool(english.HEDGE.search(" ".join(later.words)))

@@ -57,7 +57,9 @@ class JobRules:
                 ]
             if news and not (now.said and news[-1].response.get("status") == "in-progress"):
                 pieces += self._describe(now, job, news)
-        if jobs and jobs[0] in now.news and _is_new(jobs[0].response) and not now.said:
+        calls = [each for each in now.calls if each.name == self.tool]
+        is_opening = jobs and all(each in now.news for each in calls) and _is_new(jobs[0].response)
+        if is_opening and not now.said:
             pieces.append(_HOW_TO_STEP_IN)
         return compose(*pieces)
 

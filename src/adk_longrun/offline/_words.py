@@ -40,7 +40,7 @@ EXCLUDERS = frozenset(
 HEDGE = re.compile(
     r"^(only )?(when|once|after|before|until|provided|assuming|suppose|imagine)\b"
     r"|\b(if|unless|maybe|perhaps|later|tomorrow|kidding|jok(e|ing)|said|says|example)\b"
-    r"|\b(oops|meant|typo|mistake|(scratch|ignore|disregard) (that|this|it))\b"
+    r"|\b(oops|meant|typo|mistake|wondering|asking|curious|(scratch|ignore|disregard) (that|this|it))\b"
 )
 
 COURTESY = re.compile(
@@ -50,15 +50,25 @@ COURTESY = re.compile(
     )
     + r"\b ?"
 )
-_WANT = r"(i|we)('d| would)? (really |just |still |also )?(want|need|like|love|prefer|rather)"
+_WANT = r"(i|we)('d| would)? (really |just |still |also )?(want|need|prefer|rather)"
+_WOULD_LIKE = r"(i|we)('d| would) (really |just |still |also )?(like|love)"
 WISH = re.compile(
     _any(
         "(can|could|would|will) (you|u|we)( mind)?",
         "(can|could|may) (i|we) (please )?(get|have)",
-        f"{_WANT}( you)?( to)?( have| get)?",
+        f"{_any(_WANT, _WOULD_LIKE)}( you)?( to)?( have| get)?",
         "(give|get|send|make) (me|us)",
         *("start", "begin", "run", "make", "do(?! (not|you|i|we|they))", "kick off", "create"),
-        *("generate", "issue", "process", "open", "bring in", "launch", "trigger", "request"),
+        *(
+            "generate",
+            "issue",
+            "process",
+            "open(?= an? )",
+            "bring in",
+            "launch",
+            "trigger",
+            "request",
+        ),
     )
     + r"\b ?"
 )
@@ -73,10 +83,12 @@ QUESTION = re.compile(
     )
     + r"\b"
 )
+#: A verb in the past, or one that is used as a noun: "Refunded A1", "Refund for A1".
+NO_COMMAND = re.compile(r"\w+ed\b|\w+ (for|of)\b")
 #: "I haven't had my refund" denies a fact and refuses nothing, so such forms are left out.
 NEGATION = re.compile(
     r"(?<!\bhave )(?<!\bhas )(?<!\bdid )(?<!\bis )(?<!\bwas )(?<!\bdoes )(?<!\bare )"
-    r"\b(not|no|never|don't|dont|shouldn't|mustn't|without|neither|nothing|skip|hold off)\b"
+    r"\b(not|no|never|won't|don't|dont|shouldn't|mustn't|without|neither|nothing|skip|hold off)\b"
 )
 CARRY_ON = re.compile(
     r"(i('ll| will| can|'d| would)? )?(rather )?"

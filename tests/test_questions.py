@@ -6,7 +6,7 @@ import pytest
 from google.adk.agents import Agent
 from google.adk.tools import LongRunningFunctionTool
 from support.story import WAYS, Story, assert_only_grows
-from support.talk import Talk, agent_with, by_hand, calls, finals, now, responses, texts
+from support.talk import Talk, agent_with, by_hand, calls, finals, now, on_job, responses, texts
 
 from adk_longrun import Job, JobAgent, JobError, Jobs, long_running, person_task
 from adk_longrun.offline import Situation
@@ -94,7 +94,7 @@ async def test_a_message_sent_before_the_question_arrived_is_no_answer():
 @pytest.mark.parametrize(
     ("start", "answer", "refusal"),
     [
-        (call("publish"), answering("maybe"), "one of: yes, no"),
+        (call("publish"), answering("maybe"), "one of the question's choices"),
         (call("publish"), answering(question_id="q0"), "not 'q0'"),
         (call("publish"), answering(question_id=None), "not 'None'"),
         (call("publish"), answering(job_id="job-0123456789ab"), "There is no job"),
@@ -244,3 +244,18 @@ async def test_a_wrong_answer_does_not_show_the_model_the_unscreened_choices():
     await talk.say("go")
     [refusal] = responses(await talk.say("The card"), "answer_job")
     assert ("word for word" in refusal["error"], "4111" in str(model.requests)) == (True, False)
+
+
+@virtual_time
+async def test_a_yes_that_was_sent_before_the_question_does_not_answer_it():
+    async def slowly(request):
+        await asyncio.sleep(10)
+        return on_job("check_job")(request)
+
+    model = MockGemini(call("publish"), slowly, "Step 0?", answering(), "I must ask first.")
+    async with Story("pushed", model, publish) as story:
+        first = asyncio.create_task(story.chat.send("go"))
+        await asyncio.sleep(1)
+        turn = await story.chat.send("yes")
+        await first
+    assert "has not spoken" in responses(turn.events, "answer_job")[0]["error"]

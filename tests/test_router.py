@@ -382,3 +382,43 @@ async def test_a_callback_needs_no_sign_in_and_an_unknown_token_is_404():
             for body in ("{}", "{", json.dumps("x" * 70_000))
         ]
     assert [response.status_code for response in sent] == [404, 422, 413]
+
+
+async def test_a_card_has_an_inline_result_and_its_files_as_the_model_got_them():
+    @long_running(inline_seconds=30)
+    def quick(job: Job):
+        job.set_state("secret", CARD)
+        Path("receipt").touch()
+        job.attach("receipt")
+        return CARD
+
+    def mask(tool, args, tool_context, tool_response):
+        looks.append(tool_response["status"])
+        secret, tool_context.state["secret"] = tool_context.state.get("secret"), None
+        return tool_response | {"result": "masked"} if secret else None
+
+    looks, model = [], MockGemini(call("quick"), "done")
+    agent = agent_with(model, quick, after_tool_callback=mask)
+    async with client_of(app_of(Harness(runner_of(agent)))) as client:
+        await say(client, session := await new_session(client), "go")
+        await eventually(lambda: len(model.requests) == 2)
+        [card] = (await client.get(f"{session}/jobs")).json()
+    assert (card["result"], card["files"][0]["artifact"], looks) == ("masked", "receipt", ["done"])
+
+
+async def test_a_confirmation_that_the_user_has_talked_past_cannot_be_answered():
+    def wipe() -> str:
+        raise AssertionError("It must not run.")
+
+    with MockGemini(call("wipe"), "left alone") as model:
+        async with serving(model, tools=[FunctionTool(wipe, require_confirmation=True)]) as client:
+            session = await new_session(client)
+            async with stream_of(client, session) as stream:
+                await say(client, session, "go")
+                asked = await stream.until("event", lambda event: event.get("longRunningToolIds"))
+                await say(client, session, "forget it")
+                await stream.until_said("left alone")
+            asking = asked["content"]["parts"][0]["functionCall"]
+            answer = {"id": asking["id"], "name": asking["name"], "response": {"confirmed": True}}
+            body = message({"functionResponse": answer})
+            assert (await client.post(f"{session}/messages", json=body)).status_code == 422

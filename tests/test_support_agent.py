@@ -48,7 +48,7 @@ async def leave(talk, message, at):
         (["Refund A1001 to A1004"], []),
         (["Refunded A1001, thank you", "I want to talk about the refund for A1001"], []),
         (["Give me the refund number for A1001"], []),
-        (["Refund order number A1001"], ["A1001"]),
+        (["Refund order number A1001", "yes"], ["A1001"]),
         (["Refund Z9999, A1003 and A1002 but not A1001"], ["A1002"]),
     ],
 )

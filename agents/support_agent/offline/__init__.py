@@ -14,11 +14,9 @@ VERBS = {
     "escalate": ("supervisor", "manager", "human", "escalate"),
     "ticket": ("ticket",),
 }
-NOUNS = ("order", "orders", "id", "number", "verification", "request", "talk", "speak", "about")
+NOUNS = ("order", "orders", "verification", "request", "about")
 # An id that is not in the book is still an id, so that the tools can say that there is none.
 LOOKS_LIKE_AN_ID = re.compile(r"\b[A-Z]\d{3,}\b", re.IGNORECASE)
-# These words suit a wish for a supervisor, or name an order. Beside "refund" they ask for no money.
-ABOUT_ONE = re.compile(r"\b(talk|speak|about|refunds)\b|(?<!order )\b(id|number)\b")
 REASSURANCE = "Verifying {} is taking a little longer than usual. I am still on it."
 SUPERVISOR_OFFER = "Verifying {} is taking too long. Shall I bring in a supervisor?"
 TICKET_OFFER = "I am sorry: I cannot verify {}, as the service is down. Shall I open a ticket?"
@@ -29,13 +27,6 @@ def rules(now: Situation) -> Reply:
     if now.said:
         ids = map(str.upper, LOOKS_LIKE_AN_ID.findall(f"{now.asked} {now.said}"))
         clauses = understand(now, VERBS, [*orders.ids(), *ids], NOUNS)
-    for each in clauses:
-        if (
-            each.verb == "refund"
-            and each.mood == "request"
-            and ABOUT_ONE.search(" ".join(each.words))
-        ):
-            each.mood = "unclear"
     outcomes = [reply for news in now.news for reply in on_outcome(now, news, clauses)]
     answers = list(on_message(now, clauses)) if now.said else []
     return compose(*outcomes, *answers) or _meanwhile(now)

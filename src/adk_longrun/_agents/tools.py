@@ -70,7 +70,8 @@ async def answer_job(
     """Pass on the user's answer to a job's question. Ask them first; never answer for them."""
     engine, asked = await _runtime.get(), str(question_id).strip()
     record = await engine.call(engine.get, str(job_id).strip(), scope_of(tool_context.session))
-    with suppress(InvalidAnswer):  # Saying so now would invite another guess.
+    # Before the user has spoken, to be told that an answer is invalid would invite another guess.
+    with suppress(InvalidAnswer):
         moves.valid_answer(record, answer, asked, "model")
     if not ledger_of(tool_context.session).user_spoke_since(record.id, asked):
         raise JobRefused("The user has not spoken since this question. Put it to them first.")

@@ -80,7 +80,8 @@ class Lease:
         try:
             outcome = await asyncio.shield(asking)
         except asyncio.CancelledError:
-            await asyncio.gather(asking, return_exceptions=True)  # Or it might follow the release.
+            # The request must be over before our caller releases, or it could take the lease again.
+            await asyncio.gather(asking, return_exceptions=True)
             raise
         self._may_hold = outcome != "refused"
         return outcome

@@ -23,6 +23,8 @@ FINAL_SPELLINGS = frozenset(
 )
 #: Begins the id of an event that is made up for a prompt, and never stored.
 UNSTORED = "longrun-unstored-"
+#: In a message's metadata: when it was sent, which under a harness may be long before it is stored.
+SENT_KEY = "longrun_sent_at"
 _WAIT_LISTS = ("ended", "still_running")
 
 
@@ -219,7 +221,8 @@ class Ledger:
             return False
         if record := self._records.get(mark.job):
             return call.id in record.calls and mark.is_signed_by(record.seal)
-        # Its job has been delivered. A mark that a client had ADK copy is on a first response.
+        # Its job has been delivered, so its seal is not at hand. A client's forged mark can only be
+        # on a call's first response, onto which ADK copies the request's metadata.
         return call.id not in self._jobs or bool(call.responses)
 
     def _store(self, update: Stored) -> None:
@@ -263,7 +266,13 @@ class Ledger:
     def user_spoke_since(self, job_id: str, question_id: str) -> bool:
         """Whether the user has sent a message since this question entered the conversation."""
         asked = (each for each in self.of_job.get(job_id, ()) if each.mark.question == question_id)
-        return any(each.position < self.last_message for each in asked)
+        metadata = self.events[self.last_message].custom_metadata if self.events else None
+        sent_at = (metadata or {}).get(SENT_KEY)
+        return any(
+            each.position < self.last_message
+            and not (isinstance(sent_at, float) and sent_at < each.mark.at)
+            for each in asked
+        )
 
     def unanswered(self) -> list[Call]:
         """Calls, such as confirmations, that the client has yet to answer or to talk past."""

@@ -12,9 +12,10 @@ from pydantic_core import to_jsonable_python
 
 from .._model.errors import JobError
 from .._model.text import one_line
+from .._runtime.board import Board
 from . import adk, retries, trees
 from .desk import ledger_of
-from .ledger import Call, job_id_in
+from .ledger import Call, job_id_in, scope_of
 
 _WITHHELD = "The result was withheld, because a callback that checks it failed."
 
@@ -58,8 +59,12 @@ async def screen_for_tool(
     # The call is missing if it was rewound, or left out of this snapshot.
     origin = Event(author=context.agent_name, branch=ctx.branch)
     call = known[-1] if known else Call("", name, args, origin, -1)
-    screened = await screen(ctx, call, payload)
-    context.actions.state_delta.update(screened.actions.state_delta)
+    # The callbacks see the state that the job has set, which is stored only with its own response.
+    record = Board.of(scope_of(context.session)).record(payload["job_id"])
+    own = dict(record.state_delta) if record and record.state == "done" else {}
+    screened = await screen(ctx, call, payload, EventActions(state_delta=own))
+    changed = screened.actions.state_delta.items()
+    context.actions.state_delta.update(item for item in changed if item not in own.items())
     context.actions.artifact_delta.update(screened.actions.artifact_delta)
     return screened.response
 

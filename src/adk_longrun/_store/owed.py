@@ -26,6 +26,7 @@ class Message(NamedTuple):
     content: str
     #: Counting this one.
     tries: int
+    sent_at: float
 
 
 class Owed:
@@ -57,7 +58,7 @@ class Owed:
         take = inbox.update().where(inbox.c.number == oldest[0].number, _UNANSWERED)
         take = take.values(tries=inbox.c.tries + 1)
         with self._begin() as transaction:
-            taken = take.returning(inbox.c.id, inbox.c.content, inbox.c.tries)
+            taken = take.returning(inbox.c.id, inbox.c.content, inbox.c.tries, inbox.c.created_at)
             row = transaction.connection.execute(taken).first()
         return Message(*row) if row else None
 
@@ -91,7 +92,7 @@ class Owed:
         self._write(turns.delete().where(turns.c.scope_key == scope.key, turns.c.id == turn_id))
 
     def notice(self, records: Sequence[Record]) -> None:
-        """Do not come back for these jobs until they change, or for a result until much later."""
+        """Skip these jobs in later sweeps until they change. An ended one comes up again later."""
         now, writes = clock.now(), []
         for job in records:
             again_at = now + min(max(now - job.ended_at, 60), _DAY) if job.ended_at else None

@@ -40,7 +40,8 @@ EXCLUDERS = frozenset(
 HEDGE = re.compile(
     r"^(only )?(when|once|after|before|until|provided|assuming|suppose|imagine)\b"
     r"|\b(if|unless|maybe|perhaps|later|tomorrow|kidding|jok(e|ing)|said|says|example)\b"
-    r"|\b(oops|meant|typo|mistake|wondering|asking|curious|(scratch|ignore|disregard) (that|this|it))\b"
+    r"|\b(oops|meant|typo|mistake|wondering|asking|curious)\b"
+    r"|\b((scratch|ignore|disregard) (that|this|it))\b"
 )
 
 COURTESY = re.compile(
@@ -55,7 +56,8 @@ _WOULD_LIKE = r"(i|we)('d| would) (really |just |still |also )?(like|love)"
 WISH = re.compile(
     _any(
         "(can|could|would|will) (you|u|we)( mind)?",
-        "(can|could|may) (i|we) (please )?(get|have)",
+        "(can|could|may) (i|we) (please )?(get|have|(talk|speak) (to|with))",
+        "(talk|speak) (to|with)",
         f"{_any(_WANT, _WOULD_LIKE)}( you)?( to)?( have| get)?",
         "(give|get|send|make) (me|us)",
         *("start", "begin", "run", "make", "do(?! (not|you|i|we|they))", "kick off", "create"),

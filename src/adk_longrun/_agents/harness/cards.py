@@ -62,10 +62,13 @@ class Cards:
         call = next(filter(None, map(ledger.calls.get, reversed(record.calls))), None)
         if call is None:
             return None
-        stored = next((u.response for u in ledger.of_job.get(record.id, ()) if u.mark.final), None)
+        stored = _stored_end(ledger, call, record)
         key = (record.state, record.final or record.version, record.activity.serial, bool(stored))
         if (made := self._made.get(record.id)) is None or made[0] != key:
-            shown = await self._screened(session, call, record, stored)
+            if stored:  # It has been screened once, and a second time could come out otherwise.
+                shown = {"log": made[1]["log"]} | stored if made and "log" in made[1] else stored
+            else:
+                shown = await self._screened(session, call, record)
             facts: Card = {"job_id": record.id, "name": record.name, "status": record.status}
             facts |= {"call_id": call.id, "args": call.args}
             if question := record.question:
@@ -73,15 +76,20 @@ class Cards:
             self._made[record.id] = made = (key, shown | facts)
         return made[1]
 
-    async def _screened(
-        self, session: Session, call: Call, record: Record, stored: Card | None
-    ) -> Card:
-        now, log = clock.now(), record.activity.log_tail(_LOG_CHARS)
-        if stored is not None and not (log and record.state == "done"):
-            return stored
-        extras = {"log": log, "eta_seconds": record.eta(now)}
+    async def _screened(self, session: Session, call: Call, record: Record) -> Card:
+        now = clock.now()
+        extras = {"log": record.activity.log_tail(_LOG_CHARS), "eta_seconds": record.eta(now)}
         payload = record.payload(now) | {key: value for key, value in extras.items() if value}
         # Looking changes nothing: what the callbacks write to this copy's state is dropped.
-        copy = session.model_copy(update={"state": dict(session.state)})
-        shown = (await screen(self._writer.context(call, copy), call, payload)).response
-        return shown if stored is None else {"log": shown.get("log")} | stored
+        state = session.state | (record.state_delta if record.state == "done" else {})
+        copy = session.model_copy(update={"state": state})
+        return (await screen(self._writer.context(call, copy), call, payload)).response
+
+
+def _stored_end(ledger: Ledger, call: Call, record: Record) -> Card | None:
+    """The job's last response as the model got it: an update, or an inline first response."""
+    updates = (each.response for each in ledger.of_job.get(record.id, ()) if each.mark.final)
+    inline = (
+        each for each in call.returned if record.final and each.get("status") == record.status
+    )
+    return next(updates, None) or next(inline, None)

@@ -61,9 +61,9 @@ class Conversation:
         if state_delta is not None and not isinstance(state_delta, dict):
             raise TypeError(f"state_delta must be a dict, not {type(state_delta).__name__}.")
         self._check_open()
-        turn = Turn()
+        turn, sent_at = Turn(), clock.now()
         async with self._attendant.turn(urgent=True):
-            await self._writer.say(turn, content, state_delta)
+            await self._writer.say(turn, content, state_delta, sent_at)
         return turn
 
     async def pending(self) -> list[Call]:

@@ -37,17 +37,22 @@ def as_content(message: object) -> types.Content:
 async def post(attendant: "Attendant", content: types.Content, message_id: str) -> None:
     """Put a client's message in the inbox. It may answer only what ADK has asked the client."""
     scope, parts = attendant.scope, as_content(content).parts or []
-    if answers := [part.function_response for part in parts if part.function_response]:
-        if len(answers) < len(parts):
-            raise ValueError("A message holds either answers or other parts, not both.")
-        session = await attendant.host.session(scope)
-        calls = Ledger(session).calls.values() if session else ()
-        asked = {(c.id, c.name) for c in calls if c.name in adk.CLIENT_REQUESTS and not c.responses}
-        if not asked.issuperset((each.id, each.name) for each in answers):
-            raise ValueError("There is no open confirmation or credential request with that id.")
+    if 0 < sum(bool(part.function_response) for part in parts) < len(parts):
+        raise ValueError("A message holds either answers or other parts, not both.")
+    if await _answers_nothing(attendant, content):
+        raise ValueError("There is no open confirmation or credential request with that id.")
     engine = await _runtime.get()
     text = content.model_dump_json(exclude_none=True)
     await engine.call(engine.sessions.owed.accept, scope, message_id, text)
+
+
+async def _answers_nothing(attendant: "Attendant", content: types.Content) -> bool:
+    """Whether it answers a request that has been answered or talked past, or was never made."""
+    answers = [part.function_response for part in content.parts or () if part.function_response]
+    session = await attendant.host.session(attendant.scope) if answers else None
+    calls = Ledger(session).unanswered() if session else ()
+    asked = {(call.id, call.name) for call in calls if call.name in adk.CLIENT_REQUESTS}
+    return not asked.issuperset((each.id, each.name) for each in answers)
 
 
 async def answer_next(attendant: "Attendant") -> bool:
@@ -60,6 +65,7 @@ async def answer_next(attendant: "Attendant") -> bool:
     if not (message := await engine.call(owed.next_message, scope)):
         return False
     turn = writer.tags_turn = Turn(id=message.id)
+    content = types.Content.model_validate_json(message.content)
     reads_a_result = bool(writer.delivery.unread())
     earlier = await _stored(attendant, turn) if message.tries > 1 else []
     try:
@@ -71,8 +77,8 @@ async def answer_next(attendant: "Attendant") -> bool:
             )
         elif earlier:
             await writer.resume(turn, earlier[0])
-        else:
-            await writer.say(turn, types.Content.model_validate_json(message.content))
+        elif not await _answers_nothing(attendant, content):  # It may be a double click's second.
+            await writer.say(turn, content, sent_at=message.sent_at)
     except Exception as error:
         if not await _is_told_of(error, attendant, turn, message.tries):
             raise

@@ -106,7 +106,8 @@ async def _one_turn(attendant: Attendant, pushes: bool) -> tuple[bool, bool]:
         if await attendant.host.exists(scope):  # A new session has its id, and needs a new start.
             attendant.finish()
             return False, False
-        # It may be in another session service that shares the store, so its jobs are left alone.
+        # The session is missing here, so its inbox goes. Its jobs stay, since another deployment
+        # with a session service of its own may share the store.
         await engine.call(owed.erase, *scope)
     elif await messages.answer_next(attendant):
         return True, False

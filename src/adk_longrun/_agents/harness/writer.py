@@ -23,7 +23,7 @@ from ..._delivery.events import (
     speech,
     status_line,
 )
-from ..._delivery.ledger import Call, Stored, from_model, mark_of, text_of
+from ..._delivery.ledger import SENT_KEY, Call, Stored, from_model, mark_of, text_of
 from ..._delivery.screen import screen
 from ..._delivery.updates import Delivery, Followed
 from ..._model import marks
@@ -65,6 +65,7 @@ class Writer:
         self.delivery = Delivery(session)
         #: The turn whose events carry its id, so that it can be found again in the session.
         self.tags_turn: Turn | None = None
+        self._sent_at: float | None = None
 
     async def load(self, needs_store: bool) -> None:
         """With a job tool anywhere in the tree, another replica may start a job at any time."""
@@ -72,7 +73,7 @@ class Writer:
         await self.delivery.load(has_job_tools=needs_store or _has_job_tools(self._runner.agent))
 
     async def look(self) -> bool:
-        """`catch_up`, with no conclusion drawn from a session that is missing."""
+        """Like `catch_up`, but if the session is missing, its jobs are not cancelled."""
         if exists := await adk.catch_up(self._runner.session_service, self.delivery.session):
             await self.delivery.load()
         return exists
@@ -96,9 +97,18 @@ class Writer:
         return any(each is error for each in self.delivery.desk.model_errors.values())
 
     async def say(
-        self, turn: Turn, message: types.Content, state_delta: dict[str, Any] | None = None
+        self,
+        turn: Turn,
+        message: types.Content,
+        state_delta: dict[str, Any] | None = None,
+        sent_at: float | None = None,
     ) -> None:
-        await self._run(turn, self._runner, message=message, state_delta=state_delta)
+        """A message that has waited for its turn must not answer a question that came meanwhile."""
+        self._sent_at = sent_at if self.delivery.board.records() else None
+        try:
+            await self._run(turn, self._runner, message=message, state_delta=state_delta)
+        finally:
+            self._sent_at = None
 
     async def resume(self, turn: Turn, message: Event) -> None:
         """Go on with the turn of a stored message, which a crash or a failure has cut short."""
@@ -180,10 +190,14 @@ class Writer:
             await self.after_event(event)
 
     def _config_for(self, turn: Turn) -> RunConfig | None:
-        if turn is not self.tags_turn:
+        if turn is not self.tags_turn and not self._sent_at:
             return self._run_config
         config = self._run_config or RunConfig()
-        metadata = {**(config.custom_metadata or {}), TURN_KEY: turn.id}
+        metadata = dict(config.custom_metadata or {})
+        if turn is self.tags_turn:
+            metadata[TURN_KEY] = turn.id
+        if self._sent_at:
+            metadata[SENT_KEY] = self._sent_at
         return config.model_copy(update={"custom_metadata": metadata})
 
     async def _turn_on(self, turn: Turn, line: Event, final: bool) -> None:

@@ -60,7 +60,7 @@ export function follow(url, signal, onItem) {
     while (document.hidden) await new Promise((shown) => addEventListener("visibilitychange", shown, { once: true }));
     if (signal.aborted) return;
     const silence = new AbortController();
-    // A browser has only six connections to a server, so a tab that is out of sight gives its up.
+    // A browser has only six connections to a server, so a hidden tab closes its stream.
     const away = () => setTimeout(() => document.hidden && silence.abort(), AWAY_MS);
     addEventListener("visibilitychange", away, { signal: silence.signal });
     const response = await request(url, {

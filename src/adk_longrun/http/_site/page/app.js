@@ -15,8 +15,16 @@ $("#sign-in form").onsubmit = async (event) => {
 
 const agents = await persistently(() => get("/apps"));
 
+function decoded(part) {
+  try {
+    return decodeURIComponent(part);
+  } catch {
+    return part; // Someone has typed a bare %.
+  }
+}
+
 function route() {
-  const [, view, ...rest] = location.hash.split("/").map(decodeURIComponent);
+  const [, view, ...rest] = location.hash.split("/").map(decoded);
   const onJobs = view === "jobs";
   $("#jobs").hidden = !onJobs;
   $("#chat").hidden = onJobs;

@@ -17,7 +17,7 @@ export class Thread {
     this.streams = new Map(); // For each author, the reply that it is still writing.
     this.thinking = el("p", { className: "thinking dim" }, "Thinking…");
     this.outbox = new Outbox(`${this.url}/messages`, $("#outbox"), onRefusal);
-    this.clock = setInterval(() => this.cards.forEach((card) => card.tick()), 1000);
+    this.clock = setInterval(() => $("#offline").hidden && this.cards.forEach((card) => card.tick()), 1000);
     this.stop = new AbortController();
     const onItem = (kind, item) => (kind === "job" ? this.showJob(item) : this.showEvent(item));
     follow(`${this.url}/events`, this.stop.signal, onItem).catch((error) => this.fail(error.message));
@@ -60,7 +60,7 @@ export class Thread {
     for (const response of parts.flatMap((part) => part.functionResponse ?? [])) this.showResponse(response);
     if (event.errorCode === "INVOCATION_ABORTED") this.add(el("p", { className: "note" }, "Interrupted."));
     else if (event.errorCode) this.fail(event.errorMessage ?? event.errorCode);
-    if (event.author === "user") this.add(this.thinking);
+    if (event.author === "user" && parts.length) this.add(this.thinking);
   }
 
   showMessage(text, parts) {
@@ -109,7 +109,11 @@ export class Thread {
       const answer = (confirmed) => {
         backToTyping();
         const parts = [{ functionResponse: { id, name, response: { confirmed } } }];
-        post(`${this.url}/messages`, { newMessage: { parts } }).catch((error) => this.fail(error.message));
+        buttons.inert = true;
+        post(`${this.url}/messages`, { newMessage: { parts } }).catch((error) => {
+          buttons.inert = false;
+          this.fail(error.message);
+        });
       };
       const buttons = el(
         "div",

@@ -14,7 +14,7 @@ serve: $(READY)
 	$(BIN)/adk-longrun serve agents
 
 test: $(READY)
-	$(BIN)/pytest -n 3
+	$(BIN)/pytest -n 3 --dist worksteal
 
 test-live: $(READY)
 	$(BIN)/pytest -m live

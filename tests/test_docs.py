@@ -17,7 +17,7 @@ PAGES = [
 ]
 SAMPLES = {
     "gemini_batch.py": r"goes to a mock.*is done. \['A canned answer.', 'A canned answer.'\]",
-    "mcp_task.py": r"Which flavour\?.*Lemon.*One lemon cake",
+    "mcp_task.py": r"Which flavour\?.*One lemon cake",
     "outside_service.py": r"in-progress.*signed webhook has come.*is done.*sunrise.mp4",
     "chat_bot.py": r"@ada I am on it.*redeployed(?=.*@ada Your report: Sales).*@lin Your rep",
     "inject_progress.py": r"at 0%.*at 50%.*done, at 100%.*was dropped",

@@ -174,7 +174,7 @@ class DurableEngine(Engine):
     def _leave(self, drain_seconds: float) -> None:
         """Take no more jobs, and stop the running ones so that it does not count as a crash."""
         if self._phase is _Phase.SERVING:
-            self._phase = _Phase.DRAINING
+            self._phase, self._queues.is_taking = _Phase.DRAINING, False
             telemetry.count_open = dict
             self._wait_for_attempts(drain_seconds)
             self._phase = _Phase.STOPPING

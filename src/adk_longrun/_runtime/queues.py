@@ -55,6 +55,8 @@ class Queues:
 
     def __init__(self, database: Database, process_id: str, *, for_workers: bool) -> None:
         self._database, self._process_id, self.for_workers = database, process_id, for_workers
+        #: Cleared when the process begins to stop, so that it leaves queued jobs to others.
+        self.is_taking = True
         self._pid = os.getpid()
         self._address = _WORKERS if for_workers else process_id
         self._registered: dict[str, int | None] = {}
@@ -154,7 +156,7 @@ class Queues:
 
     def wake(self, stored_name: str) -> None:
         """Have DBOS look at a function's queue now, and not at its next poll."""
-        if Queues.launched is self:
+        if Queues.launched is self and self.is_taking:
             for queue in set(map(self._queue_of, registry.named(stored_name))):
                 with suppress(dbos_error.DBOSException):  # Shutting down, or not a queue of ours.
                     DBOS.wake_queue(queue)

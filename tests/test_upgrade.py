@@ -1,5 +1,6 @@
-"""Stores of format 1, from dumps that a killed process left. They must never be edited."""
+"""Stores of each format, from dumps that a killed process left. They must never be edited."""
 
+import asyncio
 import json
 import shutil
 import sqlite3
@@ -11,7 +12,7 @@ from pathlib import Path
 import pytest
 import sqlalchemy as sa
 from filelock import FileLock
-from support.faults import runs
+from support.faults import ask, install, runs
 
 from adk_longrun import Jobs, StoreError
 
@@ -136,3 +137,15 @@ async def test_keys_that_a_later_release_adds_are_kept(job_store):
             "SELECT DISTINCT json_extract(record, '$.priority') FROM longrun_jobs"
         )
         assert found.fetchall() == [(7,)]
+
+
+def test_a_store_and_a_session_of_format_2_carry_on(processes, job_store):
+    """A process was killed while one job asked, after its first step, and another ran."""
+    restore_sqlite("store-v2.sql", job_store)
+    restore_sqlite("sessions-v2.sql", install() / ".adk/session.db")
+    Path("release").touch()
+    [asking] = asyncio.run(Jobs().list(state="pending"))
+    asyncio.run(Jobs().resolve(asking["job_id"], "yes"))
+    assert ask(processes).finish().count(": done") == 2
+    assert [label for label, *_ in runs("step") + runs()] == ["asks.second", "reruns"]
+    assert [job["delivered"] for job in asyncio.run(Jobs().list())] == [True] * 3

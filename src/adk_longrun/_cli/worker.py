@@ -50,6 +50,7 @@ def worker(folder: Path, drain_seconds: int, max_jobs: int | None) -> None:
         click.echo(f"Worker {engine.process_id} is ready on {engine.store.name}, for:")
         click.echo("\n".join(f"  {name}" for name in functions))
         stopping.wait()
+        engine.take_no_more()
         click.echo(
             f"Draining: {len(engine.attempts)} running jobs get {drain_seconds} s to finish."
         )

@@ -26,7 +26,6 @@ class Screened(NamedTuple):
     response: dict[str, Any]
     #: The job's and the callbacks' changes to state and artifacts.
     actions: EventActions
-    withheld: bool = False
 
 
 async def screen(
@@ -45,7 +44,7 @@ async def screen(
         logger.error("An update of %s (call %s) was withheld: %s", call.name, call.id, cause)
         kept = ("job_id", "status", "progress", "elapsed_seconds") if job_id_in(response) else ()
         facts = {key: response[key] for key in kept if key in response}
-        return Screened({**facts, "error": _WITHHELD}, EventActions(), withheld=True)
+        return Screened({**facts, "error": _WITHHELD}, EventActions())
 
 
 async def screen_for_tool(

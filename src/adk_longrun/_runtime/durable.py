@@ -171,10 +171,14 @@ class DurableEngine(Engine):
             self._queues.silence()
             self._leave(0)
 
-    def _leave(self, drain_seconds: float) -> None:
-        """Take no more jobs, and stop the running ones so that it does not count as a crash."""
+    def take_no_more(self) -> None:
         if self._phase is _Phase.SERVING:
             self._phase, self._queues.is_taking = _Phase.DRAINING, False
+
+    def _leave(self, drain_seconds: float) -> None:
+        """Take no more jobs, and stop the running ones so that it does not count as a crash."""
+        self.take_no_more()
+        if self._phase is _Phase.DRAINING:
             telemetry.count_open = dict
             self._wait_for_attempts(drain_seconds)
             self._phase = _Phase.STOPPING

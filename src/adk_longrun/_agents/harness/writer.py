@@ -142,7 +142,7 @@ class Writer:
         closes = closes and not jobs  # Only its own end closes a job's call.
         line = jobs[0].line() if jobs else status_line(call.name, call.id, response)
         ctx = self.context(call)
-        shown, actions, _ = await screen(ctx, call, response)
+        shown, actions = await screen(ctx, call, response)
         if closes and not isinstance(self._runner.agent, BaseAgent):
             # A workflow moves on only for a response that arrives as the message.
             closing = line_event(call.event, [line], closes=call.id)

@@ -13,6 +13,7 @@ from google.adk.agents import RunConfig
 from google.adk.agents.run_config import StreamingMode
 from google.adk.auth import AuthConfig, AuthCredential, OAuth2Auth
 from google.adk.tools import FunctionTool, ToolContext
+from support.jobs import start
 from support.serving import (
     app_of,
     client_of,
@@ -27,7 +28,7 @@ from support.talk import agent_with, runner_of, words
 
 from adk_longrun import Harness, Job, JobError, Jobs, long_running, person_task
 from adk_longrun.http import _routes, router
-from adk_longrun.testing import MockGemini, api_error, call
+from adk_longrun.testing import MockGemini, api_error, call, virtual_time
 
 CARD = "4111 1111 1111 1111"
 
@@ -422,3 +423,11 @@ async def test_a_confirmation_that_the_user_has_talked_past_cannot_be_answered()
             answer = {"id": asking["id"], "name": asking["name"], "response": {"confirmed": True}}
             body = message({"functionResponse": answer})
             assert (await client.post(f"{session}/messages", json=body)).status_code == 422
+
+
+@virtual_time
+async def test_an_app_that_stops_in_virtual_time_leaves_the_tests_jobs_in_place():
+    app = app_of(Harness(runner_of(agent_with(MockGemini(), report))))
+    async with app.router.lifespan_context(app):
+        job_id = await start(ask_customer)
+    assert (await Jobs().get(job_id))["state"] == "pending"

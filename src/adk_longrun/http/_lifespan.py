@@ -27,8 +27,8 @@ async def serving(host: Host) -> AsyncIterator[None]:
         await (host.leave() if is_ours else host.stop())
         _running.discard(host)
         # After a SIGTERM uvicorn ends the process with that signal, so no exit handler runs. The
-        # jobs would count it as a crash.
-        if not _running:
+        # jobs would count it as a crash. The engine of virtual time is the test's to close.
+        if not _running and (engine := _runtime.current()) and engine.opened_with:
             await asyncio.to_thread(_runtime.close)
 
 

@@ -44,6 +44,7 @@ async def start(engine, tool, scope=None, **args):
         instance=function.instance,
         args_digest=digest(args),
         private_digest=digest(None),
+        restartable=function.restartable,
         seal=secrets.token_hex(16),
     )
     return await engine.call(engine.start, record, function, args, Private())
@@ -55,6 +56,7 @@ async def until(engine, tool, condition, **args):
     with board.bell() as bell:
         job_id = (await start(engine, tool, board.scope, **args)).id
         while not condition(record := board.record(job_id)):
+            assert not record.final, record.error
             await bell.wait()
     return record
 

@@ -34,7 +34,7 @@ _WORKFLOW = "adk_longrun.job"
 _WORKERS = "workers"
 _UNLIMITED = "unlimited"
 # The supervisor wakes a queue that has work, so DBOS's own polling is only the last net.
-_POLL_SECONDS = 120
+_POLL_SECONDS = 600
 _SHARED = (
     "DBOS allows one configuration per process. "
     "Set LONGRUN_ENQUEUE_ONLY=true here and run the jobs with `adk-longrun worker`."

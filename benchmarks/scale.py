@@ -17,7 +17,7 @@ from . import direct
 from .common import Forgetful, idle_share, median_ms, memory_mb, row
 
 IDLE_SECONDS = 5
-MANY = 3000
+MANY = 2000
 gates = []
 began = []
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import logging
 import threading
 import time
 
@@ -108,4 +109,5 @@ async def measure():
 
 
 def run():
+    logging.getLogger("adk_longrun").disabled = True  # It would report each job left at exit.
     return asyncio.run(measure())

@@ -6,18 +6,11 @@ from contextlib import closing
 from pathlib import Path
 
 import pytest
+from support.dumps import restore
 from support.faults import ask, install, runs, worker
 from support.postgres import free_port
 
 from adk_longrun import Jobs, StoreError
-
-FIXTURES = Path(__file__).with_name("fixtures")
-
-
-def restore(name, path, then=""):
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with closing(sqlite3.connect(path)) as database:
-        database.executescript((FIXTURES / name).read_text() + then)
 
 
 def test_a_store_and_sessions_of_format_1_open_whole(processes, job_store):

@@ -12,28 +12,21 @@ from pathlib import Path
 import pytest
 import sqlalchemy as sa
 from filelock import FileLock
+from support.dumps import FIXTURES, restore
 from support.faults import ask, install, runs
 
 from adk_longrun import Jobs, StoreError
-
-FIXTURES = Path(__file__).with_name("fixtures")
-
-
-def restore_sqlite(name, path):
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with closing(sqlite3.connect(path)) as database:
-        database.executescript((FIXTURES / name).read_text())
 
 
 @pytest.fixture
 def old_store(each_database, job_store, request):
     """A connection to a store with a job in each state."""
     name = f"every-state-v1-{each_database}"
-    restore_sqlite(f"{name}-sessions.sql", Path("upgraded/.adk/session.db"))
+    restore(f"{name}-sessions.sql", Path("upgraded/.adk/session.db"))
     shutil.copy(FIXTURES.parent / "support/upgrade_agent.py", "upgraded/agent.py")
     url = f"sqlite:///{job_store}"
     if each_database == "sqlite":
-        restore_sqlite(f"{name}.sql", job_store)
+        restore(f"{name}.sql", job_store)
     else:
         server = request.getfixturevalue("postgres")
         server.execute((FIXTURES / f"{name}.sql").read_text().replace("%", "%%"))
@@ -127,7 +120,7 @@ async def test_it_is_refused_while_the_old_release_runs_jobs_which_cannot_write_
 
 
 async def test_keys_that_a_later_release_adds_are_kept(job_store):
-    restore_sqlite("every-state-v1-sqlite.sql", job_store)
+    restore("every-state-v1-sqlite.sql", job_store)
     [job] = await Jobs().list(state="pending")
     with closing(sqlite3.connect(job_store)) as store:
         with store:
@@ -141,8 +134,8 @@ async def test_keys_that_a_later_release_adds_are_kept(job_store):
 
 def test_a_store_and_a_session_of_format_2_carry_on(processes, job_store):
     """A process was killed while one job asked, after its first step, and another ran."""
-    restore_sqlite("store-v2.sql", job_store)
-    restore_sqlite("sessions-v2.sql", install() / ".adk/session.db")
+    restore("store-v2.sql", job_store)
+    restore("sessions-v2.sql", install() / ".adk/session.db")
     Path("release").touch()
     [asking] = asyncio.run(Jobs().list(state="pending"))
     asyncio.run(Jobs().resolve(asking["job_id"], "yes"))

@@ -174,9 +174,9 @@ class Delivery:
             return []
         return [job for job in self.followed() if job.has_news and self.desk.has_shown(job.record)]
 
-    def next_turn(self) -> list[Followed]:
+    def next_turn(self, *, only_news: bool = False) -> list[Followed]:
         """What is due for one agent: each takes the turns for its own calls."""
-        due = self.due()
+        due = [job for job in self.due() if job.has_news or not only_news]
         return [job for job in due if job.calls[-1].event.author == due[0].calls[-1].event.author]
 
     def seconds_to_next(self, *, finals_only: bool) -> float:

@@ -100,7 +100,3 @@ def decode(stored: object) -> Mark | None:
     if "hand_back" in stored:
         return Speech(hand_back=bool(stored["hand_back"]))
     return Interim() if stored.get("interim") else None
-
-
-def digest(response: dict[str, Any]) -> str:
-    return hashlib.sha256(json.dumps(response, sort_keys=True).encode()).hexdigest()[:32]

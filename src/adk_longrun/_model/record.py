@@ -16,10 +16,11 @@ from .text import one_line
 
 State = Literal["queued", "running", "parked", "orphaned", "pending", "done", "failed", "cancelled"]
 WaitKind = Literal["sleep", "poll", "receive", "ask", "retry"]
+OPEN = ("queued", "running", "parked", "orphaned", "pending")
 FINAL = ("done", "failed", "cancelled")
 JOB_ID = re.compile(r"job-[0-9a-f]{12}")
 
-_SHOWN_LOG_CHARS = 2000
+SHOWN_LOG_CHARS = 2000
 _WAITS = {
     "sleep": "Waiting for a set time.",
     "poll": "Waiting for an outside service.",
@@ -320,7 +321,7 @@ class Record(Stored):
             "operator_only": question and question.operator_only,
             "cancelled_by": self.cancelled_by,
             "restarts": self.restarts,
-            "log": stopped and self.activity.log_tail(_SHOWN_LOG_CHARS),
+            "log": stopped and self.activity.log_tail(SHOWN_LOG_CHARS),
             "unread_nudges": unread,
             "retry_of": self.retry_of,
             "truncated": self.truncated and "Cut to fit. The job store has all of it.",

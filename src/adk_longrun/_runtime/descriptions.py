@@ -6,14 +6,13 @@ from typing import TYPE_CHECKING, Any
 from .._model import clock
 from .._model.journal import Entry
 from .._model.queries import Filter
-from .._model.record import Record
+from .._model.record import SHOWN_LOG_CHARS, Record
 
 if TYPE_CHECKING:
     from .._store.store import Store
 
 Description = dict[str, Any]
 
-_SHOWN_LOG_CHARS = 2000
 _SHOWN_HOLDERS = 10
 
 
@@ -23,7 +22,7 @@ def for_conversation(store: "Store", records: list[Record]) -> list[Description]
     for record in records:
         job = record.payload(clock.now())
         if record.activity.log:
-            job["log"] = record.activity.log_tail(_SHOWN_LOG_CHARS)
+            job["log"] = record.activity.log_tail(SHOWN_LOG_CHARS)
         args = json.loads(blobs.get((record.id, "args"), "{}"))
         described.append(job | {"name": record.name, "args": args, "state": record.state})
     return described

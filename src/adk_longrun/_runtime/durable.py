@@ -17,7 +17,7 @@ from .._model import clock, moves
 from .._model.errors import StoreError, StoreUnavailable
 from .._model.function import JobFunction
 from .._model.queries import Change
-from .._model.record import Record
+from .._model.record import OPEN, Record
 from .._model.text import one_line
 from .._store import setup
 from .._store.database import Database
@@ -139,7 +139,7 @@ class DurableEngine(Engine):
                 self._supervisor.hurry()
 
     def _count_open(self) -> dict[tuple[str, str], int]:
-        return self.store.count(("queued", "running", "parked", "pending", "orphaned"))
+        return self.store.count(OPEN)
 
     # Being seen to be alive
 

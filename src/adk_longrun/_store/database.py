@@ -1,7 +1,7 @@
 """Connections and transactions, on SQLite or PostgreSQL."""
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
@@ -75,6 +75,10 @@ class Database:
         """A connection on which each statement stands alone."""
         with self.translating_errors(), self._engine.connect() as connection:
             yield connection
+
+    def rows(self, query: sa.Executable, **values: Any) -> Sequence[Any]:
+        with self.read() as connection:
+            return connection.execute(query, values).all()
 
     @contextmanager
     def write(self) -> Iterator[sa.Connection]:

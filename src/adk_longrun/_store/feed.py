@@ -64,8 +64,7 @@ class PolledFeed:
     def read(self) -> list[Change]:
         """Wait a moment for notices."""
         time.sleep(_POLL_SECONDS)
-        with self._database.read() as connection:
-            rows = connection.execute(_SINCE, {"seen": self._seen}).all()
+        rows = self._database.rows(_SINCE, seen=self._seen)
         self._seen = rows[-1].number if rows else self._seen
         return [change for row in rows for change in _parse(row.notices)]
 

@@ -118,6 +118,5 @@ class Leases:
     def changed_since(self, at: float) -> list[Change]:
         """Stands in for the notices that may have been lost since then."""
         query = sa.select(leases.c.key, leases.c.version).where(leases.c.changed_at >= at)
-        with self._database.read() as connection:
-            rows = connection.execute(query).all()
+        rows = self._database.rows(query)
         return [Change("session", key, "", version) for key, version in rows]

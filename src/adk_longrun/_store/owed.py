@@ -1,6 +1,5 @@
 """What sessions are owed: answers to accepted messages, and turns for `on_turn`."""
 
-import json
 from collections.abc import Sequence
 from functools import cache, partial
 from typing import Any, NamedTuple
@@ -13,7 +12,7 @@ from .._model.queries import ON_TURN, Change
 from .._model.record import FINAL, Record, Scope
 from .database import Database
 from .leases import NOW, Begin, insert, is_held
-from .rows import column_text
+from .rows import column_text, text_of_column
 from .tables import inbox, jobs, leases, noticed, turns
 
 MAX_WAITING_MESSAGES = 100
@@ -53,7 +52,7 @@ class Owed:
     def next_message(self, scope: Scope) -> Message | None:
         """The oldest that has not been answered. Taking it counts as a try."""
         waiting = sa.select(inbox.c.number).where(inbox.c.scope_key == scope.key, _UNANSWERED)
-        if not (oldest := self._rows(waiting.order_by(inbox.c.number).limit(1))):
+        if not (oldest := self._database.rows(waiting.order_by(inbox.c.number).limit(1))):
             return None
         take = inbox.update().where(inbox.c.number == oldest[0].number, _UNANSWERED)
         take = take.values(tries=inbox.c.tries + 1)
@@ -86,7 +85,7 @@ class Owed:
 
     def turns(self, scope: Scope, ended: bool) -> list[str]:
         query = sa.select(turns.c.id).where(turns.c.scope_key == scope.key, turns.c.ended == ended)
-        return [row.id for row in self._rows(query.order_by(turns.c.number))]
+        return [row.id for row in self._database.rows(query.order_by(turns.c.number))]
 
     def handed_over(self, scope: Scope, turn_id: str) -> None:
         self._write(turns.delete().where(turns.c.scope_key == scope.key, turns.c.id == turn_id))
@@ -106,9 +105,9 @@ class Owed:
 
         The flag is true if the work is to hand turns to `on_turn`.
         """
-        rows = self._rows(self._finding(app, on_turn, age, limit))
+        rows = self._database.rows(self._finding(app, on_turn, age, limit))
         found = [
-            (Scope(app, json.loads(f'"{user}"'), json.loads(f'"{session}"')), bool(suffix))
+            (Scope(app, text_of_column(user), text_of_column(session)), bool(suffix))
             for user, session, suffix, _ in rows
         ]
         return list(dict.fromkeys(found))
@@ -137,10 +136,6 @@ class Owed:
             leases.delete().where(leases.c.changed_at < long_ago, leases.c.expires_at < long_ago),
             noticed.delete().where(~is_undelivered),
         )
-
-    def _rows(self, query: sa.Executable) -> Sequence[Any]:
-        with self._database.read() as connection:
-            return connection.execute(query).all()
 
     def _write(self, *statements: sa.Executable) -> None:
         if statements:

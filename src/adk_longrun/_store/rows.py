@@ -8,19 +8,22 @@ import sqlalchemy as sa
 
 from .._model import clock
 from .._model.queries import Change, Filter
-from .._model.record import FINAL, Record
+from .._model.record import FINAL, OPEN, Record
 from .database import Database
 from .tables import jobs
 
 RECORD = (jobs.c.id, jobs.c.record, jobs.c.activity)
 # The holder has an index.
 CLAIMED = jobs.c.holder.is_not(None) & jobs.c.claimed_ticket.is_not(None)
-_OPEN = ("queued", "running", "parked", "orphaned", "pending")
 
 
 def column_text(text: str) -> str:
     """Escaped as in JSON, since a database takes no NUL and no lone surrogate."""
     return json.dumps(text)[1:-1]
+
+
+def text_of_column(stored: str) -> str:
+    return str(json.loads(f'"{stored}"'))
 
 
 def stage(record: Record) -> str | None:
@@ -84,7 +87,7 @@ def matching(which: Filter) -> Iterator[sa.ColumnElement[bool]]:
         name = column_text(which.function)
         yield (jobs.c.name == name) | (jobs.c.function == name)
     if which.final is not None:
-        yield jobs.c.state.in_(FINAL if which.final else _OPEN)
+        yield jobs.c.state.in_(FINAL if which.final else OPEN)
     for column, values in ((jobs.c.id, which.ids), (jobs.c.state, which.states)):
         if values is not None:
             yield column.in_(values)

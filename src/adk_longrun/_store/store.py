@@ -14,7 +14,16 @@ from .._model.queries import Change, Filter
 from .._model.record import FINAL, Activity, Record, Scope
 from . import feed
 from .database import Database
-from .rows import CLAIMED, RECORD, changing_columns, column_text, decode, matching, notice_of
+from .rows import (
+    CLAIMED,
+    RECORD,
+    changing_columns,
+    column_text,
+    decode,
+    matching,
+    notice_of,
+    text_of_column,
+)
 from .tables import blobs, jobs, journal, meta, processes
 from .transaction import Transaction
 
@@ -98,21 +107,21 @@ class Store:
                 if is_saved := connection.execute(_SWAP, row).rowcount:
                     feed.announce(connection, notices)
         else:
-            is_saved = len(self._rows(_SWAP_AND_NOTIFY, **row, notices=json.dumps(notices)))
+            is_saved = len(self.database.rows(_SWAP_AND_NOTIFY, **row, notices=json.dumps(notices)))
         return saved if is_saved else None
 
     def _announce(self, connection: sa.Connection, notices: Sequence[Change]) -> None:
         feed.announce(connection, [each._replace(origin=self.origin) for each in notices])
 
     def secret(self) -> bytes:
-        return bytes.fromhex(self._rows(sa.select(meta.c.secret))[0].secret)
+        return bytes.fromhex(self.database.rows(sa.select(meta.c.secret))[0].secret)
 
     def get(self, job_id: str) -> Record | None:
-        rows = self._rows(_GET, job_id=job_id)
+        rows = self.database.rows(_GET, job_id=job_id)
         return decode(self.database, rows[0]) if rows else None
 
     def get_with_inputs(self, job_id: str) -> tuple[Record, Inputs]:
-        for row in self._rows(_GET_WITH_INPUTS, job_id=job_id):
+        for row in self.database.rows(_GET_WITH_INPUTS, job_id=job_id):
             return decode(self.database, row), Inputs(row.args or b"{}", row.private or b"{}")
         raise JobNotFound.named(job_id)
 
@@ -120,33 +129,37 @@ class Store:
         return [job for ids in _batches(job_ids) for job in self.find(Filter(ids=ids))]
 
     def undelivered(self, scope: Scope) -> list[Record]:
-        return [decode(self.database, row) for row in self._rows(_UNDELIVERED, key=scope.key)]
+        return [
+            decode(self.database, row) for row in self.database.rows(_UNDELIVERED, key=scope.key)
+        ]
 
     def find(self, which: Filter, newest: int | None = None) -> list[Record]:
         """Matching records, oldest first."""
         query = sa.select(*RECORD).where(*matching(which)).order_by(jobs.c.created_at.desc())
-        return [decode(self.database, row) for row in reversed(self._rows(query.limit(newest)))]
+        return [
+            decode(self.database, row) for row in reversed(self.database.rows(query.limit(newest)))
+        ]
 
     def ids(self, which: Filter) -> list[str]:
-        return [row.id for row in self._rows(sa.select(jobs.c.id).where(*matching(which)))]
+        return [row.id for row in self.database.rows(sa.select(jobs.c.id).where(*matching(which)))]
 
     def count(self, states: Sequence[str]) -> dict[tuple[str, str], int]:
         """How many jobs there are of each tool in each of these states."""
         query = sa.select(jobs.c.name, jobs.c.state, sa.func.count()).where(
             jobs.c.state.in_(states)
         )
-        rows = self._rows(query.group_by(jobs.c.name, jobs.c.state))
+        rows = self.database.rows(query.group_by(jobs.c.name, jobs.c.state))
         return {(name, state): count for name, state, count in rows}
 
     def processes(self) -> list[dict[str, Any]]:
         """Those that run jobs, each as it describes itself and with its running jobs."""
         running = sa.select(jobs.c.holder, jobs.c.id).where(CLAIMED)
-        held = self._rows(running)
+        held = self.database.rows(running)
         return [
             json.loads(row.description)
             | {"id": row.id, "beat_at": row.beat_at}
             | {"jobs": [job.id for job in held if job.holder == row.id]}
-            for row in self._rows(sa.select(processes).order_by(processes.c.id))
+            for row in self.database.rows(sa.select(processes).order_by(processes.c.id))
         ]
 
     def blobs(self, job_ids: Sequence[str], *names: str) -> dict[tuple[str, str], bytes]:
@@ -154,11 +167,11 @@ class Store:
         return {
             (row.job_id, row.name): row.data
             for ids in _batches(job_ids)
-            for row in self._rows(_BLOBS, ids=ids, names=names)
+            for row in self.database.rows(_BLOBS, ids=ids, names=names)
         }
 
     def entries(self, job_id: str) -> list[Entry]:
-        found = [Entry.decode(row.entry) for row in self._rows(_ENTRIES, job_id=job_id)]
+        found = [Entry.decode(row.entry) for row in self.database.rows(_ENTRIES, job_id=job_id)]
         return sorted(found, key=lambda entry: entry.position)
 
     def report(self, updates: Sequence[tuple[Record, Activity]]) -> list[Change]:
@@ -180,9 +193,9 @@ class Store:
 
     def agenda(self) -> tuple[set[str], set[str], float | None]:
         """The functions that have ready jobs, those with enqueued ones, and the next due time."""
-        rows = self._rows(_AGENDA)
+        rows = self.database.rows(_AGENDA)
         ready, enqueued = (
-            {json.loads(f'"{function}"') for stage, function, _ in rows if stage == wanted}
+            {text_of_column(function) for stage, function, _ in rows if stage == wanted}
             for wanted in ("ready", "enqueued")
         )
         return ready, enqueued, next(due_at for stage, _, due_at in rows if stage is None)
@@ -192,12 +205,12 @@ class Store:
         query = sa.select(*RECORD).where(
             jobs.c.stage == "ready", jobs.c.function == column_text(function)
         )
-        rows = self._rows(query.order_by(jobs.c.created_at).limit(_BATCH))
+        rows = self.database.rows(query.order_by(jobs.c.created_at).limit(_BATCH))
         return (decode(self.database, row) for row in rows)
 
     def due(self, now: float) -> list[str]:
         query = sa.select(jobs.c.id).where(jobs.c.due_at <= now).order_by(jobs.c.due_at)
-        return [row.id for row in self._rows(query.limit(100))]
+        return [row.id for row in self.database.rows(query.limit(100))]
 
     def changed_since(self, at: float) -> list[Change]:
         """Stands in for the notices that may have been lost since then."""
@@ -208,7 +221,7 @@ class Store:
         )
         return [
             change
-            for key, job_id, version, serial in self._rows(query)
+            for key, job_id, version, serial in self.database.rows(query)
             for change in (
                 Change("job", key, job_id, version),
                 Change("activity", key, job_id, serial),
@@ -220,11 +233,7 @@ class Store:
         query = sa.select(jobs.c.id).where(
             *matching(which), jobs.c.state.in_(FINAL), jobs.c.settled
         )
-        return [row.id for row in self._rows(query)]
-
-    def _rows(self, query: sa.Executable, **values: Any) -> Sequence[Any]:
-        with self.database.read() as connection:
-            return connection.execute(query, values).all()
+        return [row.id for row in self.database.rows(query)]
 
 
 def _batches(ids: Sequence[str]) -> Iterator[Sequence[str]]:

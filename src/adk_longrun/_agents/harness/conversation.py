@@ -11,7 +11,8 @@ from google.adk.events import Event
 from google.genai import types
 
 from ..._delivery.ledger import FINAL_SPELLINGS, Call, status_of
-from ..._model import clock, marks
+from ..._model import clock
+from ..._model.record import digest
 from .messages import as_content
 from .writer import Turn
 
@@ -154,5 +155,5 @@ class Conversation:
 def _is_old_news(call: Call, response: dict[str, Any], closes: bool) -> bool:
     if not (call.long_running or call.job_id):
         return False
-    is_repeat = response in call.responses or marks.digest(response) in call.digests
+    is_repeat = response in call.responses or digest(response) in call.digests
     return call.closed or (is_repeat and (not closes or bool(call.job_id)))

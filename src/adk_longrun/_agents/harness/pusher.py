@@ -101,10 +101,7 @@ class Pusher:
 
     def due(self) -> list[Followed]:
         """The next turn's updates. A closed session is woken by results and questions only."""
-        is_open = self._attendant.seconds_open() > 0
-        due = self._writer.delivery.due()
-        due = [job for job in due if is_open or job.has_news]
-        return [job for job in due if job.calls[-1].event.author == due[0].calls[-1].event.author]
+        return self._writer.delivery.next_turn(only_news=self._attendant.seconds_open() <= 0)
 
     async def push(self, *, only_unread: bool = False) -> tuple[Turn, bool]:
         """Take one turn, if one is owed. Call it as the writer. The flag tells of an outage.

@@ -26,8 +26,8 @@ from ..._delivery.events import (
 from ..._delivery.ledger import SENT_KEY, Call, Stored, from_model, mark_of, text_of
 from ..._delivery.screen import screen
 from ..._delivery.updates import Delivery, Followed
-from ..._model import marks
 from ..._model.marks import Line, Update
+from ..._model.record import digest
 from ..._model.text import one_line
 from .plugin import HarnessPlugin, is_plain
 from .routing import runner_for
@@ -150,8 +150,8 @@ class Writer:
             message = types.UserContent(response_part(call, shown))
             await self._run(turn, self._runner, message=message, then=closing)
             return
-        digest = None if shown == response else marks.digest(response)
-        update = response_event(call, shown, Update(final=closes, digest=digest))
+        original = None if shown == response else digest(response)
+        update = response_event(call, shown, Update(final=closes, digest=original))
         update.actions = actions
         await self._append(turn, ctx, events := [update, line_event(call.event, [line])])
         await self._turn_on(turn, events[-1], closes)

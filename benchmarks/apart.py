@@ -1,12 +1,13 @@
 """Runs a measurement in a fresh process and folder, on a store of its own."""
 
+import asyncio
 import json
 import os
 import shutil
 import subprocess
 import sys
 import tempfile
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from tests.support.postgres import Postgres
@@ -26,12 +27,43 @@ def command(name, *args):
     return [sys.executable, "-c", script, json.dumps(args)]
 
 
-def apart(name, *args, url=None):
+def _environment(url):
     env = {"PYTHONPATH": str(ROOT), "PYTHON_DOTENV_DISABLED": "1", "PYTHONWARNINGS": "ignore"}
-    env |= {"LONGRUN_DATABASE_URL": url} if url else {}
+    return os.environ | env | ({"LONGRUN_DATABASE_URL": url} if url else {})
+
+
+def apart(name, *args, url=None):
     with tempfile.TemporaryDirectory() as folder:
-        output = subprocess.check_output(command(name, *args), cwd=folder, env=os.environ | env)
+        output = subprocess.check_output(command(name, *args), cwd=folder, env=_environment(url))
     return json.loads(output)
+
+
+@contextmanager
+def in_turns(*sides):
+    """Start a process for each side, a function's name and a store's URL. The function calls
+    `take_turns`. This gives a function that has each side measure once, and gives their figures.
+
+    A host's speed changes from one minute to the next, so sides that are compared take short turns.
+    """
+
+    def ask(process, args):
+        print(json.dumps(args), file=process.stdin, flush=True)
+        return json.loads(process.stdout.readline())
+
+    with ExitStack() as stack:
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+        processes = []
+        for name, url in sides:
+            folder = stack.enter_context(tempfile.TemporaryDirectory())
+            process = subprocess.Popen(command(name), cwd=folder, env=_environment(url), **pipes)
+            stack.callback(process.communicate)
+            processes.append(process)
+        yield lambda *args: [ask(process, args) for process in processes]
+
+
+async def take_turns(measure):
+    while line := await asyncio.to_thread(sys.stdin.readline):
+        print(json.dumps(await measure(*json.loads(line))), flush=True)
 
 
 @contextmanager
@@ -42,7 +74,14 @@ def postgres():
         yield server
 
 
-def on_each_store(name, *args):
-    yield "SQLite", apart(name, *args, url="jobs.db")
+def each_store(count):
+    """For each kind of database, its name and the URLs of this many empty stores."""
+    with tempfile.TemporaryDirectory() as folder:
+        yield "SQLite", [f"{folder}/{number}.db" for number in range(count)]
     with postgres() as server:
-        yield "PostgreSQL", apart(name, *args, url=server.url)
+        yield "PostgreSQL", [f"{server.url}{number}" for number in range(count)]
+
+
+def on_each_store(name, *args):
+    for store, [url] in each_store(1):
+        yield store, apart(name, *args, url=url)

@@ -3,8 +3,11 @@
 import asyncio
 import os
 import time
+from functools import partial
 
 from dbos import DBOS
+
+from .apart import take_turns
 
 ended = []
 
@@ -29,13 +32,11 @@ async def each_ms(queue, count, pause):
     return (time.process_time() - began) / count * 1000
 
 
-def cpu_ms(paces):
+def side():
     url = os.environ["LONGRUN_DATABASE_URL"]
     url = url if "://" in url else f"sqlite:///{url}"
     DBOS(config={"name": "bare", "system_database_url": url, "log_level": "ERROR"})
     DBOS.launch()
     queue = DBOS.register_queue("queue")
-    asyncio.run(each_ms(queue, 20, 0))
-    result = [asyncio.run(each_ms(queue, *pace)) for pace in paces]
+    asyncio.run(take_turns(partial(each_ms, queue)))
     DBOS.destroy()
-    return result

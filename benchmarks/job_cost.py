@@ -1,21 +1,30 @@
 """What one job costs the process: its CPU time, its progress writes, and a big result."""
 
 import asyncio
+import statistics
 import time
+from functools import partial
 
 from adk_longrun import Job, long_running
 from adk_longrun._runtime import transitions
 
 from . import direct
-from .apart import apart, on_each_store
+from .apart import each_store, in_turns, on_each_store, take_turns
 from .common import median_ms, row
 
-#: How many jobs, and the pause after each start.
-PACES = {"one at a time": (100, 0.04), "in a burst": (400, 0)}
+#: How many jobs make a turn, and the pause after each start.
+PACES = {"one at a time": (20, 0.04), "in a burst": (400, 0)}
+TURNS = 5
 BIG = "x" * 500_000
 
 
-async def each_ms(engine, count, pause):
+@long_running(check_ins=None, concurrency=1000)
+async def limited(number: int) -> int:
+    """Do nothing, after a wait in DBOS's queue."""
+    return number
+
+
+async def each_ms(engine, tool, count, pause):
     ended = []
 
     def note(transition):
@@ -25,7 +34,7 @@ async def each_ms(engine, count, pause):
     transitions.subscribers.append(note)
     began = time.process_time()
     for number in range(count):
-        await direct.start(engine, direct.no_op, number=number)
+        await direct.start(engine, tool, number=number)
         await asyncio.sleep(pause)
     while len(ended) < count or engine.attempts:
         await asyncio.sleep(0.02)
@@ -33,27 +42,28 @@ async def each_ms(engine, count, pause):
     return (time.process_time() - began) / count * 1000
 
 
-async def cpu_ms(paces):
-    engine = await direct.serving()
-    await each_ms(engine, 20, 0)
-    return [await each_ms(engine, *pace) for pace in paces]
+async def plain_side():
+    await take_turns(partial(each_ms, await direct.serving(), direct.no_op))
 
 
-def cpu_beside_dbos():
-    return [apart(f"{module}.cpu_ms", [*PACES.values()]) for module in ("job_cost", "bare_dbos")]
+async def limited_side():
+    await take_turns(partial(each_ms, await direct.serving(), limited))
 
 
 def cpu():
-    return [
-        row(
-            f"CPU for a no-op job, {pace}, {store}",
-            f"{ours:.1f} ms; a bare DBOS workflow {bare:.1f} ms: {ours / bare:.2f}x",
-            "1.5x",
-            ours <= 1.5 * bare,
-        )
-        for store, both in on_each_store("job_cost.cpu_beside_dbos")
-        for pace, ours, bare in zip(PACES, *both, strict=True)
-    ]
+    rows, sides = [], ("job_cost.plain_side", "job_cost.limited_side", "bare_dbos.side")
+    for store, urls in each_store(len(sides)):
+        with in_turns(*zip(sides, urls, strict=True)) as measure:
+            measure(20, 0)
+            for pace, how in PACES.items():
+                turns = [measure(*how) for _ in range(TURNS)]
+                ours, queued, bare = map(statistics.median, zip(*turns, strict=True))
+                text = f"{ours:.1f} ms; a bare DBOS workflow {bare:.1f} ms: {ours / bare:.2f}x"
+                rows += [
+                    row(f"CPU for a no-op job, {pace}, {store}", text, "1.5x", ours <= 1.5 * bare),
+                    row("The same with a `concurrency`", f"{queued:.1f} ms: {queued / bare:.2f}x"),
+                ]
+    return rows
 
 
 @long_running(check_ins=None)

@@ -154,7 +154,7 @@ async def test_a_check_in_tells_not_yet_from_no_answer_and_checks_cost_no_model_
 async def test_a_poll_that_finds_nothing_does_not_grow_the_store(job_store):
     checks = []
 
-    @durable
+    @long_running(restartable=True, check_ins=None, concurrency=1)  # So each check is queued.
     async def work(job: Job):
         await job.poll(lambda: checks.append(1), every=1000)
 
@@ -168,7 +168,7 @@ async def test_a_poll_that_finds_nothing_does_not_grow_the_store(job_store):
         job = await watch(job_id, lambda job, n=count: (job["state"], len(checks)) == ("parked", n))
         await Jobs().signal(job_id)
     assert history(job) == ["queued", "running", "parked"]
-    await watch(job_id, lambda job: size() == [(1,), (1,), (0,), (0,)])
+    await watch(job_id, lambda job: size() == [(1,), (1,), (1,), (0,)])
 
 
 @virtual_time

@@ -33,7 +33,7 @@ def test_a_store_and_sessions_of_format_1_open_whole(processes, job_store):
 
 
 def test_the_store_holds_json_and_no_pickle(processes, job_store):
-    ask(processes, ["once", "a", 0]).finish()
+    ask(processes, ["limited", "a", 0]).finish()
     with closing(sqlite3.connect(job_store)) as database:
         [(record,)] = database.execute("SELECT record FROM longrun_jobs")
         formats = database.execute("SELECT serialization FROM workflow_status").fetchall()

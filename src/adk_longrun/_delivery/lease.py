@@ -25,6 +25,8 @@ _RENEW_SECONDS = 2.5
 # A release is announced, but an expiry is not.
 _ASK_AGAIN_SECONDS = 0.5
 _PATIENCE_SECONDS = 2
+# Events come in bursts, which end with a request to the model. One notice, after that, will do.
+_ANNOUNCE_SECONDS = 0.03
 
 logger = logging.getLogger("adk_longrun")
 
@@ -125,6 +127,8 @@ class Lease:
 
     async def _keep(self, watch: "Watch") -> None:
         while not self._lost:
+            if self._changed:
+                await asyncio.sleep(_ANNOUNCE_SECONDS)
             is_due = _time() + 1e-3 >= self._renewed_at + _RENEW_SECONDS and not self.stalls
             if watch.take_news() | self._changed | is_due:
                 version = _new_version() if self._changed else None

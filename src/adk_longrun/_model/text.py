@@ -4,6 +4,7 @@ A result is data, so it loses only what is surely a secret. Errors and logs are 
 gist and often quote a request, so they get the `wide` patterns too.
 """
 
+import functools
 import json
 import os
 import re
@@ -46,8 +47,13 @@ _UNENCODABLE = re.compile("[\x00\ud800-\udfff]")
 
 def _secrets() -> list[str]:
     """The environment's secrets, longest first."""
+    return _secrets_in(tuple(os.environ.items()))
+
+
+@functools.lru_cache(maxsize=1)
+def _secrets_in(variables: tuple[tuple[str, str], ...]) -> list[str]:
     found = []
-    for name, value in os.environ.items():
+    for name, value in variables:
         if _SECRET_VARIABLE.search(name):
             found.append(value)
         elif match := _URL_PASSWORD.search(value):
@@ -81,6 +87,8 @@ def bounded(value: Any, limit: int = MAX_SHOWN_CHARS, *, wide: bool = False) -> 
     Long strings and collections lose their ends first, so the small fields beside them survive.
     The work grows with `limit`, not with the size of `value`.
     """
+    if not isinstance(value, str | list | dict):
+        return value, False
     secrets, room, depth = _secrets(), limit, _MAX_DEPTH
     while True:
         # Masking can shorten the text, so a pass gives up only when it is far over the limit.

@@ -6,14 +6,16 @@ import logging
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from .._model import moves
 from .._model.errors import JobNotFound, StoreFull
+from .._model.function import JobFunction
 from .._model.journal import Entry, Outcome, Snapshot
 from .._model.record import Activity, Record
 from .._model.text import bounded
 from .._model.values import to_bytes
+from .._store.store import Inputs
 from . import briefing, telemetry
 from .attachments import Attachments, file_blob
 from .body.channel import Executor, Mail, StopReason
@@ -35,8 +37,16 @@ class Phase(enum.Enum):
     OVER = enum.auto()
 
 
+class Claim(NamedTuple):
+    record: Record
+    function: JobFunction
+    inputs: Inputs
+
+
 class Attempt:
     """It is also its body's `Channel`."""
+
+    _loop: asyncio.AbstractEventLoop
 
     def __init__(self, engine: "Dispatcher", job_id: str, ticket: str) -> None:
         self.job_id, self.ticket = job_id, ticket
@@ -44,7 +54,6 @@ class Attempt:
         #: The newest copy of the record that this attempt has seen.
         self.record: Record | None = None
         self._engine = engine
-        self._loop = asyncio.get_running_loop()
         self._executor: Executor | None = None
         self._files = Attachments()
         self._mail = Mail()
@@ -53,20 +62,22 @@ class Attempt:
         #: Keeps two writes from storing their copies of a file in the wrong order.
         self._writing = threading.Lock()
 
-    async def run(self) -> None:
+    async def run(self, claim: Claim | None) -> None:
+        """Without a `claim`, it first makes one."""
+        self._loop = asyncio.get_running_loop()
         try:
-            await self._run()
+            await self._run(claim)
         except JobNotFound:
             pass  # It was cancelled and deleted meanwhile.
         finally:
             self.phase = Phase.OVER
 
-    async def _run(self) -> None:
+    async def _run(self, claim: Claim | None) -> None:
         engine = self._engine
-        claimed = await engine.persist(engine.claim, self.job_id, self.ticket)
-        if claimed is None:
+        claim = claim or await engine.persist(engine.claim, self.job_id, self.ticket)
+        if claim is None:
             return
-        record, function, inputs = claimed
+        record, function, inputs = claim
         with self._lock:  # A newer copy may have come in while the claim was on its way.
             newest, self.record, self._is_undo = self.record or record, None, record.final
             self.phase = Phase.STARTING

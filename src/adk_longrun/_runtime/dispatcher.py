@@ -6,6 +6,7 @@ import hmac
 import logging
 import math
 import secrets
+import threading
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Coroutine, Iterator, Sequence
@@ -17,17 +18,17 @@ from .._model import clock, moves
 from .._model.errors import JobNotFound, StoreError, StoreUnavailable
 from .._model.function import JobFunction
 from .._model.queries import Change
-from .._model.record import Activity, Record
+from .._model.record import Activity, Record, Scope
 from .._store.rows import notice_of
 from .._store.store import Inputs, Store
 from .._store.transaction import Transaction
-from . import transitions
-from .attempt import Attempt
+from .attempt import Attempt, Claim
 from .board import boards
 from .body.channel import Brief, Channel, Executor
 from .registry import registry
 from .reporter import Reporter
 from .sessions import Sessions
+from .transitions import Transition, announce
 
 logger = logging.getLogger("adk_longrun")
 T = TypeVar("T")
@@ -59,6 +60,7 @@ class Dispatcher(ABC):
         #: By ticket.
         self.attempts: dict[str, Attempt] = {}
         self._by_job: dict[str, list[Attempt]] = {}
+        self._listing = threading.Lock()
         self.reporter = Reporter(self)
         self.sessions = Sessions(self)
         self._listeners: list[Callable[[Change], None]] = [self.sessions.hear]
@@ -79,8 +81,17 @@ class Dispatcher(ABC):
         """How many more jobs this process would run now, leaving this ticket's out of the count."""
 
     @abstractmethod
-    def enqueue(self, transaction: Transaction, record: Record, function: JobFunction) -> Record:
-        """Give the job a ticket, and arrange for `run` to get it if the transaction commits."""
+    def enqueue(
+        self,
+        transaction: Transaction,
+        record: Record,
+        function: JobFunction,
+        inputs: Inputs | None = None,
+    ) -> Record:
+        """Give the job a ticket, and arrange for an attempt on it if the transaction commits.
+
+        With a new job's `inputs` at hand, the ticket may be claimed at once.
+        """
 
     # Reaching the store from a loop
 
@@ -115,14 +126,20 @@ class Dispatcher(ABC):
     # Changing a job
 
     @contextmanager
-    def write(self) -> Iterator[Transaction]:
+    def write(self, scope: Scope | None = None) -> Iterator[Transaction]:
         """A transaction. Once it commits, this process and every other hears of what it did."""
-        with self.store.write() as transaction:
-            yield transaction
-        for record in transaction.saved:
-            self.publish(record)
-        for notice in transaction.notices:
-            self.notify(notice)
+        transaction, is_committed = None, False
+        try:
+            with self.store.write(scope) as transaction:
+                yield transaction
+            is_committed = True
+            for record in transaction.saved:
+                self.publish(record)
+            for notice in transaction.notices:
+                self.notify(notice)
+        finally:
+            for work in reversed(transaction.afterwards) if transaction else ():
+                work(is_committed)
 
     @contextmanager
     def editing(self, job_id: str) -> Iterator[Edit]:
@@ -132,10 +149,10 @@ class Dispatcher(ABC):
             yield (edit := Edit(transaction, moves.tick(before, now), now))
             record = self._tidy(transaction, self.take_on(transaction, edit.record))
             edit.record = before if record is before else transaction.save(record)
+            if edit.record is not before:
+                announce_on_commit(transaction, Transition(before, edit.record, edit.traceback))
         if edit.record is before:
             self.publish(before)
-        else:
-            transitions.announce(transitions.Transition(before, edit.record, edit.traceback))
 
     def apply(self, job_id: str, move: Move, known: Record | None = None) -> Record:
         """Given a copy that is likely to be current, it first tries to do without the lock."""
@@ -154,7 +171,7 @@ class Dispatcher(ABC):
         if saved := self.store.swap(before, record):
             self.publish(saved)
             self.notify(notice_of(saved))
-            transitions.announce(transitions.Transition(before, saved))
+            announce(Transition(before, saved))
         return saved
 
     def look_at(self, job_id: str) -> None:
@@ -212,19 +229,28 @@ class Dispatcher(ABC):
         return list(self._by_job.get(job_id, ()))
 
     async def run(self, job_id: str, ticket: str) -> None:
-        if ticket in self.attempts:
-            return
-        attempt = self.attempts[ticket] = Attempt(self, job_id, ticket)
-        self._by_job.setdefault(job_id, []).append(attempt)
-        try:
-            await attempt.run()
-        finally:
-            del self.attempts[ticket]
-            self._by_job[job_id].remove(attempt)
-            if not self._by_job[job_id]:
-                del self._by_job[job_id]
+        """Claim a ticket that a queue has handed over, and run its job."""
+        if ticket not in self.attempts:
+            await self._run(self._new_attempt(job_id, ticket))
 
-    def claim(self, job_id: str, ticket: str) -> tuple[Record, JobFunction, Inputs] | None:
+    def _new_attempt(self, job_id: str, ticket: str) -> Attempt:
+        """From now on it hears of every change to its job. Safe from any thread."""
+        with self._listing:
+            attempt = self.attempts[ticket] = Attempt(self, job_id, ticket)
+            self._by_job.setdefault(job_id, []).append(attempt)
+        return attempt
+
+    async def _run(self, attempt: Attempt, claim: Claim | None = None) -> None:
+        try:
+            await attempt.run(claim)
+        finally:
+            with self._listing:
+                del self.attempts[attempt.ticket]
+                self._by_job[attempt.job_id].remove(attempt)
+                if not self._by_job[attempt.job_id]:
+                    del self._by_job[attempt.job_id]
+
+    def claim(self, job_id: str, ticket: str) -> Claim | None:
         known, inputs = self.store.get_with_inputs(job_id)
         function = registry.find(known)
 
@@ -235,12 +261,17 @@ class Dispatcher(ABC):
 
         record = self.apply(job_id, move, known)
         is_ours = record.held_by(ticket) and record.worker == self.process_id
-        return (record, function, inputs) if function and is_ours else None
+        return Claim(record, function, inputs) if function and is_ours else None
 
     def callback_token(self, job_id: str) -> str:
         """It is computed, so that the store, which operators read, does not hold it."""
         proof = hmac.new(self.signing_key, f"callback {job_id}".encode(), hashlib.sha256)
         return f"{job_id}-{proof.hexdigest()[:40]}"
+
+
+def announce_on_commit(transaction: Transaction, transition: Transition) -> None:
+    """It comes before the start of a job that the same transaction has enqueued."""
+    transaction.afterwards.append(lambda committed: announce(transition) if committed else None)
 
 
 def _is_untidy(record: Record) -> bool:

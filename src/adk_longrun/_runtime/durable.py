@@ -11,10 +11,11 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from typing import Any, TypeVar
 
 from .._model import clock, moves
-from .._model.errors import StoreError, StoreUnavailable
+from .._model.errors import JobNotFound, StoreError, StoreUnavailable
 from .._model.function import JobFunction
 from .._model.queries import Change
 from .._model.record import OPEN, Record
@@ -24,16 +25,18 @@ from .._store.database import Database
 from .._store.location import locate
 from .._store.locks import Locks, locks_for
 from .._store.processes import Processes
-from .._store.store import Store
+from .._store.store import Inputs, Store
 from .._store.tables import FORMAT
 from .._store.transaction import Transaction
 from . import queues, telemetry
+from .attempt import Claim
 from .body.channel import Brief, Channel, Executor
 from .body.local import LocalExecutor
 from .body.places import SeparatePlaces
 from .dispatcher import new_process_id, new_ticket
 from .engine import Engine
 from .isolation.parent import ProcessExecutor
+from .loop import EngineLoop
 from .registry import registry
 from .routine import Routine
 from .settings import settings
@@ -73,6 +76,7 @@ class DurableEngine(Engine):
         self._phase = _Phase.OPEN
         self._beaten_at = -math.inf
         self._pool = ThreadPoolExecutor(4, thread_name_prefix="longrun-store")
+        self._loop = EngineLoop()
         self._queues = queues.Queues(
             database, process_id, for_workers=worker or not self._runs_jobs
         )
@@ -108,7 +112,7 @@ class DurableEngine(Engine):
             self._beat()
             self._phase = _Phase.SERVING  # DBOS may hand over a job before `launch` returns.
             try:
-                self._queues.launch(self.run)
+                self._loop.call(lambda: self._queues.launch(self.run))
             except BaseException:
                 self._phase = _Phase.OPEN
                 raise
@@ -121,11 +125,38 @@ class DurableEngine(Engine):
             self._queues.register(function)
         return self._runs_jobs
 
-    def enqueue(self, transaction: Transaction, record: Record, function: JobFunction) -> Record:
-        ticket = new_ticket(record.id)
-        self._queues.enqueue(transaction, ticket, function)
+    def enqueue(
+        self,
+        transaction: Transaction,
+        record: Record,
+        function: JobFunction,
+        inputs: Inputs | None = None,
+    ) -> Record:
+        ticket, now = new_ticket(record.id), clock.now()
         is_for_any = self._queues.for_workers and not record.tied
-        return moves.dispatch(record, ticket, None if is_for_any else self.process_id, clock.now())
+        record = moves.dispatch(record, ticket, None if is_for_any else self.process_id, now)
+        if self._queues.has_queue(function):
+            self._queues.enqueue(transaction, ticket, function)
+            return record
+        attempt, claim = self._new_attempt(record.id, ticket), None
+        if inputs and self.room() > 0:
+            record = moves.claim(record, ticket, self.process_id, now)
+            claim = Claim(record.but(version=record.version + 1), function, inputs)
+
+        async def run(is_committed: bool) -> None:
+            if not is_committed:  # It may be even so, if only the server's answer was lost.
+                await self.persist(self._outwait_start, record)
+            await self._run(attempt, claim if is_committed else None)
+
+        transaction.afterwards.append(
+            lambda is_committed: self._loop.soon(lambda: self.in_background(run(is_committed)))
+        )
+        return record
+
+    def _outwait_start(self, record: Record) -> None:
+        """Return once the server has either committed the start of this job, or dropped it."""
+        with suppress(JobNotFound), self.write(record.scope) as transaction:
+            transaction.lock(record.retry_of or record.id)
 
     def notify(self, change: Change) -> None:
         self._supervisor.hear(change)
@@ -201,6 +232,7 @@ class DurableEngine(Engine):
         atexit.unregister(self._at_exit)
         self._leave(drain_seconds)
         self._queues.close()
+        self._loop.close()
         for routine in self._routines:
             routine.join()
         self._watcher.close()

@@ -14,11 +14,12 @@ from .._model.journal import carried_over
 from .._model.queries import Change, Filter
 from .._model.record import JOB_ID, Record, Scope, new_job_id
 from .._model.values import as_json, to_bytes
-from . import transitions
+from .._store.store import Inputs
 from .attachments import FILE_BLOBS, file_blob
 from .board import Board, boards
-from .dispatcher import Dispatcher
+from .dispatcher import Dispatcher, announce_on_commit
 from .settings import Settings
+from .transitions import Transition
 
 MAX_OPEN_JOBS = 100
 MAX_SIGNALS = 100
@@ -52,10 +53,10 @@ class Engine(Dispatcher):
             raise JobRefused(
                 f"No worker can run it: {moves.NEEDS_NAME.format(function=new.function)}"
             )
-        inputs = {"args": args, "private": private.model_dump(exclude_defaults=True)}
-        blobs = {name: to_bytes(value) for name, value in inputs.items() if value}
-        with self.write() as transaction:
-            others = transaction.lock_scope(new.scope, new.id)
+        hidden = private.model_dump(exclude_defaults=True)
+        inputs = Inputs(to_bytes(args), to_bytes(hidden))
+        with self.write(new.scope) as transaction:
+            others = transaction.open_jobs(new.scope, new.id)
             for other in others:
                 if other.id == new.id:  # The commit of an earlier try got through.
                     return other
@@ -68,13 +69,13 @@ class Engine(Dispatcher):
                     f"This conversation already has {MAX_OPEN_JOBS} open jobs, which is the limit. "
                     "Wait for one to end, or cancel one."
                 )
-            record = moves.create(new.but(has_private="private" in blobs), new.created_at)
+            record = moves.create(new.but(has_private=bool(hidden)), new.created_at)
             if record.needs_process:
-                record = self.enqueue(transaction, record, function)
-            record = transaction.save(record)
-            for name, data in blobs.items():
-                transaction.put_blob(record.id, name, data)
-        transitions.announce(transitions.Transition(None, record))
+                record = self.enqueue(transaction, record, function, inputs)
+            record = transaction.start(record, inputs.args)
+            if hidden:
+                transaction.put_blob(record.id, "private", inputs.private)
+            announce_on_commit(transaction, Transition(None, record))
         return record
 
     def retry(self, job_id: str) -> Record:
@@ -90,7 +91,7 @@ class Engine(Dispatcher):
             transaction.copy_inputs(job_id, new_id)
             for entry in kept:
                 transaction.put_entry(new_id, entry)
-        transitions.announce(transitions.Transition(None, record))
+            announce_on_commit(transaction, Transition(None, record))
         return record
 
     # Reading

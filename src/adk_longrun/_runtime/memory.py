@@ -16,7 +16,7 @@ from .._model.queries import Change, Filter
 from .._model.record import Record
 from .._store import setup
 from .._store.database import Database
-from .._store.store import Store
+from .._store.store import Inputs, Store
 from .._store.transaction import Transaction
 from .body.channel import Brief, Channel, Executor
 from .body.local import LocalExecutor
@@ -54,7 +54,13 @@ class MemoryEngine(Engine):
     def prepare_for(self, function: JobFunction) -> bool:
         return True
 
-    def enqueue(self, transaction: Transaction, record: Record, function: JobFunction) -> Record:
+    def enqueue(
+        self,
+        transaction: Transaction,
+        record: Record,
+        function: JobFunction,
+        inputs: Inputs | None = None,
+    ) -> Record:
         ticket, limit = new_ticket(record.id), function.concurrency
         slots = self._slots.setdefault(
             registry.key(function), asyncio.Semaphore(limit) if limit else nullcontext()

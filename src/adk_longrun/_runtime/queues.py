@@ -2,8 +2,8 @@
 
 DBOS hands a workflow only to a process of the workflow's application version, so the version
 serves as an address. An agent process has one of its own, and so runs only what it queued for
-itself. Workers share one, and listen only to the queues of the functions that they have. Neither
-is a hash of the code, so an edit or an upgrade strands nothing.
+itself: the jobs that have a `concurrency`. Workers share one, and listen only to the queues of the
+functions that they have. Neither is a hash of the code, so an edit or an upgrade strands nothing.
 """
 
 import asyncio
@@ -32,7 +32,6 @@ _APP = "adk-longrun"
 _SCHEMA = "longrun_dbos"
 _WORKFLOW = "adk_longrun.job"
 _WORKERS = "workers"
-_UNLIMITED = "unlimited"
 # The supervisor wakes a queue that has work, so DBOS's own polling is only the last net.
 _POLL_SECONDS = 600
 _SHARED = (
@@ -48,6 +47,10 @@ def migrate(database: Database) -> None:
 
 def job_of(ticket: str) -> str:
     return ticket.partition("-")[2]
+
+
+def _queue_of(function: JobFunction) -> str:
+    return f"job:{registry.key(function)}"
 
 
 class Queues:
@@ -72,16 +75,13 @@ class Queues:
             lazy=True,
         )
 
-    def _queue_of(self, function: JobFunction) -> str:
-        # Each queue costs a thread, so a function gets its own only where it needs one.
-        has_own = self.for_workers or function.concurrency
-        return f"job:{registry.key(function)}" if has_own else _UNLIMITED
+    def has_queue(self, function: JobFunction) -> bool:
+        """A job with no limit, that this process will run itself, has nothing to queue for."""
+        return self.for_workers or bool(function.concurrency)
 
     def register(self, function: JobFunction) -> None:
-        self._register(self._queue_of(function), function.concurrency)
-
-    def _register(self, queue: str, concurrency: int | None) -> None:
-        if self._registered.get(queue, 0) != concurrency:
+        queue, concurrency = _queue_of(function), function.concurrency
+        if self.has_queue(function) and self._registered.get(queue, 0) != concurrency:
             with self._database.translating_errors():
                 self._client.register_queue(
                     queue, global_concurrency=concurrency, polling_interval_sec=_POLL_SECONDS
@@ -89,7 +89,7 @@ class Queues:
             self._registered[queue] = concurrency
 
     def launch(self, run: Callable[[str, str], Awaitable[None]]) -> None:
-        """Start running jobs. Call it from a thread with no event loop, or DBOS adopts the loop."""
+        """Start running jobs. DBOS adopts the caller's event loop, and awaits `run` there."""
         if Queues.launched and Queues.launched.is_inherited():
             DBOS.destroy()
         _OurDBOS(
@@ -117,8 +117,6 @@ class Queues:
                 self.register(function)
             if self.for_workers:
                 DBOS.listen_queues(list(self._registered))
-            else:
-                self._register(_UNLIMITED, None)
             with self._database.translating_errors():
                 DBOS.launch()
         except BaseException:
@@ -135,7 +133,7 @@ class Queues:
             {
                 "workflow_name": _WORKFLOW,
                 "workflow_id": ticket,
-                "queue_name": self._queue_of(function),
+                "queue_name": _queue_of(function),
                 "app_version": self._address,
                 "serialization_type": WorkflowSerializationFormat.PORTABLE,
             },
@@ -157,7 +155,7 @@ class Queues:
     def wake(self, stored_name: str) -> None:
         """Have DBOS look at a function's queue now, and not at its next poll."""
         if Queues.launched is self and self.is_taking:
-            for queue in set(map(self._queue_of, registry.named(stored_name))):
+            for queue in set(map(_queue_of, filter(self.has_queue, registry.named(stored_name)))):
                 with suppress(dbos_error.DBOSException):  # Shutting down, or not a queue of ours.
                     DBOS.wake_queue(queue)
 

@@ -99,11 +99,11 @@ _wait, _run, _lag = (
 
 def _measure(transition: transitions.Transition) -> None:
     before, after = transition.before, transition.after
+    name, now = {"longrun.job.name": after.name}, clock.now()
+    if (before is None or before.state == "queued") and after.state == "running":
+        _wait.record(max(0, now - (after.queued_at or after.created_at)), name)
     if before is None:
         return
-    name, now = {"longrun.job.name": after.name}, clock.now()
-    if before.state == "queued" and after.state == "running":
-        _wait.record(max(0, now - (after.queued_at or after.created_at)), name)
     if after.final and not before.final:
         outcome = name | {"longrun.job.state": after.state}
         _ended.add(1, outcome)

@@ -30,6 +30,7 @@ _LIBPQ = {
     "keepalives_count": 4,
 }
 _SQLITE_SETTINGS = ("PRAGMA foreign_keys = ON", "PRAGMA secure_delete = ON")
+_OUR_LOCKS = 1819242087
 _DISK_FULL = ("SQLITE_FULL", "SQLITE_IOERR_WRITE", "53100")
 
 
@@ -58,7 +59,7 @@ class Database:
         else:
             arguments = {key: value for key, value in _LIBPQ.items() if key not in self.url.query}
         if self.url.database or not self.is_sqlite:
-            options["pool_size"] = 8
+            options |= {"pool_size": 8, "pool_use_lifo": True}
         engine = sa.create_engine(self.url, connect_args=arguments, **options)
 
         @sa.event.listens_for(engine, "connect")
@@ -81,10 +82,16 @@ class Database:
             return connection.execute(query, values).all()
 
     @contextmanager
-    def write(self) -> Iterator[sa.Connection]:
-        """A transaction. On SQLite it is the only one; on PostgreSQL it must lock its rows."""
+    def write(self, lock: int | None = None) -> Iterator[sa.Connection]:
+        """A transaction. On SQLite it is the only one; on PostgreSQL it must lock its rows.
+
+        Where there is no row to lock yet, those that give the same `lock` take turns.
+        """
+        begin = "BEGIN IMMEDIATE" if self.is_sqlite else "BEGIN"
+        if lock is not None and not self.is_sqlite:
+            begin += f"; SELECT pg_advisory_xact_lock({_OUR_LOCKS}, {lock:d})"
         with self._writing, self.read() as connection:
-            connection.exec_driver_sql("BEGIN IMMEDIATE" if self.is_sqlite else "BEGIN")
+            connection.exec_driver_sql(begin)
             yield connection
             connection.commit()
 

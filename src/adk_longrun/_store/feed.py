@@ -92,8 +92,7 @@ class NotifiedFeed:
             self._listen()
             return [Change("resync")]
         try:
-            has_input(self._listener, 0.25)
-            arrived = list(self._listener.notifies(timeout=0))
+            arrived = list(self._listener.notifies(timeout=0.25, stop_after=1))
         except psycopg.Error as error:
             self.close()
             raise self._database.unavailable(error) from None

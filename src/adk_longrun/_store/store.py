@@ -89,11 +89,12 @@ class Store:
         self.origin = secrets.token_hex(6)
 
     @contextmanager
-    def write(self) -> Iterator[Transaction]:
-        with self.database.write() as connection:
-            transaction = Transaction(self.database, connection)
+    def write(self, scope: Scope | None = None) -> Iterator[Transaction]:
+        """With a `scope`, it keeps others from starting jobs in that conversation."""
+        with self.database.write(int(scope.key[:7], 16) if scope else None) as connection:
+            transaction = Transaction(self.database, connection, self.origin)
             yield transaction
-            self._announce(connection, transaction.notices)
+            self._announce(connection, transaction.unsent())
 
     def swap(self, before: Record, record: Record) -> Record | None:
         """Save a change that was made with no lock. None if `before` is out of date."""

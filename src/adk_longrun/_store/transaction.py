@@ -1,7 +1,7 @@
 """Writes jobs. A job's row is the lock on everything that is stored for it."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import sqlalchemy as sa
@@ -11,6 +11,7 @@ from .._model.errors import JobNotFound
 from .._model.journal import Entry
 from .._model.queries import Change
 from .._model.record import Record, Scope, digest
+from . import feed
 from .database import Database
 from .rows import RECORD, changing_columns, decode, fixed_columns, notice_of
 from .tables import blobs, jobs, journal, signals
@@ -29,11 +30,12 @@ def _upserts(table: sa.Table, column: str) -> dict[str, sa.Executable]:
 
 _JOB = sa.bindparam("job", type_=sa.Text)
 _LOCK = sa.select(*RECORD).where(jobs.c.id == _JOB).with_for_update()
-_LOCK_SCOPE = sa.text("SELECT pg_advisory_xact_lock(1819242087, hashtext(:key))")
 _OPEN_OR_THIS = sa.select(*RECORD).where(
     jobs.c.scope_key == sa.bindparam("key"), jobs.c.ended_at.is_(None) | (jobs.c.id == _JOB)
 )
 _INSERT = jobs.insert()
+_ARGS = {"job_id": _JOB, "name": "args", "data": sa.bindparam("args")}
+_INSERT_WITH_ARGS = _INSERT.add_cte(blobs.insert().values(_ARGS).cte()).returning(feed.NOTIFY_ONE)
 _UPDATE = jobs.update().where(jobs.c.id == _JOB)
 _PUT_BLOB = _upserts(blobs, "data")
 _PUT_ENTRY = _upserts(journal, "entry")
@@ -41,12 +43,19 @@ _DROP_BLOBS = blobs.delete().where(blobs.c.job_id == _JOB, blobs.c.name.like(sa.
 
 
 class Transaction:
-    def __init__(self, database: Database, connection: sa.Connection) -> None:
+    def __init__(self, database: Database, connection: sa.Connection, origin: str = "") -> None:
         self.connection = connection
         #: What the change feed will carry on commit.
         self.notices: list[Change] = []
         self.saved: list[Record] = []
-        self._database = database
+        #: Called at its end, last first, with whether it is known to have been committed.
+        self.afterwards: list[Callable[[bool], None]] = []
+        self._database, self._origin = database, origin
+        self._sent: Change | None = None
+
+    def unsent(self) -> list[Change]:
+        """The notices that no statement has carried yet."""
+        return [each for each in self.notices if each is not self._sent]
 
     def lock(self, job_id: str) -> Record:
         row = self.connection.execute(_LOCK, {"job": job_id}).first()
@@ -54,12 +63,24 @@ class Transaction:
             raise JobNotFound.named(job_id)
         return decode(self._database, row)
 
-    def lock_scope(self, scope: Scope, job_id: str) -> list[Record]:
-        """Keep others from starting jobs in a conversation. Gives its open jobs, and this one."""
-        if not self._database.is_sqlite:
-            self.connection.execute(_LOCK_SCOPE, {"key": scope.key})
+    def open_jobs(self, scope: Scope, job_id: str) -> list[Record]:
+        """Those of a conversation, and the one with this id even if it has ended."""
         rows = self.connection.execute(_OPEN_OR_THIS, {"key": scope.key, "job": job_id})
         return [decode(self._database, row) for row in rows]
+
+    def start(self, record: Record, args: bytes) -> Record:
+        """Save a new job with its arguments. On PostgreSQL, that and its notice are one trip."""
+        if self._database.is_sqlite:
+            self.put_blob(record.id, "args", args)
+            return self.save(record)
+        saved = record.but(version=1)
+        self._sent = notice = notice_of(saved)
+        row = fixed_columns(saved) | changing_columns(saved) | {"job": saved.id, "args": args}
+        row["notices"] = json.dumps([notice._replace(origin=self._origin)])
+        self.connection.execute(_INSERT_WITH_ARGS, row)
+        self.notices.append(notice)
+        self.saved.append(saved)
+        return saved
 
     def save(self, record: Record) -> Record:
         saved = record.but(version=record.version + 1)

@@ -2,9 +2,12 @@
 
 import ast
 import importlib.util
+import sys
 
 import pytest
 from support.processes import ROOT
+
+import adk_longrun
 
 PACKAGE = ROOT / "src/adk_longrun"
 MODULES = sorted(PACKAGE.rglob("*.py"))
@@ -37,3 +40,18 @@ def test_imports_point_down(path):
     assert "google" not in outside or mine >= ROOMS.index("_delivery")
     assert not outside & {"sqlalchemy", "psycopg", "sqlite3"} or "_store" in path.parts
     assert "airportsdata" not in outside
+
+
+def test_every_export_is_found_on_first_use_and_a_typo_is_not():
+    names = adk_longrun.__all__
+    assert [getattr(adk_longrun, name).__name__ for name in names] == names
+    assert set(names) <= set(dir(adk_longrun))
+    assert not hasattr(adk_longrun, "JobsAgent")
+
+
+def test_an_operator_does_not_wait_for_adk_to_load(processes):
+    script = """
+import asyncio, sys, adk_longrun._cli
+print(asyncio.run(adk_longrun.Jobs().list()), "google.adk" in sys.modules)
+"""
+    assert "[] False" in processes.run(sys.executable, "-c", script)

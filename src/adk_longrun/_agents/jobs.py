@@ -3,19 +3,18 @@
 import asyncio
 import builtins
 from dataclasses import replace
-from typing import Any, Literal, get_args
-
-from google.adk.agents.readonly_context import ReadonlyContext
+from typing import TYPE_CHECKING, Any, Literal, get_args
 
 from .. import _runtime
-from .._delivery.desk import Desk
-from .._delivery.ledger import scope_of
 from .._model import clock
 from .._model.errors import JobRefused
 from .._model.queries import Filter
 from .._model.record import Record, State
 from .._runtime import descriptions
 from .._runtime.board import Board
+
+if TYPE_CHECKING:
+    from google.adk.agents.readonly_context import ReadonlyContext
 
 _STOP_SECONDS = 1.0
 _UNDO_SECONDS = 5.0
@@ -31,8 +30,15 @@ class Jobs:
     refusal `JobRefused`.
     """
 
-    def __init__(self, context: ReadonlyContext | None = None) -> None:
-        self._board = Board.of(scope_of(context.session)) if context else None
+    def __init__(self, context: "ReadonlyContext | None" = None) -> None:
+        self._board: Board | None = None
+        if context:
+            # These import ADK, which would cost each of an operator's commands a second.
+            from .._delivery.desk import Desk
+            from .._delivery.ledger import scope_of
+
+            self._board = Board.of(scope_of(context.session))
+            self._desk = Desk.of(self._board)
         self._scope = self._board.scope if self._board else None
 
     async def list(
@@ -168,7 +174,7 @@ class Jobs:
         if not self._board:
             return await engine.call(descriptions.for_operator, engine.store, records, with_steps)
         for record in records:
-            Desk.of(self._board).show(record)
+            self._desk.show(record)
         return await engine.call(descriptions.for_conversation, engine.store, records)
 
 

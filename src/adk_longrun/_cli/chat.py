@@ -1,5 +1,7 @@
 """`adk-longrun chat`: a terminal chat in which the user can type while jobs run."""
 
+from __future__ import annotations
+
 import asyncio
 import logging
 import sys
@@ -8,15 +10,17 @@ import warnings
 from collections.abc import AsyncIterator
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
-from google.adk.apps import App
-from google.adk.runners import Runner
 
-from .. import Conversation, Harness, Turn
 from .._model.text import one_line, printable
 from .loading import FOLDER, load_agents
+
+if TYPE_CHECKING:
+    from google.adk.runners import Runner
+
+    from .. import Conversation, Turn
 
 _BAR_WIDTH = 24
 
@@ -27,7 +31,9 @@ _BAR_WIDTH = 24
 @click.option("--user-id", default="test_user", help="The default is the one that `adk run` uses.")
 def chat(folder: Path, session_id: str | None, user_id: str) -> None:
     """Chat with an agent while its jobs run. Type exit, or press Ctrl-D, to leave."""
+    from google.adk.apps import App
     from google.adk.artifacts import FileArtifactService
+    from google.adk.runners import Runner
     from google.adk.sessions.sqlite_session_service import SqliteSessionService
 
     if not any((folder / name).exists() for name in ("agent.py", "root_agent.yaml")):
@@ -49,6 +55,8 @@ def chat(folder: Path, session_id: str | None, user_id: str) -> None:
 
 async def _chat(runner: Runner, user_id: str, session_id: str | None) -> bool:
     """Returns whether every message was answered without an error."""
+    from .. import Harness
+
     async with runner, Harness(runner) as harness:
         conversation = await harness.open(user_id=user_id, session_id=session_id)
         reopen = f"--session-id {printable(conversation.session_id)}"

@@ -1,18 +1,22 @@
 """`adk-longrun serve`."""
 
+from __future__ import annotations
+
 import asyncio
 import socket
 import warnings
 from contextlib import AsyncExitStack, suppress
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import click
-from google.adk.apps import App
-from google.adk.runners import Runner
 
 from .._model.text import one_line, scrub
 from .._runtime.settings import settings
 from .loading import FOLDER, load_agents
+
+if TYPE_CHECKING:
+    from google.adk.runners import Runner
 
 _MIN_TOKEN_CHARS = 16
 
@@ -65,12 +69,14 @@ def serve(folder: Path, port: int, host: str, sessions: str | None, artifacts: s
 
 def _runners(folder: Path, sessions: str | None, artifacts: str | None) -> list[Runner]:
     """Runners with the services that `adk web` would give these agents."""
+    from google.adk.apps import App
     from google.adk.auth.credential_service.in_memory_credential_service import (
         InMemoryCredentialService,
     )
     from google.adk.cli.service_registry import load_services_module
     from google.adk.cli.utils import service_factory
     from google.adk.cli.utils.agent_loader import AgentLoader
+    from google.adk.runners import Runner
 
     agents, base = load_agents(folder), AgentLoader(str(folder)).agents_dir
     load_services_module(str(folder))

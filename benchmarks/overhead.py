@@ -1,6 +1,7 @@
 """What the library adds to a report, an export and a start-up."""
 
 import asyncio
+import compileall
 import csv
 import itertools
 import os
@@ -17,6 +18,7 @@ import airportsdata
 from google.adk.runners import InMemoryRunner
 from google.adk.tools import LongRunningFunctionTool
 
+import adk_longrun
 from adk_longrun import Job, JobAgent, long_running
 from adk_longrun.testing import MockGemini, call
 
@@ -114,6 +116,7 @@ InMemoryRunner(Agent(name="agent", tools=[wait]))
 
 
 def start_up():
+    compileall.compile_dir(Path(adk_longrun.__file__).parent, quiet=1)  # As pip has done for ADK.
     ours = STOCK.replace(
         "def wait(seconds: float): pass", "import adk_longrun; wait = adk_longrun.WaitTool()"
     )
@@ -123,7 +126,7 @@ def start_up():
             lambda: subprocess.run([sys.executable, "-c", script], check=True), number=1
         )
 
-    pairs = [(seconds(ours), seconds(STOCK)) for _ in range(11)]
+    pairs = [(seconds(ours), seconds(STOCK)) for _ in range(21)]
     mine, stock = map(statistics.median, zip(*pairs, strict=True))
     result = f"{mine:.2f} s; ADK alone {stock:.2f} s: {mine / stock - 1:+.1%}"
     return [row("Start-up of a `WaitTool`-only agent", result, "+10%", mine < 1.1 * stock)]

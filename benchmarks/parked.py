@@ -3,14 +3,13 @@
 import os
 import statistics
 import time
-from pathlib import Path
 
 import psycopg
 
 from adk_longrun import Job, long_running
 
 from . import direct
-from .apart import apart, on_each_store
+from .apart import apart, each_store, in_turns, take_turns
 from .common import idle_share, memory_mb, row
 
 COUNT = 100_000
@@ -43,29 +42,29 @@ async def start_up():
     return time.perf_counter() - began
 
 
-async def load():
+async def side():
     engine = await direct.serving()
-    job = await direct.no_op_ms(engine)
-    return {"idle": await idle_share(5), "memory": memory_mb(), "a job": job}
 
+    async def load():
+        job = await direct.no_op_ms(engine, samples=10)
+        return {"idle": await idle_share(2), "memory": memory_mb(), "a job": job}
 
-def compare():
-    url = os.environ["LONGRUN_DATABASE_URL"]
-    url = url if "://" in url else str(Path(url).absolute())
-
-    def sample():
-        figures = apart("parked.load", url=url)
-        starts = [apart("parked.start_up", url=url) for _ in range(2)]
-        return figures | {"start-up": statistics.mean(starts)}
-
-    none = sample()
-    apart("parked.fill", url=url)
-    return none, sample()
+    await take_turns(load)
 
 
 def run():
     rows = []
-    for store, (none, many) in on_each_store("parked.compare"):
+    for store, urls in each_store(2):
+        apart("parked.start_up", url=urls[0])  # It makes the empty store.
+        apart("parked.fill", url=urls[1])
+        starts = [[apart("parked.start_up", url=url) for url in urls] for _ in range(3)]
+        with in_turns(*(("parked.side", url) for url in urls)) as measure:
+            turns = [measure() for _ in range(5)]
+        none, many = (
+            {key: statistics.median(turn[n][key] for turn in turns) for key in turns[0][n]}
+            | {"start-up": statistics.median(pair[n] for pair in starts)}
+            for n in range(2)
+        )
         ratios = {key: many[key] / none[key] for key in UNITS}
         text = "; ".join(f"{k} {UNITS[k].format(many[k])}: {ratios[k]:.2f}x" for k in UNITS)
         measure = f"{COUNT:,} parked jobs beside none, {store}"

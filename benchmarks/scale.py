@@ -18,7 +18,7 @@ from . import direct
 from .common import Forgetful, idle_share, median_ms, memory_mb, row
 
 IDLE_SECONDS = 5
-MANY = 2000
+MANY = 10_000
 gates = []
 began = []
 

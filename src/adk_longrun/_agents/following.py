@@ -145,7 +145,7 @@ class Following:
                     speaker = None
                     yield keep_alive(self._agent.name)
                     continue
-                if delivery.due() and not self._superseded and not await delivery.catch_up(ctx):
+                if delivery.due() and not self._superseded and not await self._catch_up():
                     return
                 updates = delivery.next_turn()
                 for event in await delivery.events(ctx, updates) or self._progress():
@@ -156,6 +156,12 @@ class Following:
 
     async def _take_lease(self) -> bool:
         return await self._lease.take(self._branch, urgent=False, seconds=KEEP_ALIVE_SECONDS / 2)
+
+    async def _catch_up(self) -> bool:
+        """Read what others have written. If the session has been deleted, say False."""
+        if not (exists := await self._lease.session_exists()):
+            await self._delivery.abandon()
+        return exists
 
     def _goes_on(self) -> bool:
         followed = self._followed()
@@ -180,7 +186,7 @@ class Following:
         ctx, delivery = self._ctx, self._delivery
         if self._followed() or self._has_had_jobs:
             await self._lease.take(self._branch, urgent=True)
-        if not self._followed() or not await delivery.catch_up(ctx):
+        if not self._followed() or not await self._catch_up():
             return []
         last = next((event for event in reversed(delivery.ledger.events) if event.content), None)
         by_hand = last.get_function_responses() if last and last.author == "user" else []

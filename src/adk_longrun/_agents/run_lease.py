@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+import time
 import weakref
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager
@@ -12,9 +13,14 @@ from google.adk.sessions import InMemorySessionService
 
 from .._delivery import adk
 from .._delivery.lease import Lease, LeaseLost
+from .._delivery.ledger import mark_of
 from .._delivery.updates import Delivery
+from .._model.marks import Line, Update
 from .._model.record import Scope
 from .._runtime.board import Board
+
+#: An update is stored without another look at the session if the last one is this recent.
+_FRESH_SECONDS = 0.01
 
 _newest: "weakref.WeakValueDictionary[Scope, RunLease]" = weakref.WeakValueDictionary()
 
@@ -40,6 +46,7 @@ class RunLease:
         self._lease: Lease | None = None
         self._branches: set[str | None] = set()
         self._changing = asyncio.Lock()
+        self._looked_at, self._exists = -math.inf, True
         self.loop = asyncio.get_running_loop()
 
     @staticmethod
@@ -86,8 +93,19 @@ class RunLease:
                 await lease.check()
             except LeaseLost:
                 self.superseded = True
-            if branch is None:  # Parallel branches write to the snapshot at the same time.
+            is_looked_at = self._is_fresh() and isinstance(mark_of(event), Update | Line)
+            # Parallel branches write to the snapshot at the same time.
+            if branch is None and not is_looked_at:
                 await self._catch_up()
+
+    async def session_exists(self) -> bool:
+        """Bring the snapshot up to date, unless `take` has just done so."""
+        if not self._is_fresh():
+            self._exists = await adk.catch_up(self._service, self.session)
+        return self._exists
+
+    def _is_fresh(self) -> bool:
+        return time.monotonic() < self._looked_at + _FRESH_SECONDS
 
     @contextmanager
     def stalled(self) -> Iterator[None]:
@@ -114,11 +132,13 @@ class RunLease:
 
     async def _catch_up(self) -> None:
         known = len(self.session.events)
-        await adk.catch_up(self._service, self.session)
+        self._exists = await adk.catch_up(self._service, self.session)
+        self._looked_at = time.monotonic()
         added = self.session.events[known:]
         self.superseded |= any(each.author == "user" and each.content for each in added)
 
     async def release(self) -> None:
         lease, self._lease, self.took_over = self._lease, None, False
+        self._looked_at = -math.inf
         if lease:
             await lease.release()

@@ -13,7 +13,7 @@ from pydantic_core import to_jsonable_python
 from .._model.errors import JobError
 from .._model.text import one_line
 from .._runtime.board import Board
-from . import adk, retries, trees
+from . import adk, hooks, retries, trees
 from .desk import ledger_of
 from .ledger import Call, job_id_in, scope_of
 
@@ -75,6 +75,7 @@ async def _screen(
     ctx = ctx.model_copy(update={"agent": agent, "branch": call.event.branch})
     llm = agent if isinstance(agent, LlmAgent) else None
     after = llm.canonical_after_tool_callbacks if llm else []
+    after = [each for each in after if each is not hooks.note_silent_tool]
     on_error = llm.canonical_on_tool_error_callbacks if llm else []
     plugins = ctx.plugin_manager
     if not (after or on_error or plugins.plugins):

@@ -12,6 +12,7 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
 from typing import Any, TypeVar
 
 from .._model import clock, moves
@@ -29,7 +30,7 @@ from .._store.store import Inputs, Store
 from .._store.tables import FORMAT
 from .._store.transaction import Transaction
 from . import queues, telemetry
-from .attempt import Claim
+from .attempt import Attempt, Claim
 from .body.channel import Brief, Channel, Executor
 from .body.local import LocalExecutor
 from .body.places import SeparatePlaces
@@ -138,25 +139,29 @@ class DurableEngine(Engine):
         if self._queues.has_queue(function):
             self._queues.enqueue(transaction, ticket, function)
             return record
-        attempt, claim = self._new_attempt(record.id, ticket), None
-        if inputs and self.room() > 0:
-            record = moves.claim(record, ticket, self.process_id, now)
-            claim = Claim(record.but(version=record.version + 1), function, inputs)
+        attempt, is_claimed = self._new_attempt(record.id, ticket), inputs and self.room() > 0
 
-        async def run(is_committed: bool) -> None:
-            if not is_committed:  # It may be even so, if only the server's answer was lost.
-                await self.persist(self._outwait_start, record)
-            await self._run(attempt, claim if is_committed else None)
+        def begin(is_committed: bool) -> None:
+            if not is_committed:
+                work = partial(self._run_if_committed, attempt, record)
+            elif inputs and is_claimed:
+                work = partial(self._run, attempt, Claim(transaction.saved[0], function, inputs))
+            else:
+                work = partial(self._run, attempt)
+            self._loop.soon(lambda: self.in_background(work()))
 
-        transaction.afterwards.append(
-            lambda is_committed: self._loop.soon(lambda: self.in_background(run(is_committed)))
-        )
-        return record
+        transaction.afterwards.append(begin)
+        return moves.claim(record, ticket, self.process_id, now) if is_claimed else record
 
-    def _outwait_start(self, record: Record) -> None:
-        """Return once the server has either committed the start of this job, or dropped it."""
-        with suppress(JobNotFound), self.write(record.scope) as transaction:
-            transaction.lock(record.retry_of or record.id)
+    async def _run_if_committed(self, attempt: Attempt, record: Record) -> None:
+        """A commit that failed may have got through, if only the server's answer was lost."""
+
+        def wait_for_its_locks() -> None:
+            with suppress(JobNotFound), self.write(record.scope) as transaction:
+                transaction.lock(record.retry_of or record.id)
+
+        await self.persist(wait_for_its_locks)
+        await self._run(attempt)
 
     def notify(self, change: Change) -> None:
         self._supervisor.hear(change)

@@ -1,8 +1,9 @@
 """Connections and transactions, on SQLite or PostgreSQL."""
 
+import sqlite3
 import threading
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, closing, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -80,6 +81,14 @@ class Database:
     def rows(self, query: sa.Executable, **values: Any) -> Sequence[Any]:
         with self.read() as connection:
             return connection.execute(query, values).all()
+
+    def poll(self, sql: str, *values: Any) -> Sequence[Any]:
+        """`rows` on SQLite's own driver, for a query that an idle process asks all the time."""
+        try:
+            with closing(self._engine.raw_connection()) as connection:
+                return connection.execute(sql, values).fetchall()  # type: ignore[no-any-return]
+        except sqlite3.Error as error:
+            raise self.unavailable(error) from None
 
     @contextmanager
     def write(self, lock: int | None = None) -> Iterator[sa.Connection]:

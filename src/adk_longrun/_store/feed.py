@@ -18,17 +18,14 @@ from .tables import changes
 
 _CHANNEL = "longrun"
 _NOTIFICATION_BYTES = 8000
-_POLL_SECONDS = 0.05
+_POLL_SECONDS = 0.025
+_READ_SECONDS = 0.25
 _KEEP_SECONDS = 60
 _NOTIFY = sa.text(f"SELECT pg_notify('{_CHANNEL}', each) FROM unnest(CAST(:all AS text[])) each")
 #: For a RETURNING clause, so that a write and its notice are one statement on PostgreSQL.
 NOTIFY_ONE = sa.func.pg_notify(_CHANNEL, sa.bindparam("notices"))
 _APPEND = changes.insert()
-_SINCE = (
-    sa.select(changes.c.number, changes.c.notices)
-    .where(changes.c.number > sa.bindparam("seen"))
-    .order_by(changes.c.number)
-)
+_SINCE = f"SELECT number, notices FROM {changes.name} WHERE number > ? ORDER BY number"
 
 
 def announce(connection: sa.Connection, notices: Sequence[Change]) -> None:
@@ -63,10 +60,12 @@ class PolledFeed:
 
     def read(self) -> list[Change]:
         """Wait a moment for notices."""
-        time.sleep(_POLL_SECONDS)
-        rows = self._database.rows(_SINCE, seen=self._seen)
-        self._seen = rows[-1].number if rows else self._seen
-        return [change for row in rows for change in _parse(row.notices)]
+        for _ in range(round(_READ_SECONDS / _POLL_SECONDS)):
+            time.sleep(_POLL_SECONDS)
+            if rows := self._database.poll(_SINCE, self._seen):
+                self._seen = rows[-1][0]
+                return [change for _, notices in rows for change in _parse(notices)]
+        return []
 
     def close(self) -> None:
         pass
@@ -92,7 +91,7 @@ class NotifiedFeed:
             self._listen()
             return [Change("resync")]
         try:
-            arrived = list(self._listener.notifies(timeout=0.25, stop_after=1))
+            arrived = list(self._listener.notifies(timeout=_READ_SECONDS, stop_after=1))
         except psycopg.Error as error:
             self.close()
             raise self._database.unavailable(error) from None

@@ -77,17 +77,19 @@ class Tally:
                 self.latest, awaited = (*self._floor, message), message != self.latest[2]
             else:
                 self.latest, self._floor = (done, total, message), None
-                self._pass_milestones(float(done), total)
+                self._pass_milestones(done, total)
         if awaited or self._milestone > before:
             self._on_news(self._milestone > before)
 
     def _pass_milestones(self, done: float, total: float | None) -> None:
         self.total, self.limit = total, float(total) if total else math.inf
-        if total and done < total:
-            while self._ahead and done * 100 >= float(total) * self._ahead[0]:
+        if total and float(done) < total:
+            while self._ahead and float(done) * 100 >= float(total) * self._ahead[0]:
                 self._milestone = self._ahead.pop(0)
             if self._ahead:
                 self.limit *= self._ahead[0] / 100 - 1e-9
+            if type(done) is int:  # Python compares two ints much faster than an int and a float.
+                self.limit = math.floor(self.limit)
         elif total:
             self.limit = 0
 

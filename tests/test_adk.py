@@ -1,5 +1,8 @@
 """The behaviour of stock ADK that the library works around, so that an upgrade fails loudly."""
 
+import json
+import runpy
+
 import pytest
 from google.adk.agents import Agent
 from google.adk.errors import StaleSessionError
@@ -103,6 +106,49 @@ async def test_an_event_with_no_role_is_left_out_of_the_prompt():
 async def test_the_hooks_that_job_agent_overrides_are_still_adks():
     hooks = ("_run_async_impl", "_run_impl", "_llm_flow", "_LlmAgent__maybe_save_output_to_state")
     assert [name for name in hooks if name not in vars(Agent)] == []
+
+
+def test_a_client_gets_neither_a_credentials_secret_nor_adks_own_notes():
+    credential = {"authType": "oauth2", "oauth2": {"clientId": "us", "clientSecret": "hush"}}
+    args = {"authConfig": {"rawAuthCredential": credential}}
+    request = types.Part.from_function_call(name="adk_request_credential", args=args)
+    metadata = {"__adk_internal_restored_event": True, "mine": 1}
+    event = Event(author="stock", content=types.ModelContent(request), custom_metadata=metadata)
+    sent = adk.for_client(event)
+    assert sent["customMetadata"] == {"mine": 1}
+    assert '"oauth2": {"clientId": "us"}' in json.dumps(sent)
+    assert "hush" not in json.dumps(sent)
+
+
+@pytest.mark.parametrize(
+    "moved",
+    ["auth.auth_credential._redact_credential_secrets", "events._internal_metadata.public_event"],
+)
+def test_losing_a_name_that_only_the_router_needs_breaks_no_agent(moved, monkeypatch):
+    monkeypatch.delattr(f"google.adk.{moved}")
+    loaded = runpy.run_path(adk.__file__)
+    assert issubclass(loaded["HookedAgent"], Agent)
+    with pytest.raises(ImportError):  # Nothing is sent unredacted.
+        loaded["for_client"](Event(author="stock"))
+
+
+async def test_the_private_members_that_we_use_are_still_adks():
+    seen = []
+
+    def look(tool_context: ToolContext) -> None:
+        seen.append(tool_context)
+
+    talk = Talk(Agent(name="stock", model=MockGemini(call("look"), "ok"), tools=[look]))
+    await talk.say("go")
+    used = [
+        (talk.runner, "_new_invocation_context"),
+        (talk.runner, "_process_event_with_plugin_callbacks"),
+        (talk.runner.agent, "_create_agent_state_event"),
+        (seen[0], "_invocation_context"),
+        (seen[0].get_invocation_context(), "_event_queue"),
+        (seen[0].get_invocation_context(), "_enqueue_event"),
+    ]
+    assert [name for owner, name in used if not hasattr(owner, name)] == []
 
 
 async def test_callbacks_may_name_their_parameters_as_they_do_for_adk():

@@ -6,9 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from google.adk.agents import BaseAgent, InvocationContext, LlmAgent, RunConfig
 from google.adk.agents.context import Context
-from google.adk.auth.auth_credential import _redact_credential_secrets
 from google.adk.events import Event
-from google.adk.events._internal_metadata import public_event
 from google.adk.models import LlmRequest, LlmResponse
 from google.adk.runners import Runner
 from google.adk.sessions import BaseSessionService, Session
@@ -108,6 +106,10 @@ async def emit(ctx: InvocationContext, event: Event) -> None:
 
 def for_client(event: Event) -> Any:
     """The event as ADK's own servers send it: without credentials' secrets or ADK's own notes."""
+    # Only the router needs these, so an ADK release that moves one must not break every agent.
+    from google.adk.auth.auth_credential import _redact_credential_secrets
+    from google.adk.events._internal_metadata import public_event
+
     data = public_event(event).model_dump(exclude_none=True, by_alias=True, mode="json")
     return _redact_credential_secrets(data)
 

@@ -12,7 +12,7 @@ from google.adk.models.llm_request import _is_transient_user_content
 from google.adk.plugins import BasePlugin
 from google.adk.plugins.context_filter_plugin import ContextFilterPlugin
 from google.adk.tools import FunctionTool, LongRunningFunctionTool, ToolContext
-from pydantic import BaseModel
+from pydantic import BaseModel, ValidationError
 from support.story import Story, assert_only_grows, sent
 from support.talk import Talk, agent_with, by_hand, calls, finals, sleeper, texts, words
 
@@ -192,6 +192,25 @@ async def test_only_the_last_reply_is_the_agents_output(way, each_shape):
             events = await story.finish("go")
             assert (await story.state())["out"] == {"seconds": 100}
     assert texts(events)[:2] == ["Started.", "Halfway."]
+
+
+@pytest.mark.parametrize("schema", [Report, list[str]])
+@virtual_time
+async def test_a_plain_agent_whose_schema_refuses_an_interim_reply_is_told_the_cure(schema):
+    model, output = MockGemini(START, "Started."), {"output_schema": schema, "output_key": "out"}
+    async with Story("pushed to a plain agent", model, sleeper(), **output) as story:
+        with pytest.raises(ValueError, match="make worker a JobAgent"):
+            await story.say("go")
+        assert [job["status"] for job in story.chat.jobs()] == ["in-progress"]
+
+
+@virtual_time
+async def test_a_plain_agents_bad_output_with_no_job_open_is_not_blamed_on_jobs():
+    model, output = MockGemini("No JSON."), {"output_schema": Report, "output_key": "out"}
+    async with Story("pushed to a plain agent", model, sleeper(), **output) as story:
+        with pytest.raises(ValidationError) as raised:
+            await story.say("go")
+    assert not hasattr(raised.value, "__notes__")
 
 
 @virtual_time

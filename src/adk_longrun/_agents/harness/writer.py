@@ -232,6 +232,7 @@ class Writer:
                 failed = [name for name, each in desk.model_errors.items() if each is error]
                 code, ledger = retries.transient_code(error), self.delivery.ledger
                 if not (failed and code and ledger.about_a_job()):
+                    self._explain_schema_error(error)
                     raise
                 seconds = backoff.after(error)
                 if not seconds or not await retries.pause(self.delivery.board, seconds):
@@ -248,6 +249,17 @@ class Writer:
                 message, state_delta, then = None, None, None
                 on = on or Event(author=failed[0], invocation_id=last.invocation_id)
         await self.delivery.settle()
+
+    def _explain_schema_error(self, error: Exception) -> None:
+        """ADK checks a plain agent's reply where no plugin can exempt it, so we can only advise."""
+        jobs = self.delivery.followed() if isinstance(error, ValueError) else []
+        for name in {job.calls[-1].event.author for job in jobs}:
+            agent = trees.find(self._runner.agent, name)
+            if is_plain(agent) and getattr(agent, "output_schema", None):
+                error.add_note(
+                    f"{name} has an output_schema and an open job. To exempt its replies from the "
+                    f"schema until its jobs have ended, make {name} a JobAgent."
+                )
 
     async def _run_once(
         self,

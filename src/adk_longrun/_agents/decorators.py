@@ -10,6 +10,7 @@ from google.adk.tools import ToolContext
 from .._model.function import JobFunction, check_question
 from .._model.policy import CheckIns
 from .._runtime.body.job import Job
+from .._runtime.isolation.parent import is_importable
 from .._runtime.registry import registry
 from . import starting
 
@@ -95,6 +96,11 @@ def long_running(
             concurrency=concurrency,
             hint=hint,
         )
+        if isolation and not is_importable(body):
+            raise TypeError(
+                f'{function.name} cannot have isolation="process", because a child process could '
+                "not import it. Define it at the top level of a module."
+            )
         return _tool(function)
 
     return decorate if func is None else decorate(func)

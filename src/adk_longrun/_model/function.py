@@ -11,7 +11,6 @@ from typing import Any, Literal
 import pydantic
 
 from .errors import JobError
-from .identity import is_importable
 from .policy import CheckIns, require_positive
 from .record import Question
 from .stored import Stored
@@ -209,11 +208,6 @@ class JobFunction:
         if inspect.isgeneratorfunction(self.body) or inspect.isasyncgenfunction(self.body):
             raise TypeError(f"{self.name} is a generator. Use job.report() and return a result.")
         self.parameters = Parameters(self.body, self.handle)
-        if self.isolation and not is_importable(self.body):
-            raise TypeError(
-                f'{self.name} cannot have isolation="process", because a child process could not '
-                "import it. Define it at the top level of a module."
-            )
 
     @property
     def name(self) -> str:

@@ -77,15 +77,6 @@ def is_made(body: Callable[..., Any]) -> bool:
     return inspect.unwrap(body, stop=lambda inner: inner is named) is named
 
 
-def is_importable(body: Callable[..., Any]) -> bool:
-    """Whether a new process, with the same `sys.path`, would find it by its name."""
-    if is_made(body) or "<" in body.__qualname__:
-        return False
-    if body.__module__ in ("__main__", "__mp_main__"):
-        return Path(getattr(sys.modules.get(body.__module__), "__file__", "")).is_file()
-    return any(finder.find_spec(_package(body), None) for finder in sys.meta_path)
-
-
 def _package(thing: Any) -> str:
     return str(thing.__module__).partition(".")[0]
 

@@ -6,11 +6,13 @@ import signal
 import socket
 import subprocess
 import sys
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from ..._model.function import JobFunction
+from ..._model.identity import is_made
 from ..._model.journal import Entry, Outcome, Snapshot
 from ..body.channel import Brief, Channel, Mail
 from ..settings import configured
@@ -23,6 +25,16 @@ _CHILD = (
     "import sys; sys.path[:] = sys.argv[2:]; "
     f"from {__package__}.child import main; main(int(sys.argv[1]))"
 )
+
+
+def is_importable(body: Callable[..., Any]) -> bool:
+    """Whether a child, with the same `sys.path`, would find it by its name."""
+    if is_made(body) or "<" in body.__qualname__:
+        return False
+    if body.__module__ in ("__main__", "__mp_main__"):
+        return Path(getattr(sys.modules.get(body.__module__), "__file__", "")).is_file()
+    package = str(body.__module__).partition(".")[0]
+    return any(finder.find_spec(package, None) for finder in sys.meta_path)
 
 
 class ProcessExecutor:

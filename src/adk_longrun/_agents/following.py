@@ -22,6 +22,7 @@ from .._delivery.events import (
 )
 from .._delivery.ledger import Call, from_model, is_empty, mark_of
 from .._delivery.updates import Delivery, Followed
+from .._delivery.wire import PREFIX
 from .._model import clock, marks
 from .._model.errors import JobError
 from .._model.marks import Interim, Line, Speech
@@ -242,7 +243,7 @@ class Following:
         if failure and self._has_had_jobs:
             if self._is_step and not self._followed():
                 raise RuntimeError(f"{speaker.name} has its job's result, but no reply: {failure}.")
-            yield self._line(["[status] The model did not reply. The job's updates are kept."])
+            yield self._line([f"{PREFIX} The model did not reply. The job's updates are kept."])
 
     def _step_to(self, until: float) -> float:
         return min(until - clock.now(), KEEP_ALIVE_SECONDS)
@@ -318,7 +319,7 @@ class Following:
         self._phase = Phase.LAST_TURN
         lines = [job.line() for job in self._followed()]
         note = "The job goes on; send a message to follow it again." if lines else "Send a message."
-        return self._line([*lines, f"[status] This turn has used its model calls. {note}"])
+        return self._line([*lines, f"{PREFIX} This turn has used its model calls. {note}"])
 
     def _line(self, lines: list[str]) -> Event:
         return line_event(self._own_event(), lines)

@@ -19,7 +19,7 @@ class Desk:
         self.inline: set[tuple[str, str]] = set()
         #: Whether the current turn is a harness's, which will push the updates afterwards.
         self.pushing = False
-        #: How many of a harness's messages are waiting for the current turn to end.
+        #: How many messages, in any process, are known to wait for the current turn to end.
         self.queued = 0
         #: The snapshot of the newest run of a `JobAgent`, which is the one that may write.
         self.newest_run: Session | None = None

@@ -8,6 +8,7 @@ from google.genai import types
 
 from .._model import marks
 from .._model.marks import Line, Mark, Speech, Update
+from . import wire
 from .ledger import FINAL_SPELLINGS, Call, status_of
 
 #: An open stream gets an event this often, since proxies close one that is idle for 30 seconds.
@@ -50,7 +51,7 @@ def status_line(name: str, id: str, response: dict[str, Any]) -> str:
     if isinstance(elapsed := response.get("elapsed_seconds"), int | float):
         facts.append(f"{elapsed:.1f} s")
     name, id = (_NOT_A_NAME.sub("", each)[:64] for each in (name, id))
-    return f"[status] {name} {id}: {', '.join(facts)}"
+    return f"{wire.PREFIX} {name} {id}: {', '.join(facts)}"
 
 
 def line_event(origin: Event, lines: list[str], closes: str | None = None) -> Event:

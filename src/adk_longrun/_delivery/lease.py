@@ -51,8 +51,9 @@ class Lease:
         self._may_hold = self._lost = self._changed = self._wanted = False
 
     async def take(self, urgent: Callable[[], bool], seconds: float = math.inf) -> bool:
-        """Wait for it, at most this long. While we are `urgent`, a `wait` of the holder's ends.
+        """Wait for the lease, and say False if it is not ours within `seconds`.
 
+        While we are `urgent`, the holder is asked to end any call of its `wait` tool early.
         If the store is down, the turn goes ahead under the session service's own check.
         """
         self._engine = engine = await _runtime.serving(self._board)

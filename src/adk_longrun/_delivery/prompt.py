@@ -128,7 +128,7 @@ def _unpacked(content: types.Content, ledger: Ledger) -> list[types.Content]:
 
 
 def _update(
-    quotation: wire.Quotation, stored: Stored | None = None, ledger: Ledger | None = None
+    quotation: wire.Quotation, stored: Stored | None, ledger: Ledger | None = None
 ) -> types.Part:
     # With the call's id on it, `ContextFilterPlugin` would keep everything back to that call.
     response = types.FunctionResponse(name=quotation.name, response=quotation.response)

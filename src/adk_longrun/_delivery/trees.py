@@ -1,5 +1,7 @@
 """Where an agent stands in its tree, which decides what the end of its turn means."""
 
+from collections.abc import Iterable
+
 from google.adk.agents import BaseAgent, InvocationContext, LlmAgent
 from google.adk.events import Event
 
@@ -33,13 +35,22 @@ def find(node: object, name: str) -> BaseAgent | None:
     """The agent of this name, among sub-agents and the nodes of workflows."""
     if isinstance(node, BaseAgent) and node.name == name:
         return node
+    return next(filter(None, (find(child, name) for child in _children(node))), None)
+
+
+def has_job_tools(node: object) -> bool:
+    """Whether this agent, or any below it, lists a job tool. Toolsets are not asked."""
+    tools = getattr(node, "tools", ())
+    return any(map(starts_job, tools)) or any(map(has_job_tools, _children(node)))
+
+
+def _children(node: object) -> Iterable[object]:
     graph = getattr(node, "graph", None)
-    children = graph.nodes if graph else getattr(node, "sub_agents", ())
-    return next(filter(None, (find(child, name) for child in children)), None)
+    return graph.nodes if graph else getattr(node, "sub_agents", ())
 
 
 def starts_job(tool: object) -> bool:
-    """Whether a tool is a `@long_running` or `@person_task` function. Ask it of resolved tools."""
+    """Whether a tool is a `@long_running` or `@person_task` function."""
     return hasattr(getattr(tool, "func", None), "job_function")
 
 

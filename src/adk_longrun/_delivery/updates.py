@@ -11,7 +11,6 @@ from typing import Any
 
 from google.adk.agents import InvocationContext
 from google.adk.events import Event
-from google.adk.runners import Runner
 from google.adk.sessions import Session
 
 from .. import _runtime
@@ -22,7 +21,7 @@ from .._model.policy import Reason, Told
 from .._model.record import Record
 from .._runtime.board import Bell, Board
 from .._runtime.registry import registry
-from . import adk, check_ins, outcomes
+from . import check_ins, outcomes
 from .desk import Desk
 from .events import line_event, response_event, set_mark, status_line
 from .ledger import Call, Ledger, Stored, mark_of, scope_of
@@ -101,15 +100,8 @@ class Delivery:
                         record = await engine.call(engine.get, mark.job, self.board.scope)
                         await engine.call(engine.mark_undelivered, record.id)
 
-    async def catch_up(self, host: InvocationContext | Runner) -> bool:
-        """Read what others have written. If the session has been deleted, say False."""
-        if await adk.catch_up(host.session_service, self.session):
-            return True
-        await self.abandon()
-        return False
-
     async def disown_earlier_jobs(self, ctx: InvocationContext) -> None:
-        """A session in which no agent has spoken is new: any jobs are a deleted namesake's."""
+        """If no agent has spoken yet, older jobs are those of a deleted session with this id."""
         events, is_part = self.session.events, ctx.run_config and ctx.run_config.get_session_config
         is_new = events and not is_part and all(event.author == "user" for event in events)
         if self.board.loaded and is_new:

@@ -1,4 +1,4 @@
-"""The errors that users raise and catch. A developer's mistake is a ValueError or a TypeError."""
+"""The library's errors. A developer's mistake is a ValueError or a TypeError."""
 
 from typing import Any
 

@@ -41,10 +41,6 @@ def _stop(record: Record, state: State, now: float, **outcome: Any) -> Record:
     return _end(record, state, now, undo="owed" if record.undo else None, crashes=0, **outcome)
 
 
-def _let_go(record: Record) -> Record:
-    return record.but(ticket=None, claimed=False)
-
-
 def _wake(record: Record, now: float) -> Record:
     """Only the end of a question enters the history, since a poll may wake a million times."""
     woken = record.but(state="queued", queued_at=now)
@@ -115,7 +111,7 @@ def end_wait(record: Record, now: float) -> Record:
 
 def park(record: Record, wait: Wait, signals_seen: int, now: float) -> Record:
     is_news = not record.wait or record.wait.entry != wait.entry or record.interrupted
-    record = _let_go(record).but(wait=wait, interrupted=False)
+    record = release(record).but(wait=wait, interrupted=False)
     state: State = "pending" if wait.question else "parked"
     record = _enter(record, state, now) if is_news else record.but(state=state)
     missed_signal = wait.kind in ("poll", "receive") and record.signals > signals_seen
@@ -123,16 +119,16 @@ def park(record: Record, wait: Wait, signals_seen: int, now: float) -> Record:
 
 
 def finish(record: Record, state: State, now: float, **outcome: Any) -> Record:
-    return _end(_let_go(record), state, now, undo=None, **outcome)
+    return _end(release(record), state, now, undo=None, **outcome)
 
 
 def release(record: Record) -> Record:
-    """The body of a job that was cancelled, or passed its deadline, has stopped."""
-    return _let_go(record)
+    """Give up the ticket. That is all, if the job was cancelled or has passed its deadline."""
+    return record.but(ticket=None, claimed=False)
 
 
 def finish_undo(record: Record, problems: list[str], now: float) -> Record:
-    record = _let_go(record).but(undo="failed" if problems else "done")
+    record = release(record).but(undo="failed" if problems else "done")
     return _note(record, now, f"undo failed: {'; '.join(problems)}" if problems else "undone")
 
 
@@ -156,7 +152,7 @@ def tick(record: Record, now: float) -> Record:
 def interrupt(record: Record, now: float, *, orderly: bool) -> Record:
     """Its process is gone. Fail the job, unless it is safe for another process to run it."""
     was_running, crashed = record.claimed, record.claimed and not orderly
-    record = _let_go(record).but(crashes=record.crashes + crashed)
+    record = release(record).but(crashes=record.crashes + crashed)
     gave_up = record.crashes >= record.max_attempts
     if record.final:
         if record.undo == "owed" and (gave_up or record.tied):

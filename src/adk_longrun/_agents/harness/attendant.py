@@ -97,7 +97,7 @@ class Attendant:
 
     @asynccontextmanager
     async def turn(self, *, urgent: bool, seconds: float = math.inf) -> AsyncIterator[None]:
-        """Be the session's one writer. While we queue and are `urgent`, any `wait` ends.
+        """Be the session's one writer. An `urgent` turn cuts short a `wait` in the one before it.
 
         If another process takes the session over, the block ends quietly. Raises `Busy` if the
         lease cannot be had in this many seconds.

@@ -11,6 +11,7 @@ from google.adk.events import Event
 from google.genai import types
 
 from ..._delivery.ledger import FINAL_SPELLINGS, Call, status_of
+from ..._delivery.updates import Delivery
 from ..._model import clock
 from ..._model.record import digest
 from .messages import as_content
@@ -69,7 +70,9 @@ class Conversation:
 
     async def pending(self) -> list[Call]:
         """The open long-running calls in call order, each with `id`, `name` and `args`."""
-        return await self._writer.stored_calls()
+        # A turn may be changing the writer's snapshot, so this reads the stored session.
+        session = await self._attendant.host.session(self._attendant.scope)
+        return Delivery(session).open_calls() if session else []
 
     def jobs(self) -> list[dict[str, Any]]:
         """The payload and `name` of each open job, from memory. Poll it to draw progress."""

@@ -106,12 +106,16 @@ class Host:
         if not task.cancelled() and (error := task.exception()):
             logger.error("A task of the harness failed: %s", one_line(repr(error)))
 
-    def attendant(self, scope: Scope) -> Attendant:
+    def _require_entered(self) -> HarnessPlugin:
         if self._plugin is None:
             raise RuntimeError("Open conversations inside `async with Harness(runner)`.")
+        return self._plugin
+
+    def attendant(self, scope: Scope) -> Attendant:
+        plugin = self._require_entered()
         if (attendant := self._attendants.get(scope)) is None or attendant.is_closed:
             unread = Session(app_name=scope.app, user_id=scope.user, id=scope.session)
-            writer = Writer(self.runner, unread, self._plugin, self._run_config)
+            writer = Writer(self.runner, unread, plugin, self._run_config)
             self._attendants[scope] = attendant = Attendant(self, writer)
         return attendant
 
@@ -124,8 +128,7 @@ class Host:
         return await self.session(scope, GetSessionConfig(num_recent_events=0)) is not None
 
     async def open(self, user_id: str, session_id: str | None) -> Conversation:
-        if self._plugin is None:
-            raise RuntimeError("Open conversations inside `async with Harness(runner)`.")
+        self._require_entered()
         scope = Scope(self.runner.app_name, user_id, (session_id or "").strip())
         known = self._attendants.get(scope)
         if not (known and known.conversation) and not (scope.session and await self.exists(scope)):

@@ -17,14 +17,12 @@ from ..._delivery.updates import Delivery
 from ..._model.record import Scope
 from ..agent import JobAgent
 
-NAME = "adk_longrun"
-
 
 class HarnessPlugin(BasePlugin):
     """It must be the first plugin, so that the others see a request that it has prepared."""
 
     def __init__(self, root: object) -> None:
-        super().__init__(name=NAME)
+        super().__init__(name=trees.HARNESS)
         self._root = root
         #: What to do when a run of this session is about to start its agent.
         self.before_run: dict[Scope, Callable[[InvocationContext], Awaitable[None]]] = {}

@@ -53,7 +53,7 @@ async def sweep(host: "Host") -> None:
                 elif not attendant.writing.locked():
                     await places.acquire()
                     host.spawn(hold_a_place(host.spawn(visit(attendant, urgent=False))))
-                del attendant
+                del attendant  # Or this variable would keep it in memory until the next find.
                 await asyncio.sleep(1 / _PER_SECOND)
             busy_at = clock.now() if found else busy_at
             # Days of virtual time pass quickly only if we look less often as they go by.

@@ -53,7 +53,7 @@ class Turn:
 class Writer:
     """Its caller sees to it that only one method runs at a time. Each adds to a given `Turn`."""
 
-    #: Set by the caller. The first may raise, to stop the turn.
+    #: The attendant sets both. `before_writing` may raise, to stop the turn.
     before_writing: Callable[[], Awaitable[None]]
     after_event: Callable[[Event], Awaitable[None]]
 
@@ -70,28 +70,20 @@ class Writer:
     async def load(self, needs_store: bool) -> None:
         """With a job tool anywhere in the tree, another replica may start a job at any time."""
         await adk.catch_up(self._runner.session_service, self.delivery.session)
-        await self.delivery.load(has_job_tools=needs_store or _has_job_tools(self._runner.agent))
+        has_job_tools = needs_store or trees.has_job_tools(self._runner.agent)
+        await self.delivery.load(has_job_tools=has_job_tools)
 
     async def look(self) -> bool:
-        """Like `catch_up`, but if the session is missing, its jobs are not cancelled."""
+        """Read what others have written. False means that the session is missing."""
         if exists := await adk.catch_up(self._runner.session_service, self.delivery.session):
             await self.delivery.load()
         return exists
 
     async def catch_up(self) -> bool:
-        """Read what others have written. False means that the session has been deleted."""
-        if not await self.delivery.catch_up(self._runner):
-            return False
-        await self.delivery.load()
-        return True
-
-    async def stored_calls(self) -> list[Call]:
-        """The open calls of the session as it is stored. This one may run during a turn."""
-        app, user, session_id = self.delivery.board.scope
-        session = await self._runner.session_service.get_session(
-            app_name=app, user_id=user, session_id=session_id
-        )
-        return Delivery(session).open_calls() if session else []
+        """Like `look`, but a missing session counts as deleted, and its jobs are cancelled."""
+        if not (exists := await self.look()):
+            await self.delivery.abandon()
+        return exists
 
     def is_the_models(self, error: Exception) -> bool:
         return any(each is error for each in self.delivery.desk.model_errors.values())
@@ -103,7 +95,7 @@ class Writer:
         state_delta: dict[str, Any] | None = None,
         sent_at: float | None = None,
     ) -> None:
-        """A message that has waited for its turn must not answer a question that came meanwhile."""
+        """`sent_at` keeps a message that has waited from answering a question asked meanwhile."""
         self._sent_at = sent_at if self.delivery.board.records() else None
         try:
             await self._run(turn, self._runner, message=message, state_delta=state_delta)
@@ -178,6 +170,7 @@ class Writer:
 
     async def _append(self, turn: Turn, ctx: InvocationContext, events: list[Event]) -> None:
         for event in events:
+            # Services sort by time, so it gets the time of its storing, by ADK's own clock.
             event.invocation_id, event.timestamp = ctx.invocation_id, Event(author="").timestamp
             mark, event = mark_of(event), await adk.through_plugins(self._runner, ctx, event)
             if mark:  # A plugin may have replaced the metadata.
@@ -322,10 +315,3 @@ class Writer:
                 added = await self.delivery.events(self.context(job.calls[-1]), [job])
                 await self._append(turn, ctx, added)
             self._plugin.arrange(ctx.session)
-
-
-def _has_job_tools(node: object) -> bool:
-    graph = getattr(node, "graph", None)
-    children = graph.nodes if graph else getattr(node, "sub_agents", ())
-    tools = getattr(node, "tools", ())
-    return any(map(trees.starts_job, tools)) or any(map(_has_job_tools, children))

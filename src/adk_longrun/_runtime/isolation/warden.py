@@ -1,7 +1,7 @@
 """Starts a command, and kills it with its descendants on SIGTERM or when our parent dies.
 
 It is a process of its own because a stuck body cannot be trusted to notice either. It is run as a
-script, so that it starts without importing ADK: `warden.py PARENT_ID SOCKET COMMAND...`.
+script, so that it starts without importing the library: `warden.py PARENT_ID SOCKET COMMAND...`.
 """
 
 import ctypes

@@ -16,6 +16,7 @@ from google.adk.runners import InMemoryRunner
 from google.adk.tools import LongRunningFunctionTool
 
 from adk_longrun import JobAgent, long_running
+from adk_longrun._runtime import transitions
 
 from . import latency
 from .apart import command
@@ -63,10 +64,16 @@ async def work() -> dict:
 async def our_agent():
     """The twin of `peer_agent.py`: a conversation for each line of input."""
     agent = JobAgent(name="agent", model="gemini-3.8-flash", tools=[LongRunningFunctionTool(work)])
-    runner = InMemoryRunner(agent)
+    runner, stored = InMemoryRunner(agent), []
+
+    def note(transition):
+        if transition.after.final and not transition.before.final:
+            stored.append(time.perf_counter())
+
+    transitions.subscribers.append(note)
     while await asyncio.to_thread(sys.stdin.readline):
         await drain(runner, (await new_session(runner)).id, message("go"))
-        print(ends.pop(), flush=True)
+        print(ends.pop(), stored.pop(), flush=True)
 
 
 async def stock_agent():
@@ -91,8 +98,9 @@ def peers_python():
 def converse(process):
     requests.clear()
     print(file=process.stdin, flush=True)
-    ended = float(process.stdout.readline())
-    return len(requests), sum(size for _, size in requests), requests[-1][0] - ended
+    stamps = [float(each) for each in process.stdout.readline().split()]
+    size, ended = sum(size for _, size in requests), stamps[0]
+    return len(requests), size, requests[-1][0] - ended, stamps[-1] - ended
 
 
 def run():
@@ -108,7 +116,7 @@ def run():
         for agent in agents:
             agent.communicate()
         server.shutdown()
-    (calls, size, _), (peers_calls, peers_size, _), _ = samples[-1]
+    (calls, size, *_), (peers_calls, peers_size, *_), _ = samples[-1]
     late, peers_late, floor = ([sample[side][2] for sample in samples] for side in range(3))
     ratio = median_ms(late) / median_ms(peers_late)
     return [
@@ -124,4 +132,5 @@ def run():
             "1.2x",
             ratio <= 1.2,
         ),
+        row("Of that, until our result is on disk", spread([sample[0][3] for sample in samples])),
     ]

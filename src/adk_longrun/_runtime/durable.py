@@ -113,7 +113,9 @@ class DurableEngine(Engine):
             self._beat()
             self._phase = _Phase.SERVING  # DBOS may hand over a job before `launch` returns.
             try:
-                self._loop.call(lambda: self._queues.launch(self.run))
+                self._loop.call(
+                    partial(self._queues.launch, self.run, self._supervisor.look_in_queue)
+                )
             except BaseException:
                 self._phase = _Phase.OPEN
                 raise

@@ -88,7 +88,9 @@ class Queues:
                 )
             self._registered[queue] = concurrency
 
-    def launch(self, run: Callable[[str, str], Awaitable[None]]) -> None:
+    def launch(
+        self, run: Callable[[str, str], Awaitable[None]], on_free_slot: Callable[[str], None]
+    ) -> None:
         """Start running jobs. DBOS adopts the caller's event loop, and awaits `run` there."""
         if Queues.launched and Queues.launched.is_inherited():
             DBOS.destroy()
@@ -109,7 +111,7 @@ class Queues:
         )
         if DBOS.executor_id != self._process_id:  # DBOS is a singleton, and we got another's.
             raise StoreError(f"This process already uses DBOS, and {_SHARED}")
-        self._run, Queues.launched = run, self
+        self._run, self._on_free_slot, Queues.launched = run, on_free_slot, self
         logging.getLogger("dbos").addFilter(_is_not_about_exiting)
         _register_workflow()
         try:
@@ -146,7 +148,7 @@ class Queues:
         def ended(_: object) -> None:
             self._finished.append((time.monotonic(), ticket))
             if any(function.concurrency for function in registry.named(stored_name)):
-                self.wake(stored_name)
+                self._on_free_slot(stored_name)
 
         if task := asyncio.current_task():  # The slot is free only when the whole task is over.
             task.add_done_callback(ended)

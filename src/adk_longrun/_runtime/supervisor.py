@@ -64,13 +64,18 @@ class Supervisor:
         if change.stage and self._engine.room() > 0 and registry.named(change.function):
             if change.stage == "ready":
                 self.hurry()
-            elif (now := time.monotonic()) < self._woken_at + _WAKE_SECONDS:
-                self.hurry(self._woken_at + _WAKE_SECONDS)
             else:
-                self._woken_at = now
-                self._queues.wake(change.function)
+                self.look_in_queue(change.function)
         if change.due_at is not None:
             self.hurry(time.monotonic() + change.due_at - clock.now())
+
+    def look_in_queue(self, stored_name: str) -> None:
+        """A job of this function may be able to start."""
+        if (now := time.monotonic()) < self._woken_at + _WAKE_SECONDS:
+            self.hurry(self._woken_at + _WAKE_SECONDS)
+        else:
+            self._woken_at = now
+            self._queues.wake(stored_name)
 
     def _step(self) -> float:
         with self._lock:

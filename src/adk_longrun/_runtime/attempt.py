@@ -79,8 +79,8 @@ class Attempt:
             return
         record, function, inputs = claim
         with self._lock:  # A newer copy may have come in while the claim was on its way.
-            newest, self.record, self._is_undo = self.record or record, None, record.final
-            self.phase = Phase.STARTING
+            newest, self.record = self.record or record, None
+            self.phase, self._is_undo = Phase.STARTING, record.undo == "owed"
             self.observe(max(newest, record, key=lambda each: each.version))
         brief = await briefing.brief(engine, record, function, inputs)
         with telemetry.RunSpan(record) as span:

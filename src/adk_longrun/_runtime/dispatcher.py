@@ -252,6 +252,8 @@ class Dispatcher(ABC):
 
     def claim(self, job_id: str, ticket: str) -> Claim | None:
         known, inputs = self.store.get_with_inputs(job_id)
+        if known.ticket != ticket:  # An edit could enqueue the job, fail, and lead here again.
+            return None
         function = registry.find(known)
 
         def move(record: Record, now: float) -> Record:

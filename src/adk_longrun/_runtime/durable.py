@@ -159,8 +159,9 @@ class DurableEngine(Engine):
         """A commit that failed may have got through, if only the server's answer was lost."""
 
         def wait_for_its_locks() -> None:
+            is_new = not record.version
             with suppress(JobNotFound), self.write(record.scope) as transaction:
-                transaction.lock(record.retry_of or record.id)
+                transaction.lock((is_new and record.retry_of) or record.id)
 
         await self.persist(wait_for_its_locks)
         await self._run(attempt)

@@ -20,6 +20,7 @@ from support.talk import Talk, agent_with, finals
 
 from adk_longrun import Job, Jobs, StoreError, _runtime, configure, long_running
 from adk_longrun._model import moves
+from adk_longrun._runtime.body import places
 from adk_longrun._store import database
 from adk_longrun.testing import MockGemini, call, virtual_time
 
@@ -156,6 +157,31 @@ async def test_a_result_that_the_disk_has_no_room_for_is_logged_and_fails(monkey
 
     assert "has no room" in (await ended(work))["error"]
     assert "disk is full" in caplog.text
+
+
+@pytest.mark.filterwarnings("ignore:coroutine .* was never awaited")
+@pytest.mark.parametrize("is_async", [False, True])
+async def test_a_job_that_can_get_no_thread_fails_and_the_next_one_runs(monkeypatch, is_async):
+    start_thread = threading.Thread.start
+
+    def refuse(thread):
+        if thread.name in ("longrun-job", "longrun-bodies"):
+            raise RuntimeError("can't start new thread")
+        start_thread(thread)
+
+    def on_thread():
+        pass
+
+    async def on_loop():
+        pass
+
+    work = long_running(on_loop if is_async else on_thread)
+    monkeypatch.setattr(places, "_shared", places._SharedLoop())
+    with monkeypatch.context() as exhausted:
+        exhausted.setattr(threading.Thread, "start", refuse)
+        job = await reaches(await start(work), "failed")
+    assert "can't start new thread" in job["error"]
+    await reaches(await start(work), "done")
 
 
 async def test_a_working_folder_that_cannot_be_written_gets_a_temporary_store(monkeypatch, caplog):

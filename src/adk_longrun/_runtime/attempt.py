@@ -18,7 +18,9 @@ from .._model.values import to_bytes
 from .._store.store import Inputs
 from . import briefing, telemetry
 from .attachments import Attachments, file_blob
+from .body import failures
 from .body.channel import Executor, Mail, StopReason
+from .body.secrets import Secrets
 
 if TYPE_CHECKING:
     from .dispatcher import Dispatcher, Edit
@@ -88,7 +90,11 @@ class Attempt:
                 brief = brief.but(mail=self._mail, trace=span.trace)
                 self._executor = executor = engine.executor(function, brief, self)
                 self.phase = Phase.RUNNING
-            span.outcome = outcome = await executor.run()
+            try:
+                outcome = await executor.run()
+            except Exception as error:  # The process has run out of threads or files, say.
+                outcome = failures.outcome_of(error, Secrets())
+            span.outcome = outcome
         self.phase = Phase.STORING
         await engine.persist(self._conclude, executor.snapshot(), outcome)
 

@@ -75,11 +75,12 @@ class _SharedLoop:
     def loop(self) -> asyncio.AbstractEventLoop:
         with self._lock:
             if self._loop is None:
-                self._loop = asyncio.new_event_loop()
-                self._loop.set_task_factory(self._new_task)
+                loop = asyncio.new_event_loop()
+                loop.set_task_factory(self._new_task)
                 threading.Thread(
-                    target=self._run, args=[self._loop], name="longrun-bodies", daemon=True
+                    target=self._run, args=[loop], name="longrun-bodies", daemon=True
                 ).start()
+                self._loop = loop  # Only now, since a thread can fail to start.
             return self._loop
 
     def _run(self, loop: asyncio.AbstractEventLoop) -> None:

@@ -20,6 +20,7 @@ from support.talk import Talk, agent_with, finals
 
 from adk_longrun import Job, Jobs, StoreError, _runtime, configure, long_running
 from adk_longrun._model import moves
+from adk_longrun._runtime import supervisor
 from adk_longrun._runtime.body import places
 from adk_longrun._store import database
 from adk_longrun.testing import MockGemini, call, virtual_time
@@ -182,6 +183,23 @@ async def test_a_job_that_can_get_no_thread_fails_and_the_next_one_runs(monkeypa
         job = await reaches(await start(work), "failed")
     assert "can't start new thread" in job["error"]
     await reaches(await start(work), "done")
+
+
+async def test_the_tickets_of_cancelled_jobs_do_not_wait_for_the_next_job(monkeypatch):
+    """Or that job would wait for them, one look at the queue each."""
+    monkeypatch.setattr(supervisor, "_WAKE_SECONDS", 0.3)
+    release = threading.Event()
+
+    @long_running(concurrency=1)
+    def work():
+        release.wait(30)
+
+    await reaches(await start(work), "running")
+    for _ in range(3):
+        await Jobs().cancel(await start(work))
+    release.set()
+    engine = _runtime.current()
+    await eventually(lambda: not engine._queues.tickets_of(engine.process_id, open_only=True))
 
 
 async def test_a_working_folder_that_cannot_be_written_gets_a_temporary_store(monkeypatch, caplog):

@@ -39,6 +39,8 @@ class Supervisor:
         # When each chore is next due, by `time.monotonic`.
         self._agenda_at = self._peers_at = self._sweep_at = 0.0
         self._peers_seen_at = self._woken_at = -math.inf
+        #: The functions whose queues are owed a look. One may hold only cancelled jobs' tickets.
+        self._unwoken: set[str] = set()
         #: For each peer: since when its lock has been free, and since when it has had this beat.
         self._free_since: dict[str, float] = {}
         self._beats: dict[str, tuple[float, float]] = {}
@@ -72,6 +74,7 @@ class Supervisor:
     def look_in_queue(self, stored_name: str) -> None:
         """A job of this function may be able to start."""
         if (now := time.monotonic()) < self._woken_at + _WAKE_SECONDS:
+            self._unwoken.add(stored_name)
             self.hurry(self._woken_at + _WAKE_SECONDS)
         else:
             self._woken_at = now
@@ -105,6 +108,8 @@ class Supervisor:
         elif due_at is not None:
             self.hurry(time.monotonic() + due_at - clock.now())
         room = engine.room()
+        while self._unwoken:
+            enqueued.add(self._unwoken.pop())
         for name in enqueued if room > 0 else ():
             self._woken_at = time.monotonic()
             self._queues.wake(name)

@@ -335,6 +335,24 @@ async def test_another_writer_during_the_following_loses_and_repeats_nothing(ses
         await service.close()
 
 
+async def test_a_client_may_write_to_the_session_as_soon_as_it_sees_an_update(monkeypatch):
+    monkeypatch.setattr("adk_longrun._agents.run_lease._FRESH_SECONDS", 600)
+    release = threading.Event()
+
+    @long_running(check_ins=None)
+    def work():
+        release.wait(30)
+
+    with MockGemini(call("work"), lambda _: release.set() or "started", "done") as model:
+        talk = Talk(agent_with(model, work), service := SESSIONS["sqlite"]())
+        async for event in talk.stream("go"):
+            if finals([event], "work"):
+                session = await service.get_session(app_name="app", **talk.ids)
+                note = Event(author="user", actions=EventActions(state_delta={"seen": True}))
+                await service.append_event(session, note)
+    assert len(finals(await talk.stored(), "work")) == 1
+
+
 @virtual_time
 async def test_a_job_is_delivered_though_stop_came_before_its_first_response():
     with MockGemini(

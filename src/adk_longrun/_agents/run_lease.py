@@ -15,7 +15,7 @@ from .._delivery import adk
 from .._delivery.lease import Lease, LeaseLost
 from .._delivery.ledger import mark_of
 from .._delivery.updates import Delivery
-from .._model.marks import Line, Update
+from .._model.marks import Update
 from .._model.record import Scope
 from .._runtime.board import Board
 
@@ -93,7 +93,7 @@ class RunLease:
                 await lease.check()
             except LeaseLost:
                 self.superseded = True
-            is_looked_at = self._is_fresh() and isinstance(mark_of(event), Update | Line)
+            is_looked_at = self._is_fresh() and isinstance(mark_of(event), Update)
             # Parallel branches write to the snapshot at the same time.
             if branch is None and not is_looked_at:
                 await self._catch_up()
@@ -115,6 +115,7 @@ class RunLease:
         try:
             yield
         finally:
+            self._looked_at = -math.inf  # The client may have written to the session in reply.
             if lease:
                 lease.stalls -= 1
 

@@ -3,6 +3,8 @@
 import ast
 import importlib.util
 import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from support.processes import ROOT
@@ -47,6 +49,31 @@ def test_every_export_is_found_on_first_use_and_a_typo_is_not():
     assert [getattr(adk_longrun, name).__name__ for name in names] == names
     assert set(names) <= set(dir(adk_longrun))
     assert not hasattr(adk_longrun, "JobsAgent")
+
+
+def test_threads_take_turns_to_import_exports(monkeypatch):
+    inside, counts = [], []
+
+    def load(module, package):
+        inside.append(module)
+        time.sleep(0.05)
+        counts.append(len(inside))
+        inside.remove(module)
+        return sys.modules[package + module]
+
+    names = [adk_longrun.JobAgent.__name__, adk_longrun.JobTools.__name__]
+    with monkeypatch.context() as patch, ThreadPoolExecutor() as pool:
+        patch.setattr(importlib, "import_module", load)
+        list(pool.map(adk_longrun.__getattr__, names))
+    assert counts == [1, 1]
+
+
+def test_an_export_that_fails_to_load_says_why(monkeypatch):
+    monkeypatch.delitem(vars(adk_longrun), "JobAgent", raising=False)
+    with monkeypatch.context() as patch:
+        patch.setattr(importlib, "import_module", lambda *_: sys.moved_in_adk)
+        with pytest.raises(ImportError, match="moved_in_adk"):
+            from adk_longrun import JobAgent  # noqa: F401
 
 
 def test_an_operator_does_not_wait_for_adk_to_load(processes):

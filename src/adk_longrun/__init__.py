@@ -1,6 +1,7 @@
 """Google ADK agents that handle slow work well."""
 
-from importlib import import_module
+import importlib as _importlib
+import threading as _threading
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -52,11 +53,18 @@ if not TYPE_CHECKING:
         "._runtime": ["configure"],
         "._runtime.body.job": ["Job"],
     }
+    # ADK's modules import each other in circles, which two threads cannot enter at once.
+    _importing = _threading.RLock()
 
     def __getattr__(name: str) -> object:
         for module, names in _HOMES.items():
             if name in names:
-                return getattr(import_module(module, __name__), name)
+                try:
+                    with _importing:
+                        globals()[name] = getattr(_importlib.import_module(module, __name__), name)
+                except AttributeError as error:  # `from ... import` would drop it, and its cause.
+                    raise ImportError(f"{name} cannot be imported: {error}") from error
+                return globals()[name]
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
     def __dir__() -> list[str]:

@@ -4,7 +4,6 @@ PostgreSQL notifies its listeners. SQLite has one writer at a time, so a numbere
 """
 
 import json
-import selectors
 import time
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -104,10 +103,3 @@ class NotifiedFeed:
 
 def open_feed(database: Database) -> PolledFeed | NotifiedFeed:
     return PolledFeed(database) if database.is_sqlite else NotifiedFeed(database)
-
-
-def has_input(connection: Any, seconds: float) -> bool:
-    """Wait for the server to send something unasked."""
-    with selectors.DefaultSelector() as selector:
-        selector.register(connection, selectors.EVENT_READ)
-        return bool(selector.select(seconds))

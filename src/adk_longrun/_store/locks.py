@@ -1,16 +1,17 @@
 """Tells a dead process from a busy one. Each holds a lock that only its death releases."""
 
+import selectors
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 import sqlalchemy as sa
 from filelock import FileLock, Timeout
 
 from .._model.errors import StoreUnavailable
 from .database import Database
-from .feed import has_input
 
 
 class FileLocks:
@@ -87,7 +88,7 @@ class AdvisoryLocks:
     def hold(self) -> bool:
         if self._connection is not None:
             # The server says nothing on this connection, unless to end it.
-            if not has_input(self._connection.connection.driver_connection, 0):
+            if not _has_input(self._connection.connection.driver_connection):
                 return False
             self.release()
         with ExitStack() as stack:
@@ -112,6 +113,12 @@ class AdvisoryLocks:
     def _try_lock(self, connection: sa.Connection, key: int) -> bool:
         with self._database.translating_errors():
             return bool(connection.scalar(sa.select(sa.func.pg_try_advisory_lock(key))))
+
+
+def _has_input(connection: Any) -> bool:
+    with selectors.DefaultSelector() as selector:
+        selector.register(connection, selectors.EVENT_READ)
+        return bool(selector.select(0))
 
 
 Locks = FileLocks | AdvisoryLocks

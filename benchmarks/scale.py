@@ -5,6 +5,7 @@ import gc
 import logging
 import threading
 import time
+from unittest import mock
 
 import sqlalchemy as sa
 from google.adk.runners import InMemoryRunner
@@ -12,6 +13,7 @@ from google.adk.tools import LongRunningFunctionTool
 
 from adk_longrun import Harness, JobAgent, long_running
 from adk_longrun._model.queries import Filter
+from adk_longrun._store.database import Database
 from adk_longrun.testing import call
 
 from . import direct
@@ -66,10 +68,11 @@ async def idle(harness, count):
         queries.append(None)
 
     sa.event.listen(sa.Engine, "before_cursor_execute", count_query)
-    await asyncio.sleep(2)
+    with mock.patch.object(Database, "poll", autospec=True, side_effect=Database.poll) as poll:
+        await asyncio.sleep(2)  # SQLAlchemy does not see these.
     sa.event.remove(sa.Engine, "before_cursor_execute", count_query)
     share = await idle_share(IDLE_SECONDS)
-    return share, threading.active_count(), len(queries) / 2, memory_mb()
+    return share, threading.active_count(), (len(queries) + poll.call_count) / 2, memory_mb()
 
 
 async def measure():

@@ -19,6 +19,7 @@ from pydantic import BaseModel
 from .. import Job, JobError, long_running
 from .._model.identity import Unhashed
 from .._model.policy import require_positive
+from ..http._address import Address
 
 _REQUEST_SECONDS = 60
 _OPEN = ("unspecified", "submitted", "working")
@@ -51,7 +52,6 @@ def remote_agent(
         raise ValueError(f"name must suit a tool: letters, digits and underscores, not {name!r}.")
     require_positive("poll_seconds", poll_seconds)
 
-    url = url.removesuffix(AGENT_CARD_WELL_KNOWN_PATH)
     body = _body(url, name, tuple((headers or {}).items()), poll_seconds)
     body.__doc__ = description
     tool: Any = long_running(name=stored_name, restartable=True, **options)(body)
@@ -85,9 +85,9 @@ class _Task(BaseModel):
 
 
 class _Conversation:
-    def __init__(self, url: str, headers: Mapping[str, str] | None, job: Job) -> None:
+    def __init__(self, url: str, headers: Mapping[str, str], job: Job) -> None:
         self._url, self._headers, self._job = url, headers, job
-        self._card = types.AgentCard()
+        self._address, self._card = Address(url), types.AgentCard()
 
     async def run(self, request: str, poll_seconds: float) -> Any:
         job = self._job
@@ -111,8 +111,12 @@ class _Conversation:
         return task.state in _OPEN or (task.state, task.status_id) == ("input_required", answered)
 
     async def _find(self) -> dict[str, Any]:
+        # The resolver would put the card's path after a query, so that is given with the path.
+        base, mark, query = self._url.partition("?")
+        base = base.removesuffix(AGENT_CARD_WELL_KNOWN_PATH)
         async with self._http() as http:
-            return MessageToDict(await A2ACardResolver(http, self._url).get_agent_card())
+            resolver = A2ACardResolver(http, base, AGENT_CARD_WELL_KNOWN_PATH + mark + query)
+            return MessageToDict(await resolver.get_agent_card())
 
     async def _send(self, content: Any, turn: int, task: _Task | None) -> _Task:
         part = {"text": content} if isinstance(content, str) else {"data": content}
@@ -124,24 +128,42 @@ class _Conversation:
         async with self._client() as client:
             [reply] = [each async for each in client.send_message(request)]
         if reply.HasField("task"):
-            return _read(reply.task)
+            return self._read(reply.task)
         return _Task(state="completed", result=_content(reply.message.parts))
 
     async def _check(self, task_id: str, answered: str | None) -> _Task | None:
         async with self._client() as client:
-            task = _read(await client.get_task(types.GetTaskRequest(id=task_id, history_length=0)))
+            reply = await client.get_task(types.GetTaskRequest(id=task_id, history_length=0))
+        task = self._read(reply)
         if task.state in _OPEN and task.message:
             self._job.report(0, message=task.message)
         return None if self._is_open(task, answered) else task
 
     async def _cancel(self, task: _Task) -> None:
         if task.id:
-            with suppress(TaskNotCancelableError, _Forgotten):
-                async with self._client() as client:
+            async with self._client() as client:
+                with suppress(TaskNotCancelableError, TaskNotFoundError):
                     await client.cancel_task(types.CancelTaskRequest(id=task.id))
 
-    def _http(self) -> httpx.AsyncClient:
-        return httpx.AsyncClient(headers=self._headers, timeout=_REQUEST_SECONDS, verify=_tls())
+    def _read(self, task: types.Task) -> _Task:
+        status = task.status
+        made = [part for artifact in task.artifacts for part in artifact.parts]
+        return _Task(
+            id=task.id,
+            context_id=task.context_id,
+            state=types.TaskState.Name(status.state).removeprefix("TASK_STATE_").lower(),
+            status_id=f"{status.message.message_id} {status.timestamp.ToNanoseconds()}",
+            message=self._address.hide("\n".join(get_text_parts(status.message.parts))),
+            result=_content(made or status.message.parts),
+        )
+
+    @asynccontextmanager
+    async def _http(self) -> AsyncIterator[httpx.AsyncClient]:
+        with self._address.hidden_in_errors():
+            async with httpx.AsyncClient(
+                headers=self._headers, timeout=_REQUEST_SECONDS, verify=_tls()
+            ) as http:
+                yield http
 
     @asynccontextmanager
     async def _client(self) -> AsyncIterator[Client]:
@@ -155,28 +177,11 @@ class _Conversation:
             try:
                 yield await create_client(self._card, config)
             except TaskNotFoundError:
-                raise _Forgotten("The agent has forgotten its task.") from None
-
-
-class _Forgotten(JobError):
-    pass
+                raise JobError("The agent has forgotten its task.") from None
 
 
 # Loading the certificates for each check would cost more than the check.
 _tls = cache(httpx.create_ssl_context)
-
-
-def _read(task: types.Task) -> _Task:
-    status = task.status
-    made = [part for artifact in task.artifacts for part in artifact.parts]
-    return _Task(
-        id=task.id,
-        context_id=task.context_id,
-        state=types.TaskState.Name(status.state).removeprefix("TASK_STATE_").lower(),
-        status_id=f"{status.message.message_id} {status.timestamp.ToNanoseconds()}",
-        message="\n".join(get_text_parts(status.message.parts)),
-        result=_content(made or status.message.parts),
-    )
 
 
 def _content(parts: Sequence[types.Part]) -> Any:

@@ -5,11 +5,11 @@ import itertools
 from contextlib import suppress
 from typing import Any
 
-from mcp import Client, MCPError, types
+from mcp import Client, types
 
 from .. import Job, JobError
 from . import _questions, _tasks
-from ._connection import Connection
+from ._connection import Connection, RequestFailed
 
 #: What a call or a task came to, as it was on the wire.
 Reply = dict[str, Any]
@@ -32,6 +32,7 @@ async def list_tools(client: Client) -> list[types.Tool]:
 class Call:
     def __init__(self, connection: Connection, job: Job, tool: str, args: dict[str, Any]) -> None:
         self._connection, self._job, self._tool, self._args = connection, job, tool, args
+        self._hide = connection.address.hide
 
     async def run(self) -> Any:
         job, answers, state = self._job, None, None
@@ -46,13 +47,13 @@ class Call:
             await job.sleep(0 if answers else 1)
         if reply.get("resultType") == "task":
             reply = await self._follow(reply["taskId"], reply.get("pollIntervalMs"))
-        return _result(reply)
+        return self._result(reply)
 
     async def _send(self, answers: Any, state: str | None) -> Reply:
         # Listing is safe to repeat. It finds a broken connection, and tells the SDK the schema.
         try:
             await self._connection.use(list_tools)
-        except MCPError:
+        except RequestFailed:
             await self._connection.use(list_tools)
         call = asyncio.create_task(self._connection.use(self._call, answers, state))
         while not self._job.stop_reason and not call.done():
@@ -78,7 +79,7 @@ class Call:
 
     async def _report(self, progress: float, total: float | None, message: str | None) -> None:
         with suppress(ValueError, asyncio.CancelledError):
-            self._job.report(progress, total, message)
+            self._job.report(progress, total, message and self._hide(message))
 
     async def _follow(self, task_id: str, poll_ms: float | None) -> Reply:
         job, every = self._job, max((poll_ms or _USUAL_POLL_MS) / 1000, 0.1)
@@ -96,13 +97,15 @@ class Call:
         self._connection.open_tasks.discard(task_id)
         if task.status != "completed":
             cause = (task.error or {}).get("message") or task.status_message or "It gave no reason."
-            raise JobError(f"The MCP server says that the task is {task.status}. {cause}")
+            raise JobError(
+                self._hide(f"The MCP server says that the task is {task.status}. {cause}")
+            )
         return task.result or {}
 
     async def _check(self, task_id: str, answered: list[str]) -> _tasks.TaskState | None:
         task: _tasks.TaskState = await self._request(_tasks.get, task_id)
         if task.status_message:
-            self._job.report(0, message=task.status_message)
+            self._job.report(0, message=self._hide(task.status_message))
         asked = {
             key: each for key, each in (task.input_requests or {}).items() if key not in answered
         }
@@ -126,27 +129,26 @@ class Call:
     async def _request(self, request: Any, task_id: str, *args: Any) -> Any:
         try:
             answer = await self._connection.use(request, task_id, *args)
-        except MCPError as error:
+        except RequestFailed as error:
             if error.code != types.INVALID_PARAMS:
                 raise
             self._connection.open_tasks.discard(task_id)
             raise _Forgotten(
-                f"The MCP server has forgotten the task, or refuses it: {error.message}"
+                f"The MCP server has forgotten the task, or refuses it: {error}"
             ) from None
         if request is _tasks.cancel:
             self._connection.open_tasks.discard(task_id)
         return answer
 
+    def _result(self, reply: Reply) -> Any:
+        content = reply.get("content") or []
+        texts = [each["text"] for each in content if each.get("type") == "text"]
+        if reply.get("isError"):
+            raise JobError(self._hide(" ".join(texts)) or "The MCP tool failed.")
+        if (structured := reply.get("structuredContent")) is not None:
+            return structured
+        return "\n".join(texts) if len(texts) == len(content) else content
+
 
 class _Forgotten(JobError):
     pass
-
-
-def _result(reply: Reply) -> Any:
-    content = reply.get("content") or []
-    texts = [each["text"] for each in content if each.get("type") == "text"]
-    if reply.get("isError"):
-        raise JobError(" ".join(texts) or "The MCP tool failed.")
-    if (structured := reply.get("structuredContent")) is not None:
-        return structured
-    return "\n".join(texts) if len(texts) == len(content) else content

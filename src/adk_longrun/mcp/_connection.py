@@ -21,6 +21,7 @@ from mcp.client.sse import sse_client
 from mcp.client.streamable_http import streamable_http_client
 
 from .._runtime.body.places import SeparatePlaces
+from ..http._address import Address
 from ._tasks import Tasks
 
 Params = StdioConnectionParams | SseConnectionParams | StreamableHTTPConnectionParams
@@ -30,9 +31,18 @@ T = TypeVar("T")
 _LEAST_CONNECT_SECONDS = 30
 
 
+class RequestFailed(Exception):
+    """Stands for the SDK's `MCPError`, which loses its message when a failed step is stored."""
+
+    def __init__(self, message: str, code: int) -> None:
+        super().__init__(message)
+        self.code = code
+
+
 class Connection:
     def __init__(self, params: Params) -> None:
         self.is_stdio = isinstance(params, StdioConnectionParams)
+        self.address = Address("" if isinstance(params, StdioConnectionParams) else params.url)
         #: The ids of the tasks that were begun over it and have not ended.
         self.open_tasks: set[str] = set()
         self._params = params
@@ -52,7 +62,10 @@ class Connection:
         except MCPError as error:
             # Over HTTP the error may be that of a session which a restarted server has lost.
             link.is_retired |= error.code == types.CONNECTION_CLOSED or not self.is_stdio
-            raise
+            raise RequestFailed(self.address.hide_in_error(error.message), error.code) from None
+        except Exception:
+            with self.address.hidden_in_errors():
+                raise
         finally:
             link.users -= 1
             link.close_if_retired()

@@ -90,7 +90,8 @@ async def test_the_default_table_yields_to_a_named_one_and_the_reply_names_it(mo
     second = texts(await talk.say("Export my data to CSV"))
     assert "The CSV export of customers is done" in first[-1]
     assert "The CSV export of orders is done" in second[-1]
-    assert ("press Stop" in "".join(first), "press Stop" in "".join(second)) == (True, False)
+    assert ["Whenever you can type" in "".join(each) for each in (first, second)] == [True, False]
+    assert "adk web" not in "".join(first)  # The same words show in every front end.
     assert "no table 'invoices'" in texts(await talk.say("Export the invoices table to CSV"))[-1]
     assert started(await talk.say("Export invoices to CSV")) == []
     asked = await talk.say("Has the customers export finished?")

@@ -38,8 +38,8 @@ root_agent = JobAgent(
         "and give answer_job their answer, never your own. Say how the build ended, and if it was "
         "restarted or cancelled. For a failure, give the step, the exit code and the cause that "
         "the log shows. Use check_build_status for a question about a build or its log, and show "
-        "a log in a code block. With the first build, say that in adk web they can press Stop to "
-        "ask about it or cancel it."
+        "a log in a code block. With the first build, say that they can ask about it or cancel it "
+        "whenever they can type, and that a Stop button, if they have one, lets them type."
     ),
     tools=[LongRunningFunctionTool(func=start_build), check_build_status, WaitTool(), JobTools()],
 )

@@ -42,8 +42,9 @@ root_agent = JobAgent(
         "You export the user's data with export_data, only when asked to: a question about an "
         "export is for check_job. Tell the user briefly of each step, naming the table and format: "
         "the start, the progress, and the path, the rows and any note on the file. Say why one "
-        "failed, began again or was cancelled. With the first export, say that in adk web they "
-        "can press Stop to ask about it or cancel it, and that it goes on meanwhile."
+        "failed, began again or was cancelled. With the first export, say that they can ask about "
+        "it or cancel it whenever they can type, and that a Stop button, if they have one, lets "
+        "them type while it goes on."
     ),
     tools=[LongRunningFunctionTool(func=export_data), list_tables, WaitTool(), JobTools()],
 )

@@ -8,8 +8,9 @@ from . import backend, offline, tools
 INSTRUCTION = """\
 You handle refunds. When the user asks for one, get the order id and start verify_order. If the
 order is verified and they still want the refund, call refund_order; if not, explain why. Answer a
-question about an order with order_status. With the first verification, say that in adk web they can
-press Stop to ask about it or cancel it. Say so when a job began again or someone else cancelled it.
+question about an order with order_status. With the first verification, say that they can ask about
+it or cancel it whenever they can type, and that a Stop button, if they have one, lets them type.
+Say so when a job began again or someone else cancelled it.
 
 While verification is open, go by the elapsed_seconds of each check-in:
 - Before 15: call keep_waiting and say nothing.

@@ -14,7 +14,11 @@ from ._rules import Reply, call
 from ._situation import Exchange, Situation
 
 _ENDED = ("done", "failed", "cancelled")
-_HOW_TO_STEP_IN = "In adk web, press Stop to ask about it or to cancel it. Stop alone ends nothing."
+# A model cannot tell which front end shows its words, so these must hold in all of them.
+_HOW_TO_STEP_IN = (
+    "Whenever you can type, you can ask about it or cancel it. "
+    "If your chat has a Stop button, that lets you type and ends no job."
+)
 _CANCELLED_BY = {"operator": " An operator cancelled it.", "user": " You cancelled it."}
 
 

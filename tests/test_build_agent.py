@@ -89,13 +89,31 @@ def test_credentials_are_withheld_and_arguments_meet_no_shell(monkeypatch):
     assert not {*withheld, "LONGRUN_DATABASE_URL"} & set(seen)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be"])
-def test_a_config_works_as_people_save_it(monkeypatch, encoding):
-    Path("my project").mkdir()
-    text = "[targets.'My App']\r\ncwd = 'my project'  \r\nsteps = [['python', '-V']]\r\n"
-    Path("my builds.toml").write_bytes(text.encode(encoding))
+SAVED = "[targets.'My App']\r\ncwd = 'my café'  \r\nsteps = [['python', '-V']]\r\n"
+
+
+@pytest.mark.parametrize(
+    ("mark", "encoding"),
+    [("", "utf-8"), ("\ufeff", "utf-8"), ("\ufeff", "utf-16-le"), ("\ufeff", "utf-16-be")],
+)
+def test_a_config_works_as_people_save_it(monkeypatch, mark, encoding):
+    Path("my café").mkdir()
+    odd_comment = "# " + "¤§┼¶" * 40
+    Path("my builds.toml").write_bytes((mark + SAVED + odd_comment).encode(encoding))
     monkeypatch.setenv("BUILD_CONFIG", " my builds.toml ")
     assert build_target(config.known_target(" my app"))["steps"] == 1
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [SAVED.encode("latin-1"), SAVED.encode("utf-32"), SAVED.replace("é", "e").encode("utf-16-le")],
+    ids=["latin-1", "utf-32", "utf-16 with no mark"],
+)
+def test_a_config_in_another_encoding_is_refused_with_the_cure(monkeypatch, saved):
+    Path("b.toml").write_bytes(saved)
+    monkeypatch.setenv("BUILD_CONFIG", "b.toml")
+    with pytest.raises(JobError, match=r"b\.toml: it is neither UTF-8 nor .* Save it as UTF-8\."):
+        config.load()
 
 
 @pytest.mark.parametrize(

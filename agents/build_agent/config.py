@@ -1,12 +1,14 @@
 """The build targets, from the TOML file that BUILD_CONFIG names."""
 
-import json
+import math
 import os
 import re
 import tomllib
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+
+import charset_normalizer
 
 from adk_longrun import JobError
 
@@ -25,12 +27,10 @@ def load() -> dict[str, Target]:
     named = os.environ.get("BUILD_CONFIG", "").strip()
     path = Path(named).expanduser().absolute() if named else Path(__file__).with_name("builds.toml")
     try:
-        targets = _parse(path.read_bytes()).get("targets")
+        targets = _parse(_read(path)).get("targets")
         if not targets or not isinstance(targets, dict):
             raise ValueError("it has no [targets.NAME] table")
         return {name: _target(name, fields, path) for name, fields in targets.items()}
-    except UnicodeError as error:
-        raise JobError(f"Cannot use the build config {path}: {error}. Save it as UTF-8.") from error
     except (OSError, ValueError) as error:
         cause = error.strerror if isinstance(error, OSError) else error
         raise JobError(f"Cannot use the build config {path}: {cause}.") from error
@@ -44,9 +44,17 @@ def known_target(wanted: str) -> str:
     return wanted if wanted in names else alike[0]
 
 
-def _parse(data: bytes) -> dict[str, Any]:
-    # This reads UTF-8, with or without a byte order mark, and the UTF-16 of Windows.
-    text = data.decode(json.detect_encoding(data))
+def _read(path: Path) -> str:
+    # PowerShell writes UTF-16. With no threshold, a text is never refused for looking odd.
+    text = charset_normalizer.from_path(
+        path, cp_isolation=["utf_8", "utf_16"], threshold=math.inf
+    ).best()
+    if text is None or "\0" in str(text):
+        raise ValueError("it is neither UTF-8 nor UTF-16 with a byte order mark. Save it as UTF-8")
+    return str(text)
+
+
+def _parse(text: str) -> dict[str, Any]:
     try:
         return tomllib.loads(text)
     except tomllib.TOMLDecodeError as error:

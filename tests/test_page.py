@@ -13,6 +13,20 @@ from support.processes import ROOT, need
 expect.set_options(timeout=60_000)
 
 MARKUP = '<img src="/leak" onerror="document.title=1"><script>document.title=1</script>'
+LONG_NAME = "ask_the_account_manager_for_a_reference"
+#: An element's text, as the lines that it is drawn on.
+LINES = """node => {
+  const lines = new Map(), range = new Range();
+  for (const text of node.childNodes) {
+    for (let at = 0; at < text.textContent.length; at++) {
+      range.setStart(text, at);
+      range.setEnd(text, at + 1);
+      const { top } = range.getBoundingClientRect();
+      lines.set(top, (lines.get(top) ?? "") + range);
+    }
+  }
+  return [...lines.values()];
+}"""
 
 
 class Site:
@@ -203,3 +217,14 @@ def test_it_works_by_keyboard_on_a_phone_in_the_dark_and_behind_a_token(site):
     overflows = "nodes => nodes.some(node => node.scrollWidth > node.clientWidth)"
     assert not page.locator("html, #scroller, #dock").evaluate_all(overflows)
     assert page.evaluate("getComputedStyle(document.body).backgroundColor") == "rgb(20, 22, 27)"
+
+    page.set_viewport_size({"width": 320, "height": 700})
+    say(page, f"{LONG_NAME} Which reference shall I use?")
+    card = page.get_by_role("article", name=LONG_NAME)
+    expect(card.get_by_label("Your answer")).to_be_visible()
+    *broken, _ = card.locator("strong").evaluate(LINES)
+    assert [line[-1] for line in broken] in (["_"], ["_", "_"])  # It depends on the font.
+    expect(card.locator(".args")).to_be_visible()
+    page.get_by_role("link", name="Jobs", exact=True).click()
+    expect(page.get_by_role("link", name=LONG_NAME)).to_be_visible()
+    assert not page.locator("#jobs > section").evaluate_all(overflows)

@@ -35,6 +35,11 @@ def choose(text: str):
     return text
 
 
+@person_task(check_ins=None)
+def ask_the_account_manager_for_a_reference(text: str):
+    return text
+
+
 def wipe(text: str):
     return "wiped"
 
@@ -51,7 +56,7 @@ class Parrot(BaseLlm):
             for piece in text.partition(" "):
                 yield LlmResponse(content=types.ModelContent(piece), partial=True)
                 await released()
-        if command in ("noisy", "ask", "choose", "wipe"):
+        if command in llm_request.tools_dict:
             part = call(command, text=text)
         else:
             news = [each.response.get("result", each.response.get("status")) for each in now.news]
@@ -64,6 +69,7 @@ root_agent = JobAgent(
     model=Parrot(),
     tools=[
         *map(LongRunningFunctionTool, (noisy, ask, choose)),
+        LongRunningFunctionTool(ask_the_account_manager_for_a_reference),
         FunctionTool(wipe, require_confirmation=True),
     ],
 )

@@ -1,5 +1,5 @@
 import { post } from "./api.js";
-import { asText, duration, el, setText } from "./dom.js";
+import { asText, duration, el, setText, setWrapping } from "./dom.js";
 
 const FINAL = ["done", "failed", "cancelled"];
 const LABELS = { "in-progress": "in progress", pending: "needs an answer" };
@@ -29,7 +29,7 @@ export class Card {
     this.node = el(
       "article",
       { className: "card" },
-      el("div", { className: "row" }, name, args, badge, stop, retry),
+      el("div", { className: "row" }, el("div", { className: "title" }, name, args), el("div", { className: "row" }, badge, stop, retry)),
       el("div", { className: "row" }, bar, times),
       ...[rest.message, rest.question, rest.files, this.logBox, rest.refusal],
     );
@@ -44,7 +44,7 @@ export class Card {
     const { name, args, badge, cancel, retry, bar, message } = this.parts;
     const given = Object.values(job.args ?? {}).filter((each) => each !== null);
     this.node.dataset.status = job.status;
-    setText(name, job.name);
+    setWrapping(name, job.name);
     setText(args, given.map(asText).join(", "));
     setText(badge, LABELS[job.status] ?? job.status);
     this.node.ariaLabel = bar.ariaLabel = `${job.name} ${args.textContent}`.slice(0, 100);
@@ -55,7 +55,7 @@ export class Card {
     if (percent || this.ended) bar.value = percent;
     else bar.removeAttribute("value");
     const isNews = !this.ended && job.message !== "Running.";
-    setText(message, asText(job.error ?? (isNews ? (job.message ?? "") : "")));
+    setWrapping(message, asText(job.error ?? (isNews ? (job.message ?? "") : "")));
     this.showQuestion(job);
     this.showFiles(job);
     this.showLog([job.log ?? []].flat().join("\n"));
@@ -102,8 +102,8 @@ export class Card {
     this.filesKey = key;
     const link = (file) =>
       file.artifact
-        ? el("a", { className: "button", href: this.fileUrl(file), download: "" }, `Download ${file.artifact}`)
-        : el("span", { className: "dim" }, [file.path, file.note].filter(Boolean).join(": "));
+        ? setWrapping(el("a", { className: "button", href: this.fileUrl(file), download: "" }), `Download ${file.artifact}`)
+        : setWrapping(el("span", { className: "dim" }), [file.path, file.note].filter(Boolean).join(": "));
     this.parts.files.replaceChildren(...files.map(link));
   }
 

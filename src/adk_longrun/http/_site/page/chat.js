@@ -1,5 +1,5 @@
 import { get, persistently, post } from "./api.js";
-import { $, el, path, setText } from "./dom.js";
+import { $, el, path, setText, setWrapping } from "./dom.js";
 import { Thread } from "./thread.js";
 
 const box = $("#composer textarea");
@@ -21,7 +21,7 @@ export function showChat(agents, name, session) {
   $("#to-chat").href = "#" + path("chat", agent.name, ...(session ? [session] : []));
   $("#past").open = !narrow.matches;
   $("#welcome").hidden = Boolean(session);
-  setText($("#welcome h2"), agent.name);
+  setWrapping($("#welcome h2"), agent.name);
   setText($("#welcome p"), agent.description);
   pinned = true;
   list();

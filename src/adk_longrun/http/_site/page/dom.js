@@ -22,3 +22,10 @@ export function duration(seconds) {
   if (whole < 3600) return `${Math.floor(whole / 60)} min ${whole % 60} s`;
   return `${Math.floor(whole / 3600)} h ${Math.floor((whole % 3600) / 60)} min`;
 }
+
+/** As `setText`, but a line may also break after the _ or / in a name or a path, which CSS cannot ask for. */
+export function setWrapping(node, text) {
+  if (node.textContent === text) return node;
+  node.replaceChildren(...text.split(/(?<=\w[_/])(?=\w)/).flatMap((piece, n) => (n ? [el("wbr"), piece] : piece)));
+  return node;
+}

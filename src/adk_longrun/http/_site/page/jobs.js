@@ -1,6 +1,6 @@
 import { get, Refusal } from "./api.js";
 import { Card } from "./card.js";
-import { $, asText, duration, el, path, setText } from "./dom.js";
+import { $, asText, duration, el, path, setText, setWrapping } from "./dom.js";
 
 const filters = $("#filters");
 const detail = $("#detail");
@@ -70,7 +70,7 @@ function showRows(jobs) {
 }
 
 function newRow({ job_id: id, name }) {
-  const link = el("a", { href: "#" + path("jobs", id) }, name, " ", el("small", { className: "dim" }, id));
+  const link = el("a", { href: "#" + path("jobs", id), ariaLabel: `${name} ${id}` }, setWrapping(el("span"), name), " ", el("small", { className: "dim" }, id));
   const wide = [1, 2, 3].map(() => el("td", { className: "wide" }));
   return el("tr", {}, el("td", {}, link), el("td", {}, el("span", { className: "badge" })), el("td"), ...wide);
 }

@@ -1,6 +1,6 @@
 import { follow, post } from "./api.js";
 import { Card } from "./card.js";
-import { $, asText, el, path } from "./dom.js";
+import { $, asText, el, path, setWrapping } from "./dom.js";
 import { showMarkdown } from "./markdown.js";
 import { Outbox } from "./outbox.js";
 
@@ -96,7 +96,7 @@ export class Thread {
   showCalls(calls) {
     const tools = calls.filter(({ name }) => !/^(adk_request_.*|keep_waiting|ask_user)$/.test(name));
     if (tools.length) {
-      const summary = el("summary", {}, `Called ${[...new Set(tools.map(({ name }) => name))].join(", ")}`);
+      const summary = setWrapping(el("summary"), `Called ${[...new Set(tools.map(({ name }) => name))].join(", ")}`);
       const texts = tools.map(({ name, args = {} }) => `${name} ${asText(args)}`);
       this.add(el("details", { className: "note" }, summary, el("pre", {}, texts.join("\n"))));
     }

@@ -4,7 +4,7 @@ from typing import Any
 
 import click
 
-from .._model.errors import JobError, StoreError
+from .. import JobError, StoreError
 from .._model.text import one_line
 from . import chat, init, look, operate, serve, worker
 

@@ -6,7 +6,6 @@ import asyncio
 import logging
 import sys
 import threading
-import warnings
 from collections.abc import AsyncIterator
 from contextlib import suppress
 from pathlib import Path
@@ -15,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from .._model.text import one_line, printable
-from .loading import FOLDER, load_agents
+from .loading import FOLDER, load_apps
 
 if TYPE_CHECKING:
     from google.adk.runners import Runner
@@ -31,7 +30,6 @@ _BAR_WIDTH = 24
 @click.option("--user-id", default="test_user", help="The default is the one that `adk run` uses.")
 def chat(folder: Path, session_id: str | None, user_id: str) -> None:
     """Chat with an agent while its jobs run. Type exit, or press Ctrl-D, to leave."""
-    from google.adk.apps import App
     from google.adk.artifacts import FileArtifactService
     from google.adk.runners import Runner
     from google.adk.sessions.sqlite_session_service import SqliteSessionService
@@ -41,11 +39,10 @@ def chat(folder: Path, session_id: str | None, user_id: str) -> None:
     # ADK logs a traceback for each error that it also raises, and we report those ourselves.
     logging.getLogger("google_adk").setLevel(logging.CRITICAL)
     logging.getLogger("adk_longrun").addHandler(logging.NullHandler())
-    warnings.filterwarnings("ignore", message=".*EXPERIMENTAL.*")
-    [(name, loaded)] = load_agents(folder).items()
+    [app] = load_apps(folder).values()
     (storage := folder / ".adk").mkdir(exist_ok=True)
     runner = Runner(
-        app=loaded if isinstance(loaded, App) else App(name=name, root_agent=loaded),
+        app=app,
         session_service=SqliteSessionService(str(storage / "session.db")),
         artifact_service=FileArtifactService(storage / "artifacts"),
     )

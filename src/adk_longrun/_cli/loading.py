@@ -1,11 +1,15 @@
 """Loads agents the way that `adk` does, so that their functions have the same names."""
 
+import warnings
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from .._model.text import one_line
+
+if TYPE_CHECKING:
+    from google.adk.apps import App
 
 FOLDER = click.Path(exists=True, file_okay=False, resolve_path=True, path_type=Path)
 
@@ -25,3 +29,14 @@ def load_agents(folder: Path) -> dict[str, Any]:
     if not agents:
         raise click.ClickException(f"There is no agent.py in {folder} or in its folders.")
     return agents
+
+
+def load_apps(folder: Path) -> dict[str, "App"]:
+    """As `load_agents`, for a command that talks to them: a bare agent is put in an app."""
+    from google.adk.apps import App
+
+    warnings.filterwarnings("ignore", message=".*EXPERIMENTAL.*")
+    return {
+        name: loaded if isinstance(loaded, App) else App(name=name, root_agent=loaded)
+        for name, loaded in load_agents(folder).items()
+    }

@@ -6,8 +6,7 @@ from typing import Any
 
 import click
 
-from .._agents.jobs import Jobs
-from .._model.errors import StoreError
+from .. import Jobs, StoreError
 from .._runtime.settings import settings
 
 _UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400}

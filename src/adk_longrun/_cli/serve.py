@@ -4,16 +4,15 @@ from __future__ import annotations
 
 import asyncio
 import socket
-import warnings
 from contextlib import AsyncExitStack, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import click
 
-from .._model.text import one_line, scrub
+from .._model.text import one_line
 from .._runtime.settings import settings
-from .loading import FOLDER, load_agents
+from .loading import FOLDER, load_apps
 
 if TYPE_CHECKING:
     from google.adk.runners import Runner
@@ -43,7 +42,6 @@ def serve(folder: Path, port: int, host: str, sessions: str | None, artifacts: s
     """Serve the agents, with a page on which you can chat while their jobs run."""
     from ..http._site.guard import is_loopback
 
-    warnings.filterwarnings("ignore", message=".*EXPERIMENTAL.*")
     runners = _runners(folder, sessions, artifacts)
     token = settings().serve_token
     if not token and not is_loopback(host):
@@ -69,7 +67,6 @@ def serve(folder: Path, port: int, host: str, sessions: str | None, artifacts: s
 
 def _runners(folder: Path, sessions: str | None, artifacts: str | None) -> list[Runner]:
     """Runners with the services that `adk web` would give these agents."""
-    from google.adk.apps import App
     from google.adk.auth.credential_service.in_memory_credential_service import (
         InMemoryCredentialService,
     )
@@ -78,7 +75,7 @@ def _runners(folder: Path, sessions: str | None, artifacts: str | None) -> list[
     from google.adk.cli.utils.agent_loader import AgentLoader
     from google.adk.runners import Runner
 
-    agents, base = load_agents(folder), AgentLoader(str(folder)).agents_dir
+    apps, base = load_apps(folder), AgentLoader(str(folder)).agents_dir
     load_services_module(str(folder))
     try:
         session_service = service_factory.create_session_service_from_options(
@@ -88,17 +85,17 @@ def _runners(folder: Path, sessions: str | None, artifacts: str | None) -> list[
             base_dir=base, artifact_service_uri=artifacts, strict_uri=True
         )
     except (ValueError, ImportError) as error:
-        raise click.ClickException(one_line(scrub(str(error)))) from None
+        raise click.ClickException(one_line(str(error))) from None
     return [
         Runner(
-            app=loaded if isinstance(loaded, App) else App(name=name, root_agent=loaded),
+            app=app,
             app_name=name,
             session_service=session_service,
             artifact_service=artifact_service,
             memory_service=service_factory.create_memory_service_from_options(base_dir=base),
             credential_service=InMemoryCredentialService(),
         )
-        for name, loaded in agents.items()
+        for name, app in apps.items()
     ]
 
 

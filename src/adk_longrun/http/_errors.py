@@ -7,7 +7,7 @@ from fastapi import HTTPException
 from fastapi.exceptions import RequestValidationError
 from starlette.requests import ClientDisconnect
 
-from .._model.errors import InvalidAnswer, JobError, JobNotFound, StoreError
+from .. import InvalidAnswer, JobError, JobNotFound, StoreError
 from .._model.text import one_line
 
 logger = logging.getLogger("adk_longrun")

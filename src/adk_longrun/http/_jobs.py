@@ -5,12 +5,10 @@ from typing import Any
 from fastapi import HTTPException
 from google.adk.sessions import Session
 
-from .. import _runtime
+from .. import InvalidAnswer, Jobs, _runtime
 from .._agents.harness.cards import Card, Cards
 from .._agents.harness.host import Host
-from .._agents.jobs import Jobs
 from .._delivery import adk
-from .._model.errors import InvalidAnswer
 from .._model.record import Record, Scope
 
 

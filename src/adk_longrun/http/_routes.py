@@ -14,7 +14,8 @@ from google.adk.events import Event
 from sse_starlette import EventSourceResponse, ServerSentEvent
 from sse_starlette.sse import SendTimeoutError
 
-from .._agents.harness import Harness, host_of, messages
+from .. import Harness
+from .._agents.harness import host_of, messages
 from .._agents.harness.sweeper import visit_for_message
 from .._delivery import adk
 from .._model.errors import InboxFull

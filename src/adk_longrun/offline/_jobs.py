@@ -6,14 +6,14 @@ from typing import Any
 
 from google.genai import types
 
+from .._model.record import FINAL
 from . import _words as english
 from ._answers import chosen
 from ._clauses import Clause, understand
 from ._replies import ask, compose, escaped, fenced
 from ._rules import Reply, call
-from ._situation import Exchange, Situation
+from ._situation import Exchange, Situation, job_starts
 
-_ENDED = ("done", "failed", "cancelled")
 # A model cannot tell which front end shows its words, so these must hold in all of them.
 _HOW_TO_STEP_IN = (
     "Whenever you can type, you can ask about it or cancel it. "
@@ -37,11 +37,7 @@ class JobRules:
 
     def jobs(self, now: Situation) -> list[Exchange]:
         """The call that started each job, oldest first."""
-        starts: dict[str, Exchange] = {}
-        for each in now.calls:
-            if each.name == self.tool and "job_id" in each.response:
-                starts.setdefault(each.response["job_id"], each)
-        return list(starts.values())
+        return list(job_starts([each for each in now.calls if each.name == self.tool]).values())
 
     def report(self, now: Situation) -> list[types.Part]:
         """The news, once for each job. With a message, mere progress is left out."""
@@ -147,7 +143,7 @@ class JobRules:
         return None
 
     def _open(self, now: Situation) -> list[Exchange]:
-        return [job for job in self.jobs(now) if job.response.get("status") not in _ENDED]
+        return [job for job in self.jobs(now) if job.response.get("status") not in FINAL]
 
     def _title(self, job: Exchange) -> str:
         subject = self.subject(job.args)
@@ -182,12 +178,12 @@ class JobRules:
         if not jobs:
             about = f" for {' or '.join(names)}" if names else ""
             return f"Nothing has been started{about} in this conversation."
-        told = [job for job in now.news if job.response.get("status") in _ENDED]
+        told = [job for job in now.news if job.response.get("status") in FINAL]
         return [call("check_job", job_id=_id(job)) for job in jobs if job not in told]
 
     def _describe(self, now: Situation, job: Exchange, news: list[Exchange]) -> Iterator[Reply]:
         facts = {key: value for each in news for key, value in each.response.items()}
-        ends = [each.response for each in news if each.response.get("status") in _ENDED]
+        ends = [each.response for each in news if each.response.get("status") in FINAL]
         facts |= ends[0] if ends else {}
         checked = any(each.name == "check_job" for each in news)
         title = self._title(job)

@@ -42,7 +42,7 @@ class Situation:
 
     def open_jobs(self) -> list[Exchange]:
         """The calls that started a job that has not ended."""
-        jobs = _starts(self.calls).values()
+        jobs = job_starts(self.calls).values()
         return [each for each in jobs if each.response.get("status") in ("in-progress", "pending")]
 
 
@@ -67,7 +67,7 @@ class Reading:
 
     def news(self) -> list[Exchange]:
         # An update that replaces stands beside its call, so only its status line says it is new.
-        starts = _starts(self.calls)
+        starts = job_starts(self.calls)
         # A response that was sent by hand need not hold the id, so there the name must do.
         plain = [each for each in self.calls if "job_id" not in each.response]
         by_name = {each.name: each for each in (*plain, *self._quoted) if each in plain}
@@ -129,7 +129,8 @@ class Reading:
         return trimmed
 
 
-def _starts(calls: list[Exchange]) -> dict[str, Exchange]:
+def job_starts(calls: list[Exchange]) -> dict[str, Exchange]:
+    """The first call that names each job, by the job's id."""
     starts: dict[str, Exchange] = {}
     for each in calls:
         if job_id := each.response.get("job_id"):

@@ -73,7 +73,8 @@ def _answer(now: Situation) -> Reply:
         targets, problem = [], str(error)
     clauses = understand(now, VERBS, targets, NOUNS)
     about_jobs = BUILDS.answer(now, clauses)
-    is_an_answer = isinstance(about_jobs, Part) and "answer_job" in str(about_jobs.function_call)
+    called = about_jobs.function_call if isinstance(about_jobs, Part) else None
+    is_an_answer = called is not None and called.name == "answer_job"
     if about_jobs is not None and (is_an_answer or not any(map(_is_wish, clauses))):
         return about_jobs
     return compose(about_jobs, problem or _start(clauses, targets))

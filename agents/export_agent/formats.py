@@ -83,10 +83,9 @@ def _csv_value(value: Any, escape: bool) -> Any:
     plain = _json_value(value)
     text = plain if isinstance(plain, str) else _json_text(plain)
     # A spreadsheet has nothing to run in a number or in base64, and a mark would spoil both.
-    harmless = isinstance(value, Decimal | bytes | bytearray | memoryview) or _NUMBER.fullmatch(
-        text
-    )
-    return f"'{text}" if escape and not harmless and _FORMULA.match(text) else text
+    if isinstance(value, Decimal | bytes | bytearray | memoryview) or _NUMBER.fullmatch(text):
+        return text
+    return f"'{text}" if escape and _FORMULA.match(text) else text
 
 
 def _json_text(value: Any) -> str:

@@ -8,29 +8,15 @@ from google.adk.models import BaseLlm, LlmRequest, LlmResponse
 from google.genai import types
 
 NOTICE = "(I am offline rules, not an LLM. Set GOOGLE_API_KEY in .env to use Gemini.)"
-PLAIN_WORDS = {
-    "can",
-    "could",
-    "you",
-    "please",
-    "start",
-    "export",
-    "a",
-    "the",
-    "my",
-    "data",
-    "to",
-    "as",
-}
+PLAIN_WORDS = "can could you please start export a the my data to as"
 
 
 def choose_model() -> str | BaseLlm:
     env = {name: value.strip() for name, value in os.environ.items()}
     name = env.get("MODEL_NAME") or "gemini-3.8-flash"
     vertex = env.get("GOOGLE_GENAI_USE_ENTERPRISE") or env.get("GOOGLE_GENAI_USE_VERTEXAI", "")
-    online = (
-        env.get("GOOGLE_API_KEY") or env.get("GEMINI_API_KEY") or vertex.lower() in ("1", "true")
-    )
+    has_key = env.get("GOOGLE_API_KEY") or env.get("GEMINI_API_KEY")
+    online = has_key or vertex.lower() in ("1", "true")
     return name if online or not name.startswith("gemini") else Rules(model="offline-rules")
 
 
@@ -53,6 +39,7 @@ def _reply(part: types.Part) -> types.Part:
     kinds = {"csv", "json"} & set(words)
     asks = words[:1] in (["export"], ["start"], ["please"]) or words[1:2] == ["you"]
     # Only a request, and one with no word besides those of the samples, starts an export.
-    if asks and len(kinds) == 1 and "export" in words and set(words) - kinds <= PLAIN_WORDS:
+    is_plain = set(words) - kinds <= set(PLAIN_WORDS.split())
+    if asks and is_plain and len(kinds) == 1 and "export" in words:
         return types.Part.from_function_call(name="export_data", args={"export_type": kinds.pop()})
     return types.Part(text=' I have started nothing. Try "Export my data to CSV".')

@@ -42,7 +42,7 @@ def _meanwhile(now: Situation) -> Reply:
     done = {each.name for each in since}
     seconds, these = checks[0].response.get("elapsed_seconds", 0), in_words(orders_of(checks))
     is_down = any("down" in str(e.response) for e in since if e.name == "status_agent")
-    if {"ask_supervisor"} & done or any("I open a" in str(each.args) for each in since):
+    if "ask_supervisor" in done or any("I open a" in str(each.args) for each in since):
         return call("keep_waiting")
     if is_down:
         return ask(TICKET_OFFER.format(these))

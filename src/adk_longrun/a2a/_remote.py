@@ -17,9 +17,9 @@ from google.protobuf.json_format import MessageToDict, ParseDict
 from pydantic import BaseModel
 
 from .. import Job, JobError, long_running
+from .._model.address import Address
 from .._model.identity import Unhashed
 from .._model.policy import require_positive
-from ..http._address import Address
 
 _REQUEST_SECONDS = 60
 _OPEN = ("unspecified", "submitted", "working")

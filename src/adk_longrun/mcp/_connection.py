@@ -20,8 +20,8 @@ from mcp import Client, MCPError, types
 from mcp.client.sse import sse_client
 from mcp.client.streamable_http import streamable_http_client
 
+from .._model.address import Address
 from .._runtime.body.places import SeparatePlaces
-from ..http._address import Address
 from ._tasks import Tasks
 
 Params = StdioConnectionParams | SseConnectionParams | StreamableHTTPConnectionParams

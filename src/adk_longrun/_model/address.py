@@ -9,8 +9,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from urllib.parse import quote, unquote, urlsplit
 
-from .. import JobError
-from .._model.text import scrub
+from .errors import JobError
+from .text import scrub
 
 # Masking a short text or a plain word, such as the "agent" of a path, would mangle the message.
 _HARMLESS = re.compile(r".{0,5}|[A-Za-z][a-z_.-]{0,15}")

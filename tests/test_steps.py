@@ -150,6 +150,28 @@ async def test_retries_back_off_and_the_last_error_is_raised_again_on_a_replay()
 
 
 @virtual_time
+async def test_an_error_whose_words_need_what_is_not_json_is_still_caught_and_read():
+    class Refused(Exception):
+        def __init__(self, why):
+            self.reply = type("Reply", (), {"text": why})
+
+        def __str__(self):
+            return self.reply.text
+
+    async def call():
+        raise Refused("over quota")
+
+    @durable
+    async def work(job: Job):
+        with pytest.raises(Refused, match="over quota") as raised:
+            await job.step("call", call)
+        await job.sleep(60)
+        raise raised.value
+
+    assert (await ended(work))["error"].endswith("Refused: over quota")
+
+
+@virtual_time
 async def test_a_job_error_is_not_retried_and_a_job_that_cannot_restart_retries_in_place():
     tries = []
 

@@ -51,15 +51,30 @@ def freeze(error: Exception, secrets: Secrets) -> Failure:
 
 
 def thaw(failure: Failure) -> Exception:
-    """An exception that the same `except` clauses catch. Nothing is imported or called for it."""
-    known = {_name(kind): kind for kind in _family(Exception)}
+    """An exception that the same `except` clauses catch. Nothing is imported for it."""
+    known = {_name(kind): kind for kind in _family(Exception) if not issubclass(kind, _Plain)}
     for kind in filter(None, map(known.get, failure.kinds)):
         with suppress(Exception):  # This class cannot be made so, but one of its bases can.
-            error = kind.__new__(kind, *failure.args)
-            error.args = tuple(failure.args)
-            vars(error).update(failure.attributes)
-            return error
+            error = _made(kind, failure)
+            with suppress(Exception):
+                str(error)
+                return error
+            names = {"__module__": kind.__module__, "__qualname__": kind.__qualname__}
+            return _made(type(kind.__name__, (_Plain, kind), names), failure)
     return Exception(*failure.args)
+
+
+class _Plain:
+    """Words an exception whose own `__str__` needs an attribute that was left out."""
+
+    __str__ = BaseException.__str__
+
+
+def _made(kind: type[Exception], failure: Failure) -> Exception:
+    error = kind.__new__(kind, *failure.args)
+    error.args = tuple(failure.args)
+    vars(error).update(failure.attributes)
+    return error
 
 
 def _json(value: Any, secrets: Secrets) -> Any:

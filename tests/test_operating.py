@@ -6,6 +6,7 @@ import os
 import re
 import subprocess
 import sys
+import threading
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -73,6 +74,48 @@ async def test_a_stuck_job_is_found_explained_and_retried_from_the_command_line(
     await reaches(left["job_id"], "running")
 
 
+async def test_a_body_that_ignores_a_cancel_is_named_with_the_process_to_restart(
+    monkeypatch, caplog
+):
+    released = threading.Event()
+
+    @long_running(concurrency=1)
+    def crunch_the_numbers():
+        released.wait()
+
+    try:
+        await reaches(hung := await start(crunch_the_numbers, user="bob"), "running")
+        behind = [await start(crunch_the_numbers, user=user) for user in ("carol", "dan")]
+        assert "Quiet" not in await command("jobs")
+        monkeypatch.setattr("adk_longrun._cli.look._QUIET_SECONDS", 0.1)
+        await asyncio.sleep(0.2)
+        monkeypatch.setenv("TTY_COMPATIBLE", "1")
+        monkeypatch.setenv("COLUMNS", "80")
+        narrow = await command("jobs", "--state", "queued", "--state", "running", "--app", "app")
+        assert re.search(rf"{hung} +crunch_the_numbers, running, 0%.*\n +Quiet for \d+ s", narrow)
+        assert (narrow.count(f"Behind {hung}."), len(narrow.splitlines())) == (2, 7)
+
+        assert "job-x" in await command("cancel", behind[0], "job-x", code=1)
+        assert (await Jobs().get(behind[0]))["state"] == "queued"
+        said = await command("cancel", hung, behind[0])
+        assert (said.count("is cancelled."), said.count("has not stopped")) == (2, 1)
+        assert f"pid {os.getpid()})" in said
+        assert "Deleted 1 job." in await command("erase", "--app", "app", "--user", "bob")
+        assert f"The body of {hung} has not stopped" in caplog.text
+    finally:
+        released.set()
+    await reaches(behind[1], "done")
+
+
+async def test_a_command_creates_no_database_for_a_mistyped_name(postgres, monkeypatch):
+    monkeypatch.setenv("LONGRUN_DATABASE_URL", postgres.url.removesuffix("postgres") + "jbos")
+    for args, code in ((["jobs"], 0), (["prune"], 1), (["jobs"], 0)):
+        said = await command(*args, code=code)
+        assert (
+            f"There is no job store at postgresql://longrun:***@127.0.0.1:{postgres.port}" in said
+        )
+
+
 def test_a_worker_takes_no_more_than_its_max_jobs_and_prints_its_transitions(processes):
     small = worker(processes, "--max-jobs", "2").shows("is ready")
     agent = ask(processes, *(["again", label, 0.3] for label in "abcdef"), **ENQUEUE_ONLY)
@@ -131,16 +174,25 @@ metrics.set_meter_provider(MeterProvider([reader]))
 """
 
 
+def open_jobs():
+    """The gauge's last value for each state."""
+    text = Path("metrics").read_text() if Path("metrics").exists() else ""
+    found = re.findall(r'"longrun.job.state": "(queued|running|pending)"}[^{]*"value": (\d+)', text)
+    return {state: int(count) for state, count in found}
+
+
 async def test_a_workers_spans_join_the_calls_trace_and_hold_no_arguments(processes):
     source = install() / "agent.py"
     source.write_text(source.read_text().replace("def note(", f"{TRACED}\ndef note(", 1))
-    worker(processes)
     follow = "from google.adk.runners import InMemoryRunner as R; from faulty.agent import *\n"
     follow += """asyncio.run(R(root_agent).run_debug('[["staged", "classified", 0.2]]'))"""
     agent = processes.start(
         sys.executable, "-c", follow, PYTHONPATH=str(source.parents[1]), **ENQUEUE_ONLY
     )
-    until(lambda: runs("step"))
+    until(lambda: open_jobs() == {"queued": 1}, 30)  # No worker is up yet.
+    assert "No running process has it." in await command("jobs")
+    worker(processes)
+    until(lambda: runs("step") and open_jobs().get("queued") == 0)
     [job] = await Jobs().list()
     await reaches(job["job_id"], "pending")
     await Jobs().resolve(job["job_id"], "yes")

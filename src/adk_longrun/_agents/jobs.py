@@ -2,6 +2,7 @@
 
 import asyncio
 import builtins
+import logging
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Literal, get_args
 
@@ -19,6 +20,8 @@ if TYPE_CHECKING:
 _STOP_SECONDS = 1.0
 _UNDO_SECONDS = 5.0
 _MAX_NUDGE_CHARS = 4000
+
+logger = logging.getLogger("adk_longrun")
 
 
 class Jobs:
@@ -142,13 +145,22 @@ class Jobs:
         open_ids = await engine.call(engine.store.ids, replace(which, final=False))
         for job_id in open_ids:
             await engine.call(engine.cancel, job_id)
-        until = clock.now() + _UNDO_SECONDS
+        began = clock.now()
         while True:
             cancelled = await engine.call(engine.store.get_many, open_ids)
             undoing = {record.id for record in cancelled if record.undo == "owed"}
-            if not undoing or clock.now() > until:
+            running = await engine.call(engine.store.find, replace(which, claimed=True))
+            patience = _UNDO_SECONDS if undoing else _STOP_SECONDS if running else 0
+            if clock.now() >= began + patience:
                 break
             await asyncio.sleep(0.1)
+        for record in (each for each in running if each.id not in undoing):
+            logger.warning(
+                "The body of %s has not stopped. It keeps its slot until it does, or until "
+                "worker %s is restarted.",
+                record.id,
+                record.worker,
+            )
         if not self._scope:
             await engine.call(engine.sessions.owed.erase, app, user, session)
         found = await engine.call(engine.store.ids, which)

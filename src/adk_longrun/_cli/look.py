@@ -9,16 +9,18 @@ from typing import TYPE_CHECKING, Any, get_args
 
 import click
 
-from .. import _runtime
 from .._model.record import State
 from .._model.text import bounded, one_line, printable, scrub
-from .options import Age, missing_store, store
+from .options import Age, missing_store, processes, store, whereabouts
 
 if TYPE_CHECKING:
     from rich.console import Console
     from rich.table import Table
 
 _as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+#: On a narrower terminal, a job's arguments and message go under its other facts.
+_WIDE = 150
+_QUIET_SECONDS = 30
 
 
 def _json(value: Any, indent: int | None = None) -> str:
@@ -50,19 +52,31 @@ def _console() -> "Console":
 
 
 def _table(headings: Sequence[str], rows: Iterable[Sequence[Any]]) -> "Table":
-    """The first column is an id, which is never cut."""
+    """The first column is an id, which is never cut. A cell that is a list has a line for each."""
     from rich.table import Table
 
     table = Table(box=None, pad_edge=False)
     for heading in headings:
         table.add_column(heading, no_wrap=heading == headings[0], overflow="fold")
     for row in rows:
-        table.add_row(*(one_line(str(cell), 300, wide=False) for cell in row))
+        table.add_row(*map(_cell, row))
     return table
 
 
+def _cell(value: Any) -> str:
+    lines = filter(None, value) if isinstance(value, list) else [value]
+    return "\n".join(one_line(str(line), 400, wide=False) for line in lines)
+
+
 @click.command()
-@click.option("--state", type=click.Choice(get_args(State), case_sensitive=False))
+@click.option(
+    "--state",
+    "states",
+    multiple=True,
+    type=click.Choice(get_args(State), case_sensitive=False),
+    help="It may be given more than once.",
+)
+@click.option("--app", help="Only this agent's or app's jobs.")
 @click.option("--user", help="Only this user's jobs.")
 @click.option("--function", help="A tool's name, or a function's name in the store.")
 @click.option("--older-than", "older_than_seconds", type=Age(), help="Such as 90s, 30m, 12h, 7d.")
@@ -70,21 +84,27 @@ def _table(headings: Sequence[str], rows: Iterable[Sequence[Any]]) -> "Table":
 @click.option("--watch", is_flag=True, help="Keep refreshing, until Ctrl-C.")
 @click.option("--all", "everything", is_flag=True, help="Not only the newest 50 finished jobs.")
 @_as_json
-def jobs(watch: bool, everything: bool, as_json: bool, **filters: Any) -> None:
+def jobs(
+    states: Sequence[str | None], watch: bool, everything: bool, as_json: bool, **filters: Any
+) -> None:
     """List the jobs."""
     from rich.live import Live
 
     def read() -> list[dict[str, Any]]:
         if missing_store():
             return []
-        return asyncio.run(store().list(None if everything else 50, **filters))
+        found = {
+            job["job_id"]: job
+            for state in states or (None,)
+            for job in asyncio.run(store().list(None if everything else 50, state=state, **filters))
+        }
+        return sorted(found.values(), key=lambda job: job["created_at"])
 
     def table() -> "Table":
-        headings = ("JOB", "TOOL", "STATE", "DONE", "ELAPSED", "USER", "ARGUMENTS", "MESSAGE")
-        return _table(headings, map(_job_row, read()))
+        return _jobs_table(read(), console.width)
 
-    if path := missing_store():
-        click.echo(f"There is no job store at {path} yet.", err=True)
+    if name := missing_store():
+        click.echo(f"There is no job store at {name} yet.", err=True)
     console = _console()
     if watch and console.is_terminal and not as_json:
         with Live(console=console, auto_refresh=False) as live:
@@ -101,17 +121,32 @@ def jobs(watch: bool, everything: bool, as_json: bool, **filters: Any) -> None:
         time.sleep(1)
 
 
-def _job_row(job: dict[str, Any]) -> Sequence[str]:
+def _jobs_table(found: list[dict[str, Any]], width: int) -> "Table":
+    has_queued = any(job["state"] == "queued" for job in found)
+    runnable = {name for each in processes() for name in each["functions"]} if has_queued else set()
+    rows = [_job_row(job, runnable) for job in found]
+    headings = ("JOB", "TOOL", "STATE", "DONE", "ELAPSED", "USER", "ARGUMENTS", "MESSAGE")
+    if width >= _WIDE:
+        return _table(headings, rows)
+    stacked = [(job, [", ".join(facts), args, message]) for job, *facts, args, message in rows]
+    return _table(("JOB", ", ".join(headings[1:-2])), stacked)
+
+
+def _job_row(job: dict[str, Any], runnable: set[str]) -> Sequence[str]:
     args = ", ".join(f"{key}={_text(value)}" for key, value in job["args"].items())
     message = job.get("error") or job["message"]
     if job["state"] == "done":
         message = one_line(_text(bounded(job["result"])[0]), 120, wide=False)
     elif holders := job.get("slots_held_by"):
         message += f" Behind {', '.join(holders)}."
+    elif job["state"] == "queued" and job["function"] not in runnable:
+        message += " No running process has it."
+    elif job.get("quiet_seconds", 0) >= _QUIET_SECONDS:
+        message = f"Quiet for {_span(job['quiet_seconds'])}. {message}"
     elif problem := job.get("last_poll_error"):
         message += f" Last check: {problem}"
     if job.get("still_running"):
-        message += f" Its body has not stopped, and holds a slot on {job['worker']}."
+        message += f" Its body has not stopped, and holds a slot on {whereabouts(job['worker'])}."
     if job.get("undo") in ("owed", "failed"):
         message += f" Undo: {job['undo']}."
     elapsed = _span(job["elapsed_seconds"])
@@ -128,9 +163,8 @@ def show(job_id: str, as_json: bool) -> None:
     if as_json:
         click.echo(_json(job, indent=2))
         return
-    for process in _processes():
-        if process["id"] == job.get("worker"):
-            job["worker"] += f" ({process['kind']} on {process['host']}, pid {process['pid']})"
+    if "worker" in job:
+        job["worker"] = whereabouts(job["worker"])
     if "waits_until" in job:
         job["waits_until"] = _when(job["waits_until"])
     del job["created_at"]
@@ -157,17 +191,12 @@ def _step_line(step: dict[str, Any]) -> str:
     return one_line(f"{_when(step['began_at'])}  {name}: {step['state']}{notes}", wide=False)
 
 
-def _processes() -> list[dict[str, Any]]:
-    engine = asyncio.run(_runtime.get())
-    return [each for each in engine.store.processes() if "kind" in each]
-
-
 @click.command()
 @_as_json
 def workers(as_json: bool) -> None:
     """List the processes that run jobs: workers, and agents that run their own."""
     store()
-    found = _processes()
+    found = processes()
     if as_json:
         click.echo(_json(found))
         return

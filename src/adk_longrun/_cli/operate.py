@@ -2,20 +2,38 @@
 
 import asyncio
 import json
+import time
 
 import click
 
-from .options import Age, store
+from .._model.text import one_line
+from .options import Age, store, whereabouts
+
+_STOP_SECONDS = 2
 
 
 @click.command()
-@click.argument("job_id")
-def cancel(job_id: str) -> None:
-    """Cancel a job."""
-    job = asyncio.run(store().cancel(job_id))
-    if job["status"] != "cancelled":
-        raise click.ClickException(f"Too late: {job['job_id']} is {job['status']}.")
-    click.echo(f"{job['job_id']} is cancelled.")
+@click.argument("job_ids", metavar="JOB_ID...", nargs=-1, required=True)
+def cancel(job_ids: tuple[str, ...]) -> None:
+    """Cancel jobs."""
+    jobs = store()
+    for job_id in job_ids:  # A mistyped id cancels nothing.
+        asyncio.run(jobs.get(job_id))
+    ended = [asyncio.run(jobs.cancel(job_id)) for job_id in job_ids]
+    until = time.monotonic() + _STOP_SECONDS
+    for job in (each for each in ended if each["status"] == "cancelled"):
+        click.echo(f"{job['job_id']} is cancelled.")
+        while job.get("still_running") and time.monotonic() < until:
+            time.sleep(0.1)
+            job = asyncio.run(jobs.get(job["job_id"]))
+        if job.get("still_running"):
+            click.echo(
+                "Its body has not stopped yet. It keeps its slot until it does, or until you "
+                f"restart {one_line(whereabouts(job['worker']))}.",
+                err=True,
+            )
+    if late := [f"{j['job_id']} is {j['status']}" for j in ended if j["status"] != "cancelled"]:
+        raise click.ClickException(f"Too late: {', '.join(late)}.")
 
 
 @click.command()

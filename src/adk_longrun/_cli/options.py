@@ -1,12 +1,12 @@
 """What the commands that reach the job store share."""
 
+import asyncio
 import re
-from pathlib import Path
 from typing import Any
 
 import click
 
-from .. import Jobs, StoreError
+from .. import Jobs, StoreError, _runtime
 from .._runtime.settings import settings
 
 _UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
@@ -26,14 +26,31 @@ class Age(click.ParamType):  # type: ignore[type-arg]  # It is generic only in n
         return float(age[1]) * _UNITS[age[2]] if age[1] else 0
 
 
-def missing_store() -> Path | None:
-    """Run in the wrong folder, a command should say so, and not create a store there."""
-    from .._store.location import locate, missing_file
+def missing_store() -> str | None:
+    """In the wrong folder or with a mistyped URL, a command should say so, and create no store."""
+    from .._store.location import locate
+    from .._store.setup import name_if_missing
 
-    return missing_file(locate(settings().database_url))
+    return None if _runtime.current() else name_if_missing(locate(settings().database_url))
 
 
 def store() -> Jobs:
-    if path := missing_store():
-        raise StoreError(f"There is no job store at {path}. Run this where the agent runs.")
+    if name := missing_store():
+        raise StoreError(
+            f"There is no job store at {name}. "
+            "Run this where the agent runs, or with its LONGRUN_DATABASE_URL."
+        )
     return Jobs()
+
+
+def processes() -> list[dict[str, Any]]:
+    engine = asyncio.run(_runtime.get())
+    return [each for each in engine.store.processes() if "kind" in each]
+
+
+def whereabouts(process_id: str) -> str:
+    """A process's id, and where to find it."""
+    for each in processes():
+        if each["id"] == process_id:
+            return f"{process_id} ({each['kind']} on {each['host']}, pid {each['pid']})"
+    return process_id

@@ -294,7 +294,7 @@ class Record(Stored):
         if self.state == "queued":
             if self.worker and self.ticket:
                 return "Queued: waiting for its turn."
-            return f"Queued: waiting for a free worker that has {self.function}.{advice}"
+            return f"Queued: waiting for a free slot on a worker that has {self.function}.{advice}"
         done, total, message, _ = self.progress
         if self.state == "parked" and self.wait and not message:
             return _WAITS[self.wait.kind]

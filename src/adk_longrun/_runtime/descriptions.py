@@ -52,6 +52,7 @@ def for_operator(store: "Store", records: list[Record], with_steps: bool) -> lis
         optional = {
             "log": record.activity.log_tail(),
             "worker": record.worker,
+            "quiet_seconds": record.state == "running" and round(clock.now() - record.news_at, 1),
             "waits_until": record.wakes_at,
             "last_poll_error": not record.final and record.activity.poll_error,
             "slots_held_by": record.state == "queued" and holders[record.function],

@@ -16,7 +16,7 @@ from functools import partial
 from typing import Any, TypeVar
 
 from .._model import clock, moves
-from .._model.errors import JobNotFound, StoreError, StoreUnavailable
+from .._model.errors import JobNotFound, StoreError
 from .._model.function import JobFunction
 from .._model.queries import Change
 from .._model.record import OPEN, Record
@@ -107,6 +107,7 @@ class DurableEngine(Engine):
         return self._max_jobs - (tickets.index(ticket) if ticket in tickets else len(tickets))
 
     def serve(self) -> None:
+        telemetry.count_open = partial(self.store.count, OPEN)
         with self._launching:
             if self._phase is not _Phase.OPEN or not self._runs_jobs:
                 return
@@ -120,7 +121,6 @@ class DurableEngine(Engine):
                 self._phase = _Phase.OPEN
                 raise
             self._routines.append(Routine("heartbeat", self._keep_beating))
-            telemetry.count_open = self._count_open
         self._supervisor.look_around()
 
     def prepare_for(self, function: JobFunction) -> bool:
@@ -177,9 +177,6 @@ class DurableEngine(Engine):
             if self._max_jobs:
                 self._supervisor.hurry()
 
-    def _count_open(self) -> dict[tuple[str, str], int]:
-        return self.store.count(OPEN)
-
     # Being seen to be alive
 
     def _keep_beating(self) -> float:
@@ -217,8 +214,8 @@ class DurableEngine(Engine):
     def _leave(self, drain_seconds: float) -> None:
         """Take no more jobs, and stop the running ones so that it does not count as a crash."""
         self.take_no_more()
+        telemetry.count_open = None
         if self._phase is _Phase.DRAINING:
-            telemetry.count_open = dict
             self._wait_for_attempts(drain_seconds)
             self._phase = _Phase.STOPPING
             try:
@@ -251,13 +248,10 @@ class DurableEngine(Engine):
 
 def _set_up(database: Database, locks: Locks) -> None:
     try:
-        try:
-            if setup.inspect(database) == (FORMAT, queues.VERSION):
-                return
-        except StoreUnavailable as error:
-            if f'database "{database.url.database}" does not exist' not in str(error):
-                raise
+        if not setup.has_database(database):
             queues.migrate(database)
+        elif setup.inspect(database) == (FORMAT, queues.VERSION):
+            return
         with locks.setting_up():
             found, queue_version = setup.inspect(database)
             if found is None:

@@ -21,8 +21,9 @@ _tracer = trace.get_tracer("adk_longrun")
 _meter = metrics.get_meter("adk_longrun")
 _carrier = TraceContextTextMapPropagator()
 
-#: Counts the open jobs by tool and state. The engine sets it while it runs jobs.
-count_open: Callable[[], dict[tuple[str, str], int]] = dict
+#: Counts the open jobs by tool and state. The engine sets it while it serves agents or runs jobs.
+count_open: Callable[[], dict[tuple[str, str], int]] | None = None
+_series: set[tuple[str, str]] = set()
 
 
 def current_trace(of: context.Context | None = None) -> Trace | None:
@@ -78,8 +79,12 @@ def _attributes(record: Record) -> dict[str, Any]:
 
 
 def _observe_open(_: metrics.CallbackOptions) -> Iterable[metrics.Observation]:
-    for (name, state), count in count_open().items():
-        yield metrics.Observation(count, {"longrun.job.name": name, "longrun.job.state": state})
+    """A series that has been reported falls to 0, since a backend would keep its last value."""
+    if count_open:
+        _series.update(counts := count_open())
+        for name, state in list(_series):
+            attributes = {"longrun.job.name": name, "longrun.job.state": state}
+            yield metrics.Observation(counts.get((name, state), 0), attributes)
 
 
 _meter.create_observable_gauge(
@@ -100,7 +105,8 @@ _wait, _run, _lag = (
 def _measure(transition: transitions.Transition) -> None:
     before, after = transition.before, transition.after
     name, now = {"longrun.job.name": after.name}, clock.now()
-    if (before is None or before.state == "queued") and after.state == "running":
+    is_a_check = after.wait and after.wait.kind == "poll"  # These would swamp the real waits.
+    if (before is None or before.state == "queued") and after.state == "running" and not is_a_check:
         _wait.record(max(0, now - (after.queued_at or after.created_at)), name)
     if before is None:
         return

@@ -43,12 +43,6 @@ def locate(setting: str) -> sa.URL:
     return sa.URL.create("sqlite", database=str(Path(url.database).expanduser().resolve()))
 
 
-def missing_file(url: sa.URL) -> Path | None:
-    """The path of a SQLite store that has not been created."""
-    path = Path(str(url.database))
-    return path if url.drivername == "sqlite" and not path.exists() else None
-
-
 @functools.cache
 def _default_path(folder: Path) -> Path:
     path = folder / _DEFAULT

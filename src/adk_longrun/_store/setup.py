@@ -1,10 +1,12 @@
 """Checks a store, and creates it or brings it up to this release's format."""
 
 import secrets
+from contextlib import closing
 from pathlib import Path
 
 import sqlalchemy as sa
 
+from .._model.errors import StoreUnavailable
 from .._model.text import one_line
 from . import format1
 from .database import Database
@@ -13,6 +15,24 @@ from .tables import FORMAT, meta, schema
 
 # Checking reads the whole file, which would slow every start on a large store.
 _CHECKED_BYTES = 32 << 20
+
+
+def name_if_missing(url: sa.URL) -> str | None:
+    """The name of a SQLite file or a PostgreSQL database that does not exist."""
+    if url.drivername == "sqlite":
+        return None if Path(str(url.database)).exists() else url.database
+    with closing(Database(url)) as database:
+        return None if has_database(database) else database.name
+
+
+def has_database(database: Database) -> bool:
+    try:
+        with database.read():
+            return True
+    except StoreUnavailable as error:
+        if f'database "{database.url.database}" does not exist' not in str(error):
+            raise
+        return False
 
 
 def inspect(database: Database) -> tuple[int | None, str | None]:

@@ -1,9 +1,12 @@
 """`adk-longrun serve`: who may reach it, and its operator's routes."""
 
+import signal
 import socket
 from pathlib import Path
 
+import httpx
 import pytest
+from support.postgres import free_port
 from support.serving import client_of, eventually, new_session, say
 from support.talk import agent_with, runner_of
 
@@ -96,3 +99,11 @@ def test_a_port_that_is_taken_is_a_clear_error(processes):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         command = ["serve", processes.agents() / "export_agent", "--port", taken.getsockname()[1]]
         assert "Try another --port" in processes.run("adk-longrun", *command, code=1)
+
+
+def test_ctrl_c_ends_it_with_nothing_more_to_say(processes):
+    agent, port = processes.agents() / "export_agent", free_port()
+    server = processes.start("adk-longrun", "serve", agent, "--port", port).shows("Serving")
+    assert httpx.get(f"http://127.0.0.1:{port}/", timeout=60).status_code == 200
+    server.send_signal(signal.SIGINT)
+    assert server.finish().splitlines()[-1].startswith("Serving")

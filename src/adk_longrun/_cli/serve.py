@@ -114,4 +114,6 @@ async def _serve(
         for runner in runners:
             await stack.enter_async_context(runner)
         click.echo(f"Serving {', '.join(runner.app_name for runner in runners)} at {url}")
-        await uvicorn.Server(config).serve([listener])
+        with suppress(asyncio.CancelledError):
+            await uvicorn.Server(config).serve([listener])
+            await asyncio.sleep(0)  # uvicorn repeats a Ctrl-C, which must not hit the clean-up.

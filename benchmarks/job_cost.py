@@ -59,9 +59,10 @@ def cpu():
                 turns = [measure(*how) for _ in range(TURNS)]
                 ours, queued, bare = map(statistics.median, zip(*turns, strict=True))
                 text = f"{ours:.1f} ms; a bare DBOS workflow {bare:.1f} ms: {ours / bare:.2f}x"
+                slower = f"{queued:.1f} ms: {queued / bare:.2f}x"
                 rows += [
                     row(f"CPU for a no-op job, {pace}, {store}", text, "1.5x", ours <= 1.5 * bare),
-                    row("The same with a `concurrency`", f"{queued:.1f} ms: {queued / bare:.2f}x"),
+                    row("The same for a job that queues", slower, "1.5x", queued <= 1.5 * bare),
                 ]
     return rows
 

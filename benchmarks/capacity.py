@@ -13,6 +13,7 @@ import psycopg
 from . import direct
 from .apart import apart, postgres
 from .common import row
+from .job_cost import limited
 
 JOBS = 800
 CLIENTS = 16
@@ -33,7 +34,7 @@ async def saturate(server_pid):
 
     async def one_after_another(count):
         for number in range(count):
-            job = await direct.until(engine, direct.no_op, lambda job: job.final, number=number)
+            job = await direct.until(engine, limited, lambda job: job.final, number=number)
             await engine.call(engine.mark_delivered, job.id)
 
     await asyncio.gather(*(one_after_another(2) for _ in range(CLIENTS)))

@@ -10,10 +10,12 @@ from pathlib import Path
 import psutil
 import psycopg
 
+from adk_longrun import _runtime
+from adk_longrun._runtime.durable import DurableEngine
+
 from . import direct
 from .apart import apart, postgres
 from .common import row
-from .job_cost import limited
 
 JOBS = 800
 CLIENTS = 16
@@ -29,12 +31,17 @@ def server_seconds(pid):
     return sum(sum(each.cpu_times()[:4]) for each in (server, *server.children()))
 
 
+async def as_a_worker(server_pid):
+    with _runtime.using(DurableEngine(worker=True)):
+        return await saturate(server_pid)
+
+
 async def saturate(server_pid):
     engine = await direct.serving()
 
     async def one_after_another(count):
         for number in range(count):
-            job = await direct.until(engine, limited, lambda job: job.final, number=number)
+            job = await direct.until(engine, direct.no_op, lambda job: job.final, number=number)
             await engine.call(engine.mark_delivered, job.id)
 
     await asyncio.gather(*(one_after_another(2) for _ in range(CLIENTS)))
@@ -57,12 +64,12 @@ def commits_per_second(server, returning):
 def run():
     with postgres() as server:
         pid = int((server.folder / "data" / "postmaster.pid").read_text().split()[0])
-        rate, cpu, size, connections = apart("capacity.saturate", pid, url=server.url)
+        rate, cpu, size, connections = apart("capacity.as_a_worker", pid, url=server.url)
         server.execute(f"CREATE TABLE counters AS SELECT generate_series(0, {CLIENTS}) id, 0 n")
         plain, notifying = (commits_per_second(server, r) for r in ("n", "pg_notify('c', 'x')"))
     return [
         row(
-            "One busy process on PostgreSQL",
+            "One busy worker on PostgreSQL",
             f"{rate:.0f} jobs/s on {connections} connections; "
             f"for each job the server uses {cpu:.1f} ms of CPU and keeps {size:.1f} KiB",
         ),

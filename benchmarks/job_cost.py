@@ -5,8 +5,9 @@ import statistics
 import time
 from functools import partial
 
-from adk_longrun import Job, long_running
+from adk_longrun import Job, _runtime, long_running
 from adk_longrun._runtime import transitions
+from adk_longrun._runtime.durable import DurableEngine
 
 from . import direct
 from .apart import each_store, in_turns, on_each_store, take_turns
@@ -46,23 +47,31 @@ async def plain_side():
     await take_turns(partial(each_ms, await direct.serving(), direct.no_op))
 
 
+async def worker_side():
+    """One process both enqueues the jobs and runs them, as on the bare side."""
+    with _runtime.using(DurableEngine(worker=True)):
+        await plain_side()
+
+
 async def limited_side():
     await take_turns(partial(each_ms, await direct.serving(), limited))
 
 
 def cpu():
-    rows, sides = [], ("job_cost.plain_side", "job_cost.limited_side", "bare_dbos.side")
+    rows = []
+    sides = [*(f"job_cost.{way}_side" for way in ("plain", "worker", "limited")), "bare_dbos.side"]
     for store, urls in each_store(len(sides)):
         with in_turns(*zip(sides, urls, strict=True)) as measure:
             measure(20, 0)
             for pace, how in PACES.items():
                 turns = [measure(*how) for _ in range(TURNS)]
-                ours, queued, bare = map(statistics.median, zip(*turns, strict=True))
+                ours, *queued, bare = map(statistics.median, zip(*turns, strict=True))
                 text = f"{ours:.1f} ms; a bare DBOS workflow {bare:.1f} ms: {ours / bare:.2f}x"
-                slower = f"{queued:.1f} ms: {queued / bare:.2f}x"
+                slower = [f"{each:.1f} ms: {each / bare:.2f}x" for each in queued]
                 rows += [
                     row(f"CPU for a no-op job, {pace}, {store}", text, "1.5x", ours <= 1.5 * bare),
-                    row("The same for a job that queues", slower, "1.5x", queued <= 1.5 * bare),
+                    row("The same on a worker", slower[0], "1.5x", queued[0] <= 1.5 * bare),
+                    row("The same with a `concurrency`, which the bare queue lacks", slower[1]),
                 ]
     return rows
 

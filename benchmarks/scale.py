@@ -82,12 +82,13 @@ async def measure():
         engine = await direct.serving()
         direct.store_copies(engine, engine.store.find(Filter(delivered=True))[0], 10_000)
         full = await starts(harness)
-        one, thousand, many = [await idle(harness, count) for count in (1, 1000, MANY)]
+        one, thousand, half, many = [await idle(harness, n) for n in (1, 1000, MANY // 2, MANY)]
 
     def load(sample):
         return f"{sample[0]:.1%} of a core, {sample[1]} threads, {sample[2]:.0f} queries/s"
 
-    each = [(sample[3] - one[3]) * 1024 / n for sample, n in ((thousand, 1000), (many, MANY))]
+    # The first thousand fill memory that the earlier measurements have freed.
+    each = [(sample[3] - one[3]) * 1024 / n for sample, n in ((half, MANY // 2), (many, MANY))]
     flat = thousand[0] < 0.1 and thousand[1] < one[1] + 100 and thousand[2] < one[2] * 1.5
     return [
         row(
@@ -98,7 +99,7 @@ async def measure():
         ),
         row(
             f"{MANY:,} conversations waiting",
-            f"{each[1]:.0f} KiB each, and {each[0]:.0f} at 1,000; {load(many)}",
+            f"{each[1]:.0f} KiB each, and {each[0]:.0f} at {MANY // 2:,}; {load(many)}",
             "linear memory",
             each[1] <= each[0] * 1.1,
         ),

@@ -24,7 +24,7 @@ from .model_calls import blind_wait
 
 WORKERS = Path(__file__).with_name("workers")
 SAMPLES = 40
-IDLE_SECONDS = 10
+IDLE_SECONDS = 20
 
 
 @contextmanager
@@ -93,7 +93,7 @@ def idle():
             return statements - frames, frames, sum(process.cpu_times()[:2])
 
         with worker() as process:
-            time.sleep(3)
+            time.sleep(60)  # In its first minute DBOS starts each queue, and polls for schedules.
             before = totals()
             time.sleep(IDLE_SECONDS)
             rate, frames, share = (

@@ -3,6 +3,7 @@
 import asyncio
 import sqlite3
 from contextlib import closing, suppress
+from unittest.mock import Mock
 
 import pytest
 from support.jobs import ended, history, reaches, start, watch
@@ -285,3 +286,19 @@ async def test_a_callback_url_needs_the_public_url_except_in_virtual_time():
     assert "needs LONGRUN_PUBLIC_URL" in (await ended(work))["error"]
     virtual = await asyncio.to_thread(virtual_time(ended), work)
     assert virtual["result"] == "https://job.invalid/"
+
+
+@virtual_time
+async def test_a_polls_checks_are_not_counted_as_waits_in_the_queue(monkeypatch):
+    monkeypatch.setattr("adk_longrun._runtime.telemetry._wait", histogram := Mock())
+    answers = ["ready", None, None, None]
+
+    async def check():
+        return answers.pop()
+
+    @durable
+    async def work(job: Job):
+        return await job.poll(check, every=10)
+
+    assert (await ended(work))["result"] == "ready"
+    assert histogram.record.call_count == 1

@@ -63,7 +63,6 @@ class Dispatcher(ABC):
         self._listing = threading.Lock()
         self.reporter = Reporter(self)
         self.sessions = Sessions(self)
-        self._listeners: list[Callable[[Change], None]] = [self.sessions.hear]
         self._tasks: set[asyncio.Task[Any]] = set()
 
     # What a kind of engine supplies
@@ -210,17 +209,7 @@ class Dispatcher(ABC):
             attempt.observe(record)
 
     def notify(self, change: Change) -> None:
-        for listener in list(self._listeners):
-            listener(change)
-
-    @contextmanager
-    def listening(self, listener: Callable[[Change], None]) -> Iterator[None]:
-        """Hear every process's changes. `listener` is called on any thread, and must be quick."""
-        self._listeners.append(listener)
-        try:
-            yield
-        finally:
-            self._listeners.remove(listener)
+        self.sessions.hear(change)
 
     # Running a job
 

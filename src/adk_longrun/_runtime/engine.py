@@ -84,8 +84,7 @@ class Engine(Dispatcher):
         with self.editing(job_id) as edit:
             failed, transaction = edit.record, edit.transaction
             edit.record = moves.supersede(failed, new_id, edit.now)
-            entries = [] if failed.retries_afresh else transaction.entries(job_id)
-            kept = carried_over(sorted(entries, key=lambda each: each.position))
+            kept = [] if failed.retries_afresh else carried_over(transaction.entries(job_id))
             record = moves.successor(failed, new_id, secrets.token_hex(16), edit.now, kept)
             record = transaction.save(self.take_on(transaction, record))
             transaction.copy_inputs(job_id, new_id)

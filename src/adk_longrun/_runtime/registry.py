@@ -65,8 +65,7 @@ class Registry:
         if record.function in self._by_key or record.instance:
             return self._by_key.get(record.function, [])
         # Format 1 knew a function by its qualified name, and numbered namesakes from "#2" on.
-        name, _, number = record.function.partition("#")
-        namesakes = [each for each in self.functions() if qualified_name(each.body) == name]
+        namesakes, number = self.named(record.function), record.function.partition("#")[2]
         return [] if number and len(namesakes) == 1 else namesakes
 
     def functions(self) -> list[JobFunction]:

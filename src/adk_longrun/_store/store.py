@@ -24,8 +24,8 @@ from .rows import (
     notice_of,
     text_of_column,
 )
-from .tables import blobs, jobs, journal, meta, processes
-from .transaction import Transaction
+from .tables import blobs, jobs, meta, processes
+from .transaction import Transaction, read_entries
 
 _BATCH = 500
 _GET = sa.select(*RECORD).where(jobs.c.id == sa.bindparam("job_id"))
@@ -44,7 +44,6 @@ _BLOBS = sa.select(blobs.c.job_id, blobs.c.name, blobs.c.data).where(
     blobs.c.job_id.in_(sa.bindparam("ids", expanding=True)),
     blobs.c.name.in_(sa.bindparam("names", expanding=True)),
 )
-_ENTRIES = sa.select(journal.c.entry).where(journal.c.job_id == sa.bindparam("job_id"))
 _AGENDA = sa.union_all(
     sa.select(jobs.c.stage, jobs.c.function, sa.cast(sa.null(), sa.Double))
     .where(jobs.c.stage.is_not(None))
@@ -172,8 +171,8 @@ class Store:
         }
 
     def entries(self, job_id: str) -> list[Entry]:
-        found = [Entry.decode(row.entry) for row in self.database.rows(_ENTRIES, job_id=job_id)]
-        return sorted(found, key=lambda entry: entry.position)
+        with self.database.read() as connection:
+            return read_entries(connection, job_id)
 
     def report(self, updates: Sequence[tuple[Record, Activity]]) -> list[Change]:
         """Write the activity of running jobs, each only if its attempt still holds the ticket."""

@@ -40,6 +40,14 @@ _UPDATE = jobs.update().where(jobs.c.id == _JOB)
 _PUT_BLOB = _upserts(blobs, "data")
 _PUT_ENTRY = _upserts(journal, "entry")
 _DROP_BLOBS = blobs.delete().where(blobs.c.job_id == _JOB, blobs.c.name.like(sa.bindparam("like")))
+_ENTRIES = sa.select(journal.c.entry).where(journal.c.job_id == _JOB)
+
+
+def read_entries(connection: sa.Connection, job_id: str, name: str | None = None) -> list[Entry]:
+    """A job's journal in order, or only the entry of that name."""
+    query = _ENTRIES if name is None else _ENTRIES.where(journal.c.name == digest(name))
+    found = map(Entry.decode, connection.scalars(query, {"job": job_id}))
+    return sorted(found, key=lambda entry: entry.position)
 
 
 class Transaction:
@@ -110,9 +118,7 @@ class Transaction:
         self.connection.execute(signals.insert().from_select(["job_id", "number", "data"], unread))
 
     def entries(self, job_id: str, name: str | None = None) -> list[Entry]:
-        query = sa.select(journal.c.entry).where(journal.c.job_id == job_id)
-        query = query if name is None else query.where(journal.c.name == digest(name))
-        return [Entry.decode(text) for text in self.connection.scalars(query)]
+        return read_entries(self.connection, job_id, name)
 
     def put_entry(self, job_id: str, entry: Entry) -> None:
         row = {"job_id": job_id, "name": digest(entry.name), "entry": entry.encode()}

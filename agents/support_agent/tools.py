@@ -74,7 +74,7 @@ async def _note_reviews(order_id: str) -> list[dict[str, Any]]:
 async def _reviews(jobs: Jobs, order_id: str) -> list[dict[str, Any]]:
     return [
         job
-        for job in await jobs.list(finished=None)
+        for job in await jobs.list(finished=None, function="ask_supervisor")
         if job["name"] == "ask_supervisor" and job["args"].get("order_id") == order_id
     ]
 

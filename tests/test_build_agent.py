@@ -45,6 +45,18 @@ async def test_offline_a_failure_gives_the_step_the_code_and_the_log():
     assert "The targets are: app, broken" in texts(await talk.say("Build the moon"))[-1]
 
 
+async def test_offline_a_question_is_about_the_build_it_names_and_not_the_latest(monkeypatch):
+    configure(monkeypatch, broken="raise SystemExit(1)", app="pass")
+    talk = Talk(root_agent)
+    await talk.say("Build the broken target")
+    await talk.say("Build the app")
+    for target, status in [("broken", "failed"), ("app", "passed")]:
+        events = await talk.say(f"Did the {target} build pass?")
+        assert [each["status"] for each in responses(events, "check_build_status")] == [status]
+        assert f"{target} build {status}" in texts(events)[-1]
+    assert len(await Jobs().list()) == 2
+
+
 async def test_two_run_and_the_third_queues_and_a_cancel_leaves_no_process(monkeypatch):
     configure(monkeypatch, a=LINGERING, b=LINGERING, c=LINGERING)
 

@@ -1,13 +1,13 @@
 """build_agent's live log, its stored steps, and the question before a last step."""
 
-import asyncio
 from pathlib import Path
 
 import pytest
 from build_agent.agent import root_agent
 from support.builds import configure_release, steps_run
+from support.jobs import watch
 from support.processes import until
-from support.talk import Talk, finals, texts
+from support.talk import Talk, finals, is_reply, texts
 
 from adk_longrun import Jobs
 
@@ -28,13 +28,10 @@ def adk_run(processes):
 
 async def reply(talk, message):
     """What the agent says up to its first reply with no call. Then the user presses Stop."""
-    said, stream = [], talk.stream(message)
-    async for event in stream:
-        said += texts([event])
-        if "has started" in "".join(said) or (texts([event]) and not event.get_function_calls()):
-            break
-    await stream.aclose()
-    return "\n".join(said)
+    events = await talk.say_until(
+        message, lambda event: is_reply(event) or "has started" in "".join(texts([event]))
+    )
+    return "\n".join(texts(events))
 
 
 @pytest.mark.parametrize(
@@ -78,9 +75,7 @@ async def test_the_log_shows_while_it_runs_and_after_an_operators_cancel():
     talk = Talk(root_agent)
     await reply(talk, "Build the release")
     [job] = await Jobs().list()
-    async with asyncio.timeout(60):
-        while "output of test" not in (await Jobs().get(job["job_id"])).get("log", ""):
-            await asyncio.sleep(0.05)
+    await watch(job["job_id"], lambda job: "output of test" in job.get("log", ""))
     log = "```text\n$ python -S step.py compile\noutput of compile\n"
     log += "$ python -S step.py test\noutput of test\n```"
     assert log in await reply(talk, "Show me the build log")

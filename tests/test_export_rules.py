@@ -7,7 +7,7 @@ from contextlib import closing
 import pytest
 from export_agent.agent import root_agent
 from manual_export_agent.agent import root_agent as manual_agent
-from support.talk import Talk, calls, texts
+from support.talk import Talk, calls, is_reply, texts
 
 from adk_longrun import Jobs
 
@@ -27,19 +27,8 @@ async def busy(monkeypatch):
     """A conversation with two exports that wait for a worker, after the user has pressed Stop."""
     monkeypatch.setenv("LONGRUN_ENQUEUE_ONLY", "true")
     talk = Talk(root_agent)
-    await until_reply(talk, BOTH)
+    await talk.say_until(BOTH, is_reply)
     return talk
-
-
-async def until_reply(talk, message):
-    """The events up to the agent's reply, while jobs are still open."""
-    events, stream = [], talk.stream(message)
-    async for event in stream:
-        events.append(event)
-        if texts([event]) and not event.get_function_calls():
-            break
-    await stream.aclose()
-    return events
 
 
 def started(events):
@@ -115,7 +104,7 @@ async def test_the_default_table_yields_to_a_named_one_and_the_reply_names_it(mo
     ],
 )
 async def test_what_is_cancelled_and_that_each_cancel_is_said_once(busy, messages, left):
-    events = [event for message in messages for event in await until_reply(busy, message)]
+    events = [event for message in messages for event in await busy.say_until(message, is_reply)]
     assert sorted(await open_formats()) == left
     assert "".join(texts(events)).count("is cancelled") == len({"csv", "json"} - set(left))
 

@@ -15,6 +15,7 @@ from collections import Counter
 
 from google.adk.sessions.sqlite_session_service import SqliteSessionService
 from support.faults import ENQUEUE_ONLY, freeze, install, runs, worker
+from support.jobs import history
 from support.processes import until
 from support.talk import FINAL
 
@@ -90,10 +91,7 @@ def test_no_result_is_lost_or_repeated_and_no_unsafe_body_runs_twice(
             label, answer, *ended = job["result"]
             stored_at = {f"{label}.first": ended[0], f"{label}.second": ended[1]}
             assert [run for run in runs("step") if run[2] > stored_at.get(run[0], run[2])] == []
-            assert (answer, [each["event"] for each in job["history"]].count("pending")) == (
-                "yes",
-                1,
-            )
+            assert (answer, history(job).count("pending")) == ("yes", 1)
 
 
 async def final_responses(session_ids):

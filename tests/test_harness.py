@@ -20,6 +20,7 @@ from support.talk import (
     responses,
     runner_of,
     sleeper,
+    stored,
     texts,
     words,
 )
@@ -44,11 +45,6 @@ def silent() -> None:
 
 def plain(model, **fields):
     return agent_with(model, ticket, silent, kind=Agent, **fields)
-
-
-async def stored(runner, chat):
-    ids = {"app_name": "app", "user_id": "u", "session_id": chat.session_id}
-    return (await runner.session_service.get_session(**ids)).events
 
 
 async def test_each_injection_gets_a_turn_and_no_job_store_is_made(job_store):
@@ -155,7 +151,7 @@ async def test_bad_input_raises_a_clear_error_and_changes_nothing():
     async with Harness(runner) as harness:
         chat = await harness.open(user_id="u")
         await chat.send("go")
-        [pending], before = await chat.pending(), await stored(runner, chat)
+        [pending], before = await chat.pending(), await stored(runner, chat.session_id)
         with pytest.raises(ValueError, match=rf"'nope'. Open calls: {pending.id} \(ticket\)"):
             await chat.inject("nope", DONE)
         with pytest.raises(ValueError, match="not JSON"):
@@ -164,7 +160,7 @@ async def test_bad_input_raises_a_clear_error_and_changes_nothing():
             await chat.inject(pending.id, "done")
         with pytest.raises(ValueError, match="not blank"):
             await chat.send(" ")
-        assert await stored(runner, chat) == before
+        assert await stored(runner, chat.session_id) == before
     with pytest.raises(RuntimeError, match="closed"):
         await chat.send("hello?")
 
@@ -393,7 +389,7 @@ async def test_a_crash_at_any_point_of_a_delivery_leaves_one_result_and_one_turn
     async with Harness(runner) as harness:
         chat = await harness.open(user_id="u", session_id="s")
         await asyncio.sleep(10)
-    events = await stored(runner, chat)
+    events = await stored(runner, chat.session_id)
     assert (len(finals(events, "work")), texts(events)) == (1, ["started", "done"])
 
 

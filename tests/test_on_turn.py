@@ -12,7 +12,17 @@ from google.adk.errors import StaleSessionError
 from google.adk.events import Event
 from google.adk.sessions import InMemorySessionService
 from google.genai import types
-from support.talk import agent_with, finals, now, responses, runner_of, sleeper, texts, words
+from support.talk import (
+    agent_with,
+    finals,
+    now,
+    responses,
+    runner_of,
+    sleeper,
+    stored,
+    texts,
+    words,
+)
 
 from adk_longrun import Harness, Job, JobAgent, Jobs, long_running
 from adk_longrun._model import clock
@@ -38,11 +48,6 @@ async def start_and_leave(runner, *session_ids, message="10"):
     async with Harness(runner) as harness:
         for session_id in session_ids:
             await (await harness.open(user_id="u", session_id=session_id)).send(message)
-
-
-async def stored(runner, session_id="s"):
-    ids = {"app_name": "app", "user_id": "u", "session_id": session_id}
-    return (await runner.session_service.get_session(**ids)).events
 
 
 class Handler(list):

@@ -25,7 +25,6 @@ from adk_longrun.testing import MockGemini, api_error, call
 STORY = [("export", {}), "started", ("keep_waiting", {"say": "half"}), "done", "bye"]
 THINKING = types.GenerateContentConfig(thinking_config={"thinking_budget": 1024})
 STREAMING = pytest.mark.parametrize("streaming", [StreamingMode.NONE, StreamingMode.SSE])
-BOTH_WAYS = pytest.mark.parametrize("way", ["following", "pushed to a plain agent"])
 
 
 @pytest.fixture
@@ -106,7 +105,6 @@ def assert_only_grows(bodies, key):
 
 
 @STREAMING
-@BOTH_WAYS
 async def test_gemini(way, streaming):
     with providers.Gemini(*STORY) as server:
         assert await play(gemini(server.url), way, streaming) == ["started", "half", "done", "bye"]
@@ -126,7 +124,6 @@ async def test_geminis_explicit_cache_outlives_the_updates():
 
 
 @STREAMING
-@BOTH_WAYS
 async def test_geminis_interactions_api(way, streaming, monkeypatch):
     monkeypatch.setenv("LONGRUN_UPDATES", "replace")  # It cannot apply here.
     with providers.Interactions(*STORY) as server:
@@ -140,7 +137,6 @@ async def test_geminis_interactions_api(way, streaming, monkeypatch):
 
 
 @STREAMING
-@BOTH_WAYS
 @pytest.mark.parametrize("model", [claude, claude_by_litellm])
 async def test_claude_with_thinking(model, way, streaming):
     with providers.Anthropic(*STORY) as server:

@@ -10,6 +10,7 @@ from contextlib import suppress
 from itertools import pairwise
 
 import httpx
+from support.faults import ENQUEUE_ONLY
 from support.replicas import Cluster
 from support.serving import eventually
 from support.talk import finals, texts
@@ -22,9 +23,9 @@ async def test_each_result_is_stored_once_and_handed_over_at_least_once(
     processes, postgres, monkeypatch
 ):
     monkeypatch.setenv("LONGRUN_DATABASE_URL", postgres.url)
-    chance, only_enqueues = random.Random(14), {"LONGRUN_ENQUEUE_ONLY": "true"}
+    chance = random.Random(14)
     async with Cluster(processes, postgres.url.replace("://", "+psycopg://")) as cluster:
-        replicas = [cluster.replica(**only_enqueues) for _ in range(2)]
+        replicas = [cluster.replica(**ENQUEUE_ONLY) for _ in range(2)]
         workers = [cluster.worker() for _ in range(2)]
         await cluster.ready(*replicas)
         sessions, killed_at, began = (
@@ -58,7 +59,7 @@ async def test_each_result_is_stored_once_and_handed_over_at_least_once(
             if group is workers:
                 workers[n] = cluster.worker()
             elif kill < KILLS - 1:
-                replicas[n] = cluster.replica(replicas[n].port, **only_enqueues)
+                replicas[n] = cluster.replica(replicas[n].port, **ENQUEUE_ONLY)
                 await cluster.ready(replicas[n])
         await asyncio.gather(*talks)
 

@@ -25,11 +25,7 @@ async def use(tool, session="s", **args):
 
 async def leave(talk, message, at):
     """Leave, as a reload does, once the agent has said something with `at` in it."""
-    stream = talk.stream(message)
-    async for event in stream:
-        if at in "".join(texts([event])):
-            break
-    await stream.aclose()
+    await talk.say_until(message, lambda event: at in "".join(texts([event])))
 
 
 @pytest.mark.parametrize(

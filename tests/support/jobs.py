@@ -23,12 +23,10 @@ async def first_response(tool, user="u", session=None, state=None, toolset=None,
         user=user,
         session=session or secrets.token_hex(4),
     )
-    stream = talk.stream("go", state_delta=state)
-    async for event in stream:
-        if found := responses([event], name):
-            await stream.aclose()
-            return found[0]
-    raise AssertionError("The tool gave no response.")
+    events = await talk.say_until("go", lambda event: responses([event], name), state_delta=state)
+    found = responses(events, name)
+    assert found, "The tool gave no response."
+    return found[0]
 
 
 async def start(tool, **options):

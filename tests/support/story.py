@@ -1,7 +1,7 @@
 """One script for each way in which updates reach an agent."""
 
 import asyncio
-from contextlib import AsyncExitStack, aclosing
+from contextlib import AsyncExitStack
 from itertools import pairwise
 
 from google.adk.agents import Agent
@@ -36,11 +36,8 @@ class Story:
         """Wait for the reply, but for no update."""
         if self.chat:
             await self.chat.send(text)
-            return
-        async with aclosing(self.talk.stream(text)) as events:
-            async for event in events:
-                if texts([event]):
-                    break
+        else:
+            await self.talk.say_until(text, lambda event: texts([event]))
 
     async def finish(self, text):
         """Wait until every job has had its last turn. Gives the session's events."""

@@ -1,6 +1,7 @@
 """A plain `Runner`, and ways to read what was said."""
 
 import asyncio
+from contextlib import aclosing
 
 from google.adk.apps import App
 from google.adk.artifacts import InMemoryArtifactService
@@ -43,16 +44,27 @@ class Talk:
     async def say(self, message, **options):
         return [event async for event in self.stream(message, **options)]
 
+    async def say_until(self, message, is_last, **options):
+        """The events up to the first that meets `is_last`. Then leave, as the Stop button does."""
+        events = []
+        async with aclosing(self.stream(message, **options)) as stream:
+            async for event in stream:
+                events.append(event)
+                if is_last(event):
+                    break
+        return events
+
     async def say_then_stop(self, message, at):
-        """Leave, as the Stop button does, once the agent has said `at`."""
-        stream = self.stream(message)
-        async for event in stream:
-            if at in texts([event]):
-                break
-        await stream.aclose()
+        """Leave once the agent has said `at`."""
+        await self.say_until(message, lambda event: at in texts([event]))
 
     async def stored(self):
-        return (await self.runner.session_service.get_session(app_name="app", **self.ids)).events
+        return await stored(self.runner, **self.ids)
+
+
+async def stored(runner, session_id="s", user_id="u"):
+    ids = {"app_name": "app", "user_id": user_id, "session_id": session_id}
+    return (await runner.session_service.get_session(**ids)).events
 
 
 def by_hand(call_id, name, response):
@@ -62,6 +74,10 @@ def by_hand(call_id, name, response):
 def texts(events, role="model"):
     contents = [e.content for e in events if e.content and e.content.role == role and not e.partial]
     return [part.text for content in contents for part in content.parts if part.text]
+
+
+def is_reply(event):
+    return bool(texts([event])) and not event.get_function_calls()
 
 
 def lines(events):

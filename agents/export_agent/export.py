@@ -7,11 +7,11 @@ import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any, BinaryIO
 
 from adk_longrun import Job, JobError
 
-from . import formats, source
+from . import formats, source, workbook
 
 BUNDLED_SECONDS = 6
 
@@ -42,12 +42,20 @@ def export_table(export_type: str, name: str | None, job: Job) -> dict[str, Any]
         try:
             with _whole_file(path) as file:
                 batches = _paced(table.read(rate), table.count, rate, job)
-                rows = formats.write(export_type, file, table.columns, batches, escape_formulas)
-                job.report(rows, rows)  # The last chance to notice a cancel.
+                if export_type == "excel":
+                    scratch = path.with_name(f".{path.name}.parts")
+                    written = workbook.write(file, table.columns, table.dated(batches), scratch)
+                elif export_type == "csv":
+                    written = formats.write_csv(file, table.columns, batches, escape_formulas)
+                else:
+                    lines = export_type == "jsonl"
+                    written = formats.write_json(file, table.columns, batches, lines)
+                job.report(written.rows, written.rows)  # The last chance to notice a cancel.
         except OSError as error:
             raise JobError(f"Cannot write the export to {folder}: {error.strerror}.") from error
     job.attach(path)
-    return {"table": table.name, "format": export_type, "rows": rows, "path": str(path)}
+    result = {"table": table.name, "format": export_type, "rows": written.rows, "path": str(path)}
+    return {**result, "note": written.note} if written.note else result
 
 
 def _paced(
@@ -64,7 +72,7 @@ def _paced(
 
 
 @contextmanager
-def _whole_file(path: Path) -> Iterator[TextIO]:
+def _whole_file(path: Path) -> Iterator[BinaryIO]:
     """Write a file with no name, so that not even `kill -9` leaves a part of it behind.
 
     Where the system cannot do that, the file has a hidden name, which a rerun uses again.
@@ -78,7 +86,7 @@ def _whole_file(path: Path) -> Iterator[TextIO]:
         descriptor = os.open(hidden, os.O_CREAT | os.O_TRUNC | os.O_WRONLY, 0o666)
         nameless = False
     try:
-        with os.fdopen(descriptor, "w", encoding="utf-8", newline="") as file:
+        with os.fdopen(descriptor, "wb") as file:
             yield file
             file.flush()
             os.fsync(descriptor)

@@ -1,8 +1,10 @@
-"""Writes rows in one of the formats. The agent's README says how each kind of value comes out."""
+"""Writes rows as CSV or JSON. The agent's README says how each kind of value comes out."""
 
 import base64
 import csv
 import datetime
+import io
+import itertools
 import json
 import math
 import re
@@ -10,10 +12,10 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from decimal import Decimal
 from types import NoneType
-from typing import Any, TextIO
+from typing import Any, BinaryIO
 
 Batch = Sequence[Sequence[Any]]
-SUFFIXES = {"csv": "csv", "json": "json", "jsonl": "jsonl", "excel": "csv"}
+SUFFIXES = {"csv": "csv", "json": "json", "jsonl": "jsonl", "excel": "xlsx"}
 NAMES = tuple(SUFFIXES)
 
 _FORMULA = re.compile(r"[\t\r\n]| *[=+\-@]")
@@ -29,63 +31,86 @@ class JsonText:
     text: str
 
 
+@dataclass
+class Written:
+    rows: int
+    #: What the user should know about the file, if anything.
+    note: str = ""
+
+
 def parse_name(name: str) -> str:
     if (cleaned := name.strip().lower()) not in NAMES:
         raise ValueError(f"{name[:40]!r} is not a format. The formats are: {', '.join(NAMES)}")
     return cleaned
 
 
-def write(
-    name: str, file: TextIO, columns: list[str], batches: Iterable[Batch], escape_formulas: bool
-) -> int:
-    """Returns the number of rows written."""
-    if SUFFIXES[name] == "csv":
-        # Without a byte order mark, Excel reads the file in the system's own encoding.
-        file.write("\ufeff" if name == "excel" else "")
-        return _write_csv(file, columns, batches, escape_formulas)
-    count, as_array = 0, name == "json"
-    file.write("[" if as_array else "")
+def write_json(
+    file: BinaryIO, columns: list[str], batches: Iterable[Batch], lines: bool
+) -> Written:
+    """One array, or with `lines` an object on each line."""
+    count = 0
+    file.write(b"" if lines else b"[")
     for batch in batches:
         for row in batch:
             text = _json_text(dict(zip(columns, map(_json_value, row), strict=True)))
             # JSON allows these three raw, but many readers take them for line breaks.
             for separator in () if text.isascii() else "\x85\u2028\u2029":
                 text = text.replace(separator, f"\\u{ord(separator):04x}")
-            file.write(f"{',' if count else ''}\n{text}" if as_array else f"{text}\n")
+            file.write((f"{text}\n" if lines else f"{',' if count else ''}\n{text}").encode())
             count += 1
-    file.write("\n]\n" if as_array else "")
-    return count
+    file.write(b"" if lines else b"\n]\n")
+    return Written(count)
 
 
-def _write_csv(file: TextIO, columns: list[str], batches: Iterable[Batch], escape: bool) -> int:
-    writer, count = csv.writer(file), 0
-    writer.writerow(_csv_column(columns, escape))
-    for batch in batches:
-        by_column = [_csv_column(values, escape) for values in zip(*batch, strict=True)]
-        writer.writerows(zip(*by_column, strict=True))
+def write_csv(
+    file: BinaryIO, columns: list[str], batches: Iterable[Batch], escape: bool
+) -> Written:
+    """With `escape`, text that a spreadsheet would run gets a ' before it."""
+    count, marked = -1, 0  # The header is not counted.
+    for batch in itertools.chain([[columns]], batches):
+        by_column: list[Sequence[Any]] = list(zip(*batch, strict=True))
+        for index, values in enumerate(by_column):
+            if not _is_plain(values):
+                cells = [_csv_cell(value, escape) for value in values]
+                by_column[index] = [mark + text for mark, text in cells]
+                marked += sum(1 for mark, _ in cells if mark)
+        text = io.StringIO()
+        csv.writer(text).writerows(zip(*by_column, strict=True))
+        file.write(text.getvalue().encode())
         count += len(batch)
-    return count
+    note = (
+        f"{counted(marked, 'cell')} gained a ' in front, so that a spreadsheet runs no formula. "
+        "The Excel and JSON formats need no such mark."
+    )
+    return Written(count, note if marked else "")
 
 
-def _csv_column(values: Sequence[Any], escape: bool) -> Sequence[Any]:
+def as_text(value: Any) -> str:
+    plain = _json_value(value)
+    return plain if isinstance(plain, str) else _json_text(plain)
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def _is_plain(values: Sequence[Any]) -> bool:
     """Most columns need no change, and finding that out in bulk is far quicker than by cell."""
     kinds = set(map(type, values)) - {NoneType}
-    if kinds <= {int, float}:
-        return values
-    if kinds == {str} and not _ANY_FORMULA.search("\0" + "\0".join(filter(None, values))):
-        return values
-    return [_csv_value(value, escape) for value in values]
+    if kinds == {str}:
+        return not _ANY_FORMULA.search("\0" + "\0".join(filter(None, values)))
+    return kinds <= {int, float}
 
 
-def _csv_value(value: Any, escape: bool) -> Any:
+def _csv_cell(value: Any, escape: bool) -> tuple[str, str]:
+    """The cell's mark, if it needs one, and its text."""
     if value is None or type(value) in (int, float):
-        return value
-    plain = _json_value(value)
-    text = plain if isinstance(plain, str) else _json_text(plain)
+        return "", "" if value is None else str(value)
+    text = as_text(value)
     # A spreadsheet has nothing to run in a number or in base64, and a mark would spoil both.
     if isinstance(value, Decimal | bytes | bytearray | memoryview) or _NUMBER.fullmatch(text):
-        return text
-    return f"'{text}" if escape and _FORMULA.match(text) else text
+        return "", text
+    return "'" if escape and _FORMULA.match(text) else "", text
 
 
 def _json_text(value: Any) -> str:

@@ -1,7 +1,7 @@
 """The database that is exported. It is only ever read."""
 
 import sqlite3
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -109,9 +109,9 @@ class Table:
             self.columns = list(nothing.keys())
         if connection.dialect.name == "sqlite":
             self._table = sqlite.without_lock(connection, self._table, len(self.columns))
-        self.count: int = connection.execute(
-            sa.select(sa.func.count()).select_from(self._table)
-        ).scalar_one()
+        # For count(*), SQLite opens an index, whose collation may be known only to its owner.
+        count = sa.select(sa.func.count(sa.literal_column("1"))).select_from(self._table)
+        self.count: int = connection.execute(count).scalar_one()
 
     def read(self, rate: float) -> Iterator[Batch]:
         """The rows, in batches small enough for smooth progress."""
@@ -124,6 +124,12 @@ class Table:
             if self._connection.dialect.name == "sqlite":
                 sqlite.refuse_bad_text(self._connection, self._table, self.name, self.columns)
             raise
+
+    def dated(self, batches: Iterable[Batch]) -> Iterable[Batch]:
+        """The same rows, with dates and times where the database keeps those as text."""
+        if self._connection.dialect.name != "sqlite":
+            return batches
+        return sqlite.with_dates(self._connection, self.name, self.columns, batches)
 
     def _everything(self) -> sa.Select[Any]:
         # With no column types, values arrive as stored: SQLite's need not match their columns.

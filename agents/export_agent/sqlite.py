@@ -1,11 +1,24 @@
 """What a SQLite source needs."""
 
+import datetime
+import re
 import sqlite3
-from typing import cast
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from typing import Any, cast
 
 import sqlalchemy as sa
 
 from adk_longrun import JobError
+
+from .formats import Batch
+
+_DAY, _TIME = r"\d{4}-\d\d-\d\d", r"\d\d:\d\d(:\d\d(\.\d{1,6})?)?"
+_MOMENTS = {
+    re.compile(_DAY): datetime.date.fromisoformat,
+    re.compile(_TIME): datetime.time.fromisoformat,
+    re.compile(f"{_DAY}[ T]{_TIME}"): datetime.datetime.fromisoformat,
+}
 
 
 def without_lock(connection: sa.Connection, table: sa.TableClause, width: int) -> sa.TableClause:
@@ -37,6 +50,30 @@ def refuse_bad_text(
                     f"Row {number:,} of {name} has text that is not UTF-8 in the column "
                     f"{column!r}: {bytes(value[:60])!r}. Correct it, and export again."
                 ) from None
+
+
+def with_dates(
+    connection: sa.Connection, name: str, columns: list[str], batches: Iterable[Batch]
+) -> Iterator[Batch]:
+    """SQLite has no dates. Read them from the ISO text in columns declared as dates or times."""
+    declared = connection.exec_driver_sql("SELECT name, type FROM pragma_table_xinfo(?)", (name,))
+    dated = {column for column, kind in declared if re.search("DATE|TIME", kind.upper())}
+    for batch in batches:
+        yield [
+            [
+                _moment(value) if column in dated else value
+                for column, value in zip(columns, row, strict=True)
+            ]
+            for row in batch
+        ]
+
+
+def _moment(value: Any) -> Any:
+    for pattern, parse in _MOMENTS.items():
+        if isinstance(value, str) and pattern.fullmatch(value):
+            with suppress(ValueError):  # As for the 30th of February.
+                return parse(value)
+    return value
 
 
 def _select(connection: sa.Connection, table: sa.TableClause) -> str:

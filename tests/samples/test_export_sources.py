@@ -52,10 +52,21 @@ def test_numbers_and_base64_are_not_marked_as_formulas(database):
     assert base64.b64decode(cells[3], validate=True) == b"\xf8"
 
 
-def test_excel_is_csv_with_a_byte_order_mark(database):
-    database.execute("INSERT INTO t VALUES (1, 'Zürich')")
-    plain, path = exported("csv").read_bytes(), exported("excel")
-    assert (path.suffix, path.read_bytes()) == (".csv", b"\xef\xbb\xbf" + plain)
+def test_the_result_says_how_many_cells_gained_a_mark(database, monkeypatch):
+    values = ["+1 415 555 0100", "'tis", "-5", None, "=A1"]
+    database.executemany("INSERT INTO t VALUES ('@ada', ?)", [[value] for value in values])
+    assert export.export_table("csv", None, Job("job-1"))["note"].startswith("7 cells gained a '")
+    monkeypatch.setenv("EXPORT_ESCAPE_FORMULAS", "false")
+    assert "note" not in export.export_table("csv", None, Job("job-2"))
+
+
+@pytest.mark.parametrize("journal", ["delete", "wal"])
+def test_a_collation_that_only_the_owner_has(database, journal):
+    database.create_collation("LOCALIZED", lambda a, b: (a > b) - (a < b))
+    database.execute(f"PRAGMA journal_mode = {journal}")
+    database.execute("CREATE TABLE books (id, title text collate LOCALIZED unique, year)")
+    database.execute("INSERT INTO books VALUES (1, 'Émile', 1762), (2, 'Candide', 1759)")
+    assert csv_rows("books") == [["1", "Émile", "1762"], ["2", "Candide", "1759"]]
 
 
 @pytest.mark.parametrize("row", [1, 2])

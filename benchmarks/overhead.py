@@ -130,8 +130,8 @@ def export():
         row(
             "Exporting 1 million rows to CSV",
             f"{mine:.2f} s; a bare loop {floor:.2f} s: {mine / floor:.2f}x",
-            "1.5x",
-            mine <= 1.5 * floor,
+            "1.3x",
+            mine <= 1.3 * floor,
         ),
         row(
             "Its peak memory",

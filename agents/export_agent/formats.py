@@ -1,9 +1,7 @@
 """Writes rows as CSV or JSON. The agent's README says how each kind of value comes out."""
 
 import base64
-import csv
 import datetime
-import io
 import itertools
 import json
 import math
@@ -65,18 +63,20 @@ def write_json(
 def write_csv(
     file: BinaryIO, columns: list[str], batches: Iterable[Batch], escape: bool
 ) -> Written:
-    """With `escape`, text that a spreadsheet would run gets a ' before it."""
-    count, marked = -1, 0  # The header is not counted.
+    """With `escape`, text that a spreadsheet would run gets a ' before it.
+
+    The bytes are those of `csv.writer`. Working on a column at a time is much quicker.
+    """
+    count, marked = -1, 0  # The header is not a row.
     for batch in itertools.chain([[columns]], batches):
-        by_column: list[Sequence[Any]] = list(zip(*batch, strict=True))
-        for index, values in enumerate(by_column):
-            if not _is_plain(values):
-                cells = [_csv_cell(value, escape) for value in values]
-                by_column[index] = [mark + text for mark, text in cells]
-                marked += sum(1 for mark, _ in cells if mark)
-        text = io.StringIO()
-        csv.writer(text).writerows(zip(*by_column, strict=True))
-        file.write(text.getvalue().encode())
+        by_column = []
+        for values in zip(*batch, strict=True):
+            cells, marks = _csv_column(values, escape)
+            by_column.append(cells)
+            marked += marks
+        # Readers skip a blank line, so a row of one empty cell is quoted.
+        lines = [",".join(row) or '""' for row in zip(*by_column, strict=True)]
+        file.write("\r\n".join([*lines, ""]).encode())
         count += len(batch)
     note = (
         f"{counted(marked, 'cell')} gained a ' in front, so that a spreadsheet runs no formula. "
@@ -94,23 +94,37 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
-def _is_plain(values: Sequence[Any]) -> bool:
-    """Most columns need no change, and finding that out in bulk is far quicker than by cell."""
-    kinds = set(map(type, values)) - {NoneType}
-    if kinds == {str}:
-        return not _ANY_FORMULA.search("\0" + "\0".join(filter(None, values)))
-    return kinds <= {int, float}
+def _csv_column(values: Sequence[Any], escape: bool) -> tuple[Sequence[str], int]:
+    """The cells, and how many gained a mark. Most need no change, which one search can tell."""
+    kinds = set(map(type, values))
+    if kinds <= {int, float, NoneType}:
+        return ["" if value is None else repr(value) for value in values], 0
+    cells = values if kinds == {str} else list(map(_csv_text, values))
+    together, marks = "\0" + "\0".join(cells), 0
+    if escape and _ANY_FORMULA.search(together):
+        risky = list(map(_is_formula, values, cells))
+        cells = [f"'{cell}" if mark else cell for cell, mark in zip(cells, risky, strict=True)]
+        marks = sum(risky)
+    if _needs_quotes(together):
+        cells = ['"' + c.replace('"', '""') + '"' if _needs_quotes(c) else c for c in cells]
+    return cells, marks
 
 
-def _csv_cell(value: Any, escape: bool) -> tuple[str, str]:
-    """The cell's mark, if it needs one, and its text."""
-    if value is None or type(value) in (int, float):
-        return "", "" if value is None else str(value)
-    text = as_text(value)
+def _csv_text(value: Any) -> str:
+    if value is None:
+        return ""
+    return str(value) if type(value) in (str, int, float) else as_text(value)
+
+
+def _is_formula(value: Any, text: str) -> bool:
     # A spreadsheet has nothing to run in a number or in base64, and a mark would spoil both.
-    if isinstance(value, Decimal | bytes | bytearray | memoryview) or _NUMBER.fullmatch(text):
-        return "", text
-    return "'" if escape and _FORMULA.match(text) else "", text
+    if isinstance(value, float | Decimal | bytes | bytearray | memoryview):
+        return False
+    return bool(_FORMULA.match(text)) and not _NUMBER.fullmatch(text)
+
+
+def _needs_quotes(text: str) -> bool:
+    return "," in text or '"' in text or "\n" in text or "\r" in text
 
 
 def _json_text(value: Any) -> str:

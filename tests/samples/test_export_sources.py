@@ -2,6 +2,7 @@
 
 import base64
 import csv
+import io
 import json
 import sqlite3
 from contextlib import closing
@@ -9,7 +10,9 @@ from decimal import Decimal
 from pathlib import Path
 
 import pytest
-from export_agent import export
+from export_agent import export, formats
+from hypothesis import given
+from hypothesis import strategies as st
 
 from adk_longrun import Job, JobError
 
@@ -50,6 +53,17 @@ def test_numbers_and_base64_are_not_marked_as_formulas(database):
     cells = [cell for _, cell in csv_rows()]
     assert cells == [*values[:3], "+A==", *(f"'{text}" for text in values[4:])]
     assert base64.b64decode(cells[3], validate=True) == b"\xf8"
+
+
+CELLS = st.none() | st.integers() | st.floats() | st.text(',"\r\n\0 =aü', max_size=3)
+
+
+@given(st.integers(1, 3).flatmap(lambda n: st.lists(st.tuples(*[CELLS] * n), min_size=1)))
+def test_csv_is_byte_for_byte_what_the_standard_library_writes(rows):
+    columns, ours, standard = ["a,b"] * len(rows[0]), io.BytesIO(), io.StringIO()
+    formats.write_csv(ours, columns, [rows], escape=False)
+    csv.writer(standard).writerows([columns, *rows])
+    assert ours.getvalue().decode() == standard.getvalue()
 
 
 def test_the_result_says_how_many_cells_gained_a_mark(database, monkeypatch):

@@ -14,6 +14,7 @@ from .._model.journal import Entry
 from .._model.queries import Change, Filter
 from .._model.record import FINAL, Activity, File, Record, Scope
 from .._model.stored import readable
+from .._model.values import to_bytes
 from . import feed
 from .database import Database
 from .rows import (
@@ -140,6 +141,31 @@ class Store:
         """Matching records, oldest first."""
         query = sa.select(*RECORD).where(*matching(which)).order_by(jobs.c.created_at.desc())
         return [decode(row) for row in reversed(self.database.rows(query.limit(newest)))]
+
+    def search(self, which: Filter, words: Sequence[str], skip: int, limit: int) -> list[Record]:
+        """Matching records that have all the words: open ones first, and the newest first."""
+        query = sa.select(*RECORD).where(*matching(which), *map(self._has_word, words))
+        query = query.order_by(jobs.c.state.in_(FINAL), jobs.c.created_at.desc(), jobs.c.id)
+        return [decode(row) for row in self.database.rows(query.offset(skip).limit(limit))]
+
+    def _has_word(self, word: str) -> sa.ColumnElement[bool]:
+        """In a job's id, tool, user or arguments. The letters A to Z match in either case."""
+
+        def text(data: Any) -> Any:
+            is_sqlite = self.database.is_sqlite
+            return sa.func.lower(
+                sa.cast(data, sa.Text) if is_sqlite else sa.func.encode(data, "escape")
+            )
+
+        find = sa.func.instr if self.database.is_sqlite else sa.func.strpos
+        as_stored = sa.literal(to_bytes(word)[1:-1], sa.LargeBinary)
+        in_args = sa.exists().where(
+            blobs.c.job_id == jobs.c.id,
+            blobs.c.name == "args",
+            find(text(blobs.c.data), text(as_stored)) > 0,
+        )
+        columns = (jobs.c.id, jobs.c.name, jobs.c.user_id)
+        return sa.or_(*(c.icontains(column_text(word), autoescape=True) for c in columns), in_args)
 
     def ids(self, which: Filter) -> list[str]:
         return [row.id for row in self.database.rows(sa.select(jobs.c.id).where(*matching(which)))]

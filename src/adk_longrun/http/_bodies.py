@@ -62,9 +62,12 @@ async def read_json(request: Request, shape: type[B], limit: int) -> B:
 
 
 async def read(request: Request, limit: int) -> bytes:
-    body = bytearray()
+    too_large = HTTPException(413, f"The body is over the limit of {limit:,} bytes.")
+    declared, body = request.headers.get("content-length", ""), bytearray()
+    if declared.isdecimal() and int(declared) > limit:
+        raise too_large
     async for chunk in request.stream():
         body += chunk
         if len(body) > limit:
-            raise HTTPException(413, f"The body is over the limit of {limit:,} bytes.")
+            raise too_large
     return bytes(body)

@@ -22,6 +22,7 @@ from .._model.errors import InboxFull
 from .._model.record import Scope
 from ._bodies import MAX_ANSWER_BYTES, MAX_MESSAGE_BYTES, Answer, Message, read_json
 from ._callbacks import callbacks
+from ._deleting import delete
 from ._errors import errors_as_json
 from ._jobs import SessionJobs
 from ._lifespan import keep_tokens_out_of_the_access_log, serving
@@ -72,6 +73,11 @@ def router(harness: Harness, *, user: Callable[..., Any]) -> APIRouter:
         found = (await sessions.list_sessions(app_name=app_name, user_id=user_id)).sessions
         found.sort(key=lambda session: -session.last_update_time)
         return [{"id": each.id, "updated_at": each.last_update_time} for each in found]
+
+    @routes.delete("/sessions/{session_id}", status_code=204)
+    async def delete_session(scope: Scope = scope_of) -> None:
+        """Delete the session and its artifacts, and cancel its jobs."""
+        await delete(inside.task(scope))
 
     @routes.post("/sessions/{session_id}/messages", status_code=202)
     async def post_message(

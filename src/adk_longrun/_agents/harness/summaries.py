@@ -85,7 +85,9 @@ class Summaries:
             else:
                 shown = await self._screened(session, call, record)
             facts: Summary = {"job_id": record.id, "name": record.name, "status": record.status}
-            facts |= {"call_id": call.id, "args": call.args}
+            facts |= {"state": record.state, "call_id": call.id, "args": call.args}
+            if record.state == "done":
+                facts |= await _last_answer(transcript, call, record)
             if has_files:
                 facts["files"] = [
                     {"name": name, "download": file.id} if file.is_large else {"artifact": name}
@@ -113,12 +115,28 @@ def at_a_glance(runner: Runner, transcript: Transcript, record: Record) -> Summa
     call = _call_of(record, transcript)
     if call and not is_screened(trees.find(runner.agent, call.event.author), runner.plugin_manager):
         return payload
-    passed = [
-        *(call.returned if call else ()),
-        *(u.response for u in transcript.of_job.get(record.id, ())),
-    ]
+    passed = _screened_responses(transcript, call, record)
     text = {key: value for each in passed[-1:] for key, value in each.items() if key in payload}
-    return {"message": ""} | text | {key: payload[key] for key in _NUMBERS}
+    return {"message": ""} | text | {key: payload[key] for key in _NUMBERS if key in payload}
+
+
+async def _last_answer(transcript: Transcript, call: Call, record: Record) -> Summary:
+    """The answer to a body's last question, unless it is an operator's and may be private."""
+    if not any(event.startswith("answered") for _, event in record.history):
+        return {}
+    engine = await _runtime.get()
+    asks = [e for e in await engine.call(engine.store.entries, record.id) if e.answered_by]
+    if not (last := max(asks, key=lambda entry: entry.position, default=None)):
+        return {}
+    offered = (each.get("choices") for each in _screened_responses(transcript, call, record))
+    known = ["yes", "no", *(c for each in offered if isinstance(each, list) for c in each)]
+    is_shown = last.answered_by in ("person", "model") or last.value in known
+    return {"answer": last.value} if is_shown else {}
+
+
+def _screened_responses(transcript: Transcript, call: Call | None, record: Record) -> list[Summary]:
+    updates = transcript.of_job.get(record.id, ())
+    return [*(call.returned if call else ()), *(each.response for each in updates)]
 
 
 def _call_of(record: Record, transcript: Transcript) -> Call | None:

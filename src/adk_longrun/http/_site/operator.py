@@ -1,34 +1,52 @@
 """The routes of the Jobs view. They reach every job, unscreened, so `router` has none of them."""
 
-from typing import Any, get_args
+from typing import Annotated, Any, get_args
 
-from fastapi import APIRouter, Depends, HTTPException, Request
+from fastapi import APIRouter, Depends, HTTPException, Query, Request
 
-from ... import Jobs
-from ..._model.record import State
+from ... import JobError, Jobs, _runtime
+from ..._model import clock, transitions
+from ..._model.queries import Filter
+from ..._model.record import Record, State
+from ..._model.text import bounded
+from ..._runtime import descriptions
 from .._bodies import MAX_ANSWER_BYTES, Answer, read_json
 from .._errors import errors_as_json
 
-_FINISHED = 100
-_IN_A_ROW = (
-    *("job_id", "name", "app", "user", "state", "progress"),
-    *("message", "error", "elapsed_seconds", "created_at"),
-)
+_PAGE = 50
+_MAX_WORDS = 10
+_ARGUMENT_CHARS = 200
+_IN_A_ROW = ("job_id", "name", "state", "progress", "message", "error", "elapsed_seconds")
 
 operator = APIRouter(prefix="/operator", dependencies=[Depends(errors_as_json, scope="function")])
 
 
 @operator.get("/jobs")
-async def list_jobs(state: str = "", app: str = "") -> list[dict[str, Any]]:
+async def list_jobs(
+    state: str = "", app: str = "", words: str = "", page: Annotated[int, Query(ge=0, le=10**6)] = 0
+) -> dict[str, Any]:
+    """One page of the jobs that match, and whether there are more."""
     if state and state not in get_args(State):
         raise HTTPException(422, f"state must be one of: {', '.join(get_args(State))}.")
-    jobs = await Jobs().list(_FINISHED, state=state or None, app=app or None)
-    return [{key: job.get(key) for key in _IN_A_ROW} for job in reversed(jobs)]
+    engine = await _runtime.get()
+    which, wanted = Filter(states=[state] if state else None, app=app or None), words.split()
+    found = await engine.call(
+        engine.store.search, which, wanted[:_MAX_WORDS], page * _PAGE, _PAGE + 1
+    )
+    jobs = await engine.call(descriptions.for_conversation, engine.store, found[:_PAGE])
+    return {"jobs": list(map(_row, jobs, found)), "more": len(found) > _PAGE}
+
+
+@operator.get("/questions")
+async def count_questions() -> int:
+    engine = await _runtime.get()
+    return sum((await engine.call(engine.store.count, ["pending"])).values())
 
 
 @operator.get("/jobs/{job_id}")
 async def show(job_id: str) -> dict[str, Any]:
-    return await Jobs().get(job_id)
+    job, engine = await Jobs().get(job_id), await _runtime.get()
+    return job | {"can_retry": _can_retry(await engine.call(engine.get, job["job_id"]))}
 
 
 @operator.post("/jobs/{job_id}/cancel")
@@ -45,3 +63,18 @@ async def retry(job_id: str) -> dict[str, Any]:
 async def resolve(job_id: str, request: Request) -> dict[str, Any]:
     given = await read_json(request, Answer, MAX_ANSWER_BYTES)
     return await Jobs().resolve(job_id, given.answer, question_id=given.question_id)
+
+
+def _row(job: dict[str, Any], record: Record) -> dict[str, Any]:
+    args = {name: bounded(value, _ARGUMENT_CHARS)[0] for name, value in job["args"].items()}
+    row = {key: job[key] for key in _IN_A_ROW if key in job}
+    row |= {"args": args, "app": record.scope.app, "created_at": record.created_at}
+    return row | ({"result": record.result} if record.for_person else {})
+
+
+def _can_retry(record: Record) -> bool:
+    try:
+        transitions.supersede(record, record.id, clock.now())
+    except JobError:
+        return record.undo == "failed" and not record.retried_as
+    return True

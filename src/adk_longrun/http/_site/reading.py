@@ -2,15 +2,22 @@
 
 import asyncio
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
-from fastapi import APIRouter, HTTPException, Request
+from fastapi import APIRouter, Depends, HTTPException, Request
 from google.adk.runners import Runner
+from google.adk.sessions import Session
 from markdown_it import MarkdownIt
 
-from ..._delivery.transcript import from_user, text_of
+from ... import _runtime
+from ..._delivery import services
+from ..._delivery.transcript import Transcript, from_user, mark_of, text_of
+from ..._model.marks import Speech
+from ..._model.queries import Filter
+from ..._model.record import Scope
 from ..._model.text import one_line
 from .._bodies import MAX_MESSAGE_BYTES, Body, read_json
+from .._errors import errors_as_json
 
 _TITLED = 100
 
@@ -23,21 +30,24 @@ class _Texts(Body):
     texts: list[str]
 
 
-def reading_routes(runners: Sequence[Runner], user_id: str) -> APIRouter:
-    routes = APIRouter()
-    by_name = {runner.app_name: runner for runner in runners}
-    titles: dict[tuple[str, str], str] = {}
+class _Outline(NamedTuple):
+    title: str
+    #: Whether the agent itself waits for the user, as opposed to one of its jobs.
+    asks: bool
 
-    async def title(runner: Runner, session_id: str) -> str:
-        if not titles.get(key := (runner.app_name, session_id)):
-            session = await runner.session_service.get_session(
-                app_name=runner.app_name, user_id=user_id, session_id=session_id
-            )
-            said = (
-                text_of(each) for each in (session.events if session else ()) if from_user(each)
-            )
-            titles[key] = one_line(next(said, ""), 80)
-        return titles[key]
+
+def reading_routes(runners: Sequence[Runner], user_id: str) -> APIRouter:
+    routes = APIRouter(dependencies=[Depends(errors_as_json, scope="function")])
+    by_name = {runner.app_name: runner for runner in runners}
+    outlines: dict[Scope, tuple[float, _Outline]] = {}
+
+    async def outline(runner: Runner, listed: Session) -> _Outline:
+        """A session is read again only when it has changed."""
+        scope = Scope(runner.app_name, user_id, listed.id)
+        if scope not in outlines or outlines[scope][0] != listed.last_update_time:
+            session = await services.read(runner.session_service, scope)
+            outlines[scope] = (listed.last_update_time, _outline(session or listed))
+        return outlines[scope][1]
 
     @routes.get("/apps")
     async def list_agents() -> list[dict[str, str]]:
@@ -53,14 +63,14 @@ def reading_routes(runners: Sequence[Runner], user_id: str) -> APIRouter:
             raise HTTPException(404, "There is no such agent.")
         found = await runner.session_service.list_sessions(app_name=name, user_id=user_id)
         newest = sorted(found.sessions, key=lambda session: -session.last_update_time)
-        return [
-            {
-                "id": session.id,
-                "updated_at": session.last_update_time,
-                "title": await title(runner, session.id) if n < _TITLED else "",
-            }
-            for n, session in enumerate(newest)
-        ]
+        engine, pending = await _runtime.get(), Filter(app=name, user=user_id, states=["pending"])
+        asking = {job.scope.session for job in await engine.call(engine.store.find, pending)}
+        listed = []
+        for n, session in enumerate(newest):
+            title, asks = await outline(runner, session) if n < _TITLED else _Outline("", False)
+            facts = {"id": session.id, "updated_at": session.last_update_time, "title": title}
+            listed.append(facts | {"needs_answer": asks or session.id in asking})
+        return listed
 
     @routes.post("/markdown")
     async def render(request: Request) -> list[str]:
@@ -68,3 +78,12 @@ def reading_routes(runners: Sequence[Runner], user_id: str) -> APIRouter:
         return await asyncio.to_thread(lambda: [_markdown.render(text) for text in given.texts])
 
     return routes
+
+
+def _outline(session: Session) -> _Outline:
+    said = (text_of(each) for each in session.events if from_user(each))
+    transcript = Transcript(session)
+    marks = map(mark_of, transcript.events[transcript.last_message + 1 :])
+    asks = any(isinstance(mark, Speech) and mark.hand_back for mark in marks)
+    to_confirm = any(call.name == "adk_request_confirmation" for call in transcript.unanswered())
+    return _Outline(one_line(next(filter(None, said), ""), 80), asks or to_confirm)

@@ -9,20 +9,28 @@ export const pause = (ms) => new Promise((resolve) => setTimeout(resolve, ms));
 /** The server understood the request and said no, so trying again would not help. */
 export class Refusal extends Error {}
 
+/** Fires "back" when the server answers again. */
+export const connection = new EventTarget();
+
+function setConnected(isConnected) {
+  if (isConnected && !$("#offline").hidden) connection.dispatchEvent(new Event("back"));
+  $("#offline").hidden = isConnected;
+}
+
 async function request(url, options) {
   let response;
   try {
     response = await fetch(url, options);
   } catch (error) {
-    if (error.name !== "AbortError") $("#offline").hidden = false;
+    if (error.name !== "AbortError") setConnected(false);
     throw new Error("The server cannot be reached.");
   }
-  $("#offline").hidden = response.status < 500;
+  setConnected(response.status < 500);
   if (response.ok) return response;
   if (response.status === 401) $("#sign-in").showModal();
   const { detail = response.statusText } = await response.json().catch(() => ({}));
   const passes = response.status >= 500 || [401, 429].includes(response.status);
-  throw new (passes ? Error : Refusal)(detail);
+  throw Object.assign(new (passes ? Error : Refusal)(detail), { status: response.status });
 }
 
 export async function get(url) {
@@ -37,6 +45,8 @@ export async function post(url, body = {}, headers = {}) {
   });
   return response.status === 204 ? null : response.json();
 }
+
+export const remove = (url) => request(url, { method: "DELETE" });
 
 /** Calls `attempt` until it succeeds or is refused. */
 export async function persistently(attempt) {
@@ -68,11 +78,12 @@ export function follow(url, signal, onItem) {
       signal: AbortSignal.any([signal, silence.signal]),
     });
     const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
+    let hasEnded = false; // If so, the next request tells whether the server or the session is gone.
     try {
       for (let rest = ""; ; ) {
         const timer = setTimeout(() => silence.abort(), SILENCE_MS);
         const { value, done } = await reader.read().finally(() => clearTimeout(timer));
-        if (done) throw new Error("The stream ended.");
+        if ((hasEnded = done)) throw new Error("The stream ended.");
         const blocks = (rest + value).split("\n\n");
         rest = blocks.pop();
         for (const { event, data, id } of blocks.map(fields)) {
@@ -83,7 +94,7 @@ export function follow(url, signal, onItem) {
       }
     } finally {
       silence.abort();
-      if (!signal.aborted && !document.hidden) $("#offline").hidden = false;
+      if (!signal.aborted && !document.hidden && !hasEnded) setConnected(false);
     }
   });
 }

@@ -1,7 +1,10 @@
 import { get, persistently, post } from "./api.js";
 import { setUpChat, showChat } from "./chat.js";
-import { $, setText } from "./dom.js";
+import { $, backToTyping, setText } from "./dom.js";
 import { setUpJobs, showJobs } from "./jobs.js";
+import { refreshSidebar } from "./sidebar.js";
+
+const REFRESH_MS = 3000;
 
 $("#sign-in form").onsubmit = async (event) => {
   event.preventDefault();
@@ -34,8 +37,27 @@ function route() {
   else showChat(agents, rest[0], rest[1]);
 }
 
-setUpChat(agents);
+let timer = null;
+
+/** Other tabs and other processes change what is listed, and what needs an answer. */
+async function refresh() {
+  const [count] = await Promise.all([get("/operator/questions").catch(() => null), document.hidden || refreshSidebar()]);
+  if (count !== null) {
+    Object.assign($("#to-jobs .count"), { hidden: !count, textContent: count, title: "Jobs that need an answer" });
+    document.title = count ? `(${count}) adk-longrun` : "adk-longrun";
+  }
+  refreshIn(REFRESH_MS);
+}
+
+function refreshIn(ms) {
+  clearTimeout(timer);
+  timer = setTimeout(refresh, ms);
+}
+
+setUpChat(agents, { onChange: () => refreshIn(200) });
 setUpJobs(agents);
 addEventListener("hashchange", route);
 route();
-$("#composer textarea").focus();
+addEventListener("visibilitychange", refresh);
+refresh();
+backToTyping();

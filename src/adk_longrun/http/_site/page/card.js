@@ -1,61 +1,62 @@
-import { post } from "./api.js";
-import { asText, duration, el, setText, setWrapping } from "./dom.js";
+import { connection, post, Refusal } from "./api.js";
+import { el, redraw, setText } from "./dom.js";
+import { download } from "./files.js";
+import { asText, duration, inBrief, inWords, isEnded, isObject, isTimer, momentOf, outcomeOf, plural, sideOf, subjectOf, timeOf, titleOf } from "./words.js";
 
-const FINAL = ["done", "failed", "cancelled"];
-const LABELS = { "in-progress": "in progress", pending: "needs an answer" };
+const SHOWN_FINDINGS = 3;
+
+/** By the second click of a double click, another card's button may be under the pointer. */
+export const oneClick = (action) => (event) => event.detail > 1 || action();
+
+export const choiceButton = (choice, action) => el("button", { className: sideOf(choice), onclick: oneClick(action) }, sideOf(choice) ? inWords(choice) : choice);
 
 /** A job's card. `url` is the job's route; an operator's card has no `fileUrl`, and more buttons. */
 export class Card {
   constructor(url, { fileUrl, onChange, onRetry }) {
     Object.assign(this, { url, fileUrl, onChange, onRetry });
-    const cancel = () => this.act("cancel", {}, onChange);
-    this.parts = {
+    const parts = (this.parts = {
       name: el("strong"),
-      args: el("span", { className: "args dim" }),
+      args: el("span", { className: "args dim clipped" }),
       badge: el("span", { className: "badge" }),
-      cancel: el("button", { onclick: cancel }, "Cancel"),
-      retry: el("button", { onclick: () => this.act("retry", {}, onRetry) }, "Retry"),
+      cancel: el("button", { className: "quiet", onclick: oneClick(() => this.act("cancel", {}, onChange)) }, "Cancel"),
+      retry: el("button", { onclick: oneClick(() => this.act("retry", {}, onRetry)) }, "Retry"),
       bar: el("progress", { max: 100 }),
-      times: el("span", { className: "times dim" }),
+      times: el("span", { className: "times dim", ariaLive: "off" }),
       message: el("p", { className: "message" }),
       question: el("div", { className: "choices" }),
+      findings: el("div", { className: "findings" }),
       files: el("div", { className: "choices" }),
       log: el("pre", { tabIndex: 0 }),
       refusal: el("p", { className: "error", role: "alert" }),
-    };
-    const { name, args, badge, cancel: stop, retry, bar, times, log, ...rest } = this.parts;
-    this.logBox = el("details", {}, el("summary", {}, "Log"), log);
-    this.logBox.ontoggle = () => (log.scrollTop = log.scrollHeight);
+    });
+    this.logBox = el("details", {}, el("summary", {}, "Log"), parts.log);
+    this.logBox.ontoggle = () => (parts.log.scrollTop = parts.log.scrollHeight);
     this.node = el(
       "article",
       { className: "card" },
-      el("div", { className: "row" }, el("div", { className: "title" }, name, args), el("div", { className: "row" }, badge, stop, retry)),
-      el("div", { className: "row" }, bar, times),
-      ...[rest.message, rest.question, rest.files, this.logBox, rest.refusal],
+      el("div", { className: "row" }, el("div", { className: "title" }, parts.name, parts.args), parts.badge, parts.cancel, parts.retry),
+      el("div", { className: "row" }, parts.bar, parts.times),
+      ...[parts.message, parts.question, parts.findings, parts.files, this.logBox, parts.refusal],
     );
   }
 
-  get ended() {
-    return FINAL.includes(this.job.status);
-  }
-
   show(job) {
+    const { name, args, badge, cancel, retry, bar, message, refusal } = this.parts;
+    if (stageOf(job) !== stageOf(this.job)) setText(refusal, "");
     Object.assign(this, { job, shownAt: performance.now() });
-    const { name, args, badge, cancel, retry, bar, message } = this.parts;
-    const given = Object.values(job.args ?? {}).filter((each) => each !== null);
-    this.node.dataset.status = job.status;
-    setWrapping(name, job.name);
-    setText(args, given.map(asText).join(", "));
-    setText(badge, LABELS[job.status] ?? job.status);
-    this.node.ariaLabel = bar.ariaLabel = `${job.name} ${args.textContent}`.slice(0, 100);
-    cancel.hidden = this.ended;
-    retry.hidden = !this.onRetry || job.status !== "failed";
-    bar.parentNode.hidden = job.status === "pending";
-    const percent = job.status === "done" ? 100 : parseFloat(job.progress) || 0;
-    if (percent || this.ended) bar.value = percent;
-    else bar.removeAttribute("value");
-    const isNews = !this.ended && job.message !== "Running.";
-    setWrapping(message, asText(job.error ?? (isNews ? (job.message ?? "") : "")));
+    const { label, tone } = outcomeOf(job);
+    this.node.dataset.tone = tone;
+    setText(name, titleOf(job));
+    setText(args, (args.title = subjectOf(job)));
+    setText(badge, (badge.title = label));
+    this.node.ariaLabel = bar.ariaLabel = `${titleOf(job)} ${subjectOf(job)}`.slice(0, 100);
+    cancel.hidden = isEnded(job);
+    retry.hidden = !(this.onRetry && job.can_retry);
+    bar.parentNode.hidden = job.state === "pending";
+    bar.hidden = isEnded(job) || !parseFloat(job.progress);
+    bar.value = parseFloat(job.progress) || 0;
+    const isNews = !isEnded(job) && !isTimer(job) && job.message !== `${label}.`;
+    setText(message, asText(job.error ?? (isNews ? (job.message ?? "") : "")));
     this.showQuestion(job);
     this.showFiles(job);
     this.showLog([job.log ?? []].flat().join("\n"));
@@ -64,64 +65,79 @@ export class Card {
 
   /** Keeps the clock going while the job is silent. */
   tick() {
-    const { progress, elapsed_seconds: elapsed, eta_seconds: eta } = this.job;
-    const since = this.ended ? 0 : (performance.now() - this.shownAt) / 1000;
-    const left = !this.ended && eta - since > 0.5 && `about ${duration(eta - since)} left`;
-    setText(this.parts.times, [parseFloat(progress) && progress, elapsed >= 0 && duration(elapsed + since), left].filter(Boolean).join(" · "));
+    setText(this.parts.times, timesOf(this.job, (performance.now() - this.shownAt) / 1000));
   }
 
   showQuestion(job) {
-    const id = job.status === "pending" ? job.question_id : undefined;
-    const choices = Array.isArray(job.choices) ? job.choices : null;
-    const key = JSON.stringify([id, choices]);
-    if (key === this.questionKey) return;
-    this.questionKey = key;
+    const id = job.state === "pending" ? job.question_id : undefined;
+    const choices = Array.isArray(job.choices) ? job.choices.map(asText) : null;
     const answer = (value) => this.act("resolve", { answer: value, question_id: id }, this.onChange);
-    const box = this.parts.question;
-    if (!id) {
-      box.replaceChildren();
-    } else if (job.operator_only && !this.onRetry) {
-      box.replaceChildren(el("a", { href: `#/jobs/${job.job_id}` }, "An operator answers this, in Jobs"));
-    } else if (choices) {
-      const button = (choice) => el("button", { className: "primary", onclick: () => answer(choice) }, choice);
-      box.replaceChildren(...choices.map(button));
-    } else {
-      const input = el("input", { required: true, ariaLabel: "Your answer" });
+    redraw(this.parts.question, [id, choices], () => {
+      if (!id) return [];
+      if (job.operator_only && !this.onRetry) return [el("a", { className: "button", href: `#/jobs/${job.job_id}` }, "An operator answers this, in Jobs")];
+      if (choices) return choices.map((choice) => choiceButton(choice, () => answer(choice)));
+      const input = el("input", { required: true, ariaLabel: "Your answer", placeholder: "Your answer" });
       const onsubmit = (event) => {
         event.preventDefault();
         answer(input.value);
       };
-      box.replaceChildren(el("form", { onsubmit }, input, el("button", { className: "primary" }, "Answer")));
-    }
+      return [el("form", { onsubmit }, input, el("button", { className: "primary" }, "Answer"))];
+    });
+  }
+
+  /** Each finding is its `value`, and the `date` of the update that brought it. */
+  showFindings(findings) {
+    const timer = isTimer(this.job);
+    redraw(this.parts.findings, findings.length, () => {
+      if (!findings.length) return [];
+      if (timer) return [el("small", {}, `Fired ${plural(findings.length, "time")} · last: ${momentOf(findings.at(-1).date)}`)];
+      const item = ({ value, date }) => el("li", {}, el("time", { title: momentOf(date) }, timeOf(date)), el("span", { title: asText(value) }, inBrief(value)));
+      const cut = findings.length > SHOWN_FINDINGS ? ` · the newest ${SHOWN_FINDINGS}` : "";
+      return [el("small", {}, plural(findings.length, "finding") + cut), el("ol", {}, ...findings.slice(-SHOWN_FINDINGS).map(item))];
+    });
   }
 
   showFiles(job) {
-    const files = this.fileUrl && Array.isArray(job.files) ? job.files : [];
-    const key = JSON.stringify(files);
-    if (key === this.filesKey) return;
-    this.filesKey = key;
-    const link = (file) => setWrapping(el("a", { className: "button", href: this.fileUrl(file), download: "" }), `Download ${file.artifact ?? file.name}`);
-    const note = (...words) => setWrapping(el("span", { className: "dim" }), words.filter(Boolean).join(": "));
-    const shown = (file) => (file.download ? [link(file)] : file.artifact ? [link(file), ...(file.note ? [note(file.note)] : [])] : [note(file.path ?? file.name, file.note)]);
-    this.parts.files.replaceChildren(...files.flatMap(shown));
+    const files = this.fileUrl && Array.isArray(job.files) ? job.files.filter(isObject) : [];
+    redraw(this.parts.files, files, () => files.map((file) => download(file, this.fileUrl(file))));
   }
 
   showLog(text) {
     const { log } = this.parts;
     const atEnd = log.scrollHeight - log.scrollTop - log.clientHeight < 8;
-    if (text && !log.textContent && !this.ended) this.logBox.open = true;
+    const isLive = Boolean(text) && this.job.state === "running" && !matchMedia("(max-width: 720px)").matches;
+    if (isLive !== Boolean(this.wasLive) && this.job.state !== "failed") this.logBox.open = this.wasLive = isLive;
     this.logBox.hidden = !text;
     setText(log, text);
     if (atEnd) log.scrollTop = log.scrollHeight;
   }
 
+  /** A failure is shown until the job moves on or, if the server was away, until it is back. */
   async act(action, body, then) {
+    const { refusal } = this.parts;
+    const stage = stageOf(this.job);
+    if (this.actedAt === stage) return;
+    this.actedAt = stage;
+    setText(refusal, "");
     try {
-      setText(this.parts.refusal, "");
       const job = await post(`${this.url}/${action}`, body);
       then?.(job);
+      if (action !== "resolve") this.actedAt = null; // An answered question stays answered.
     } catch (error) {
-      setText(this.parts.refusal, error.message);
+      this.actedAt = null;
+      if (stage === stageOf(this.job)) setText(refusal, error.message);
+      if (!(error instanceof Refusal)) connection.addEventListener("back", () => setText(refusal, ""), { once: true });
     }
   }
+}
+
+const stageOf = (job) => `${job?.status} ${job?.question_id} ${job?.retried_as}`;
+
+function timesOf(job, secondsSince) {
+  const { progress, elapsed_seconds: elapsed, eta_seconds: eta } = job;
+  if (isEnded(job)) return elapsed >= 0.5 && !isTimer(job) ? `${job.state === "done" ? "Took" : "After"} ${duration(elapsed)}` : "";
+  const next = new Date(job.next_firing);
+  if (next > 0) return `Next: ${momentOf(next)}` + (next > Date.now() ? ` · in ${duration((next - Date.now()) / 1000)}` : "");
+  const left = eta - secondsSince > 0.5 && `about ${duration(eta - secondsSince)} left`;
+  return [parseFloat(progress) && progress, left || (elapsed >= 0 && `${duration(elapsed + secondsSince)} so far`)].filter(Boolean).join(" · ");
 }

@@ -1,98 +1,74 @@
-import { get, persistently, post } from "./api.js";
-import { $, el, path, setText, setWrapping } from "./dom.js";
+/** The chat view: which conversation is shown, and how its parts work together. */
+import { complain, giveBack, moveDraft, setUpComposer, showDraft } from "./composer.js";
+import { $, backToTyping, path, setText } from "./dom.js";
+import { Outbox } from "./outbox.js";
+import { setUpScrolling, toLatest } from "./scrolling.js";
+import { setUpSidebar, showSidebar } from "./sidebar.js";
 import { Thread } from "./thread.js";
+import { inWords } from "./words.js";
 
-const box = $("#composer textarea");
-const scroller = $("#scroller");
-const narrow = matchMedia("(max-width: 720px)");
 let shown = {};
-let listing = null;
-let pinned = true;
+let outbox, onChange;
+
+const addressOf = (agent, session) => "#" + path("chat", agent, ...(session ? [session] : []));
+const isShown = (agent, session) => shown.agent === agent && shown.session === session;
+
+export function setUpChat(agents, handlers) {
+  ({ onChange } = handlers);
+  const send = (parts) => {
+    outbox.add(parts);
+    toLatest();
+  };
+  outbox = new Outbox({ onSession, onRefusal: giveBack });
+  setUpComposer(send);
+  setUpScrolling();
+  setUpSidebar(agents, { onDeleted });
+  $("#skip").onclick = () => $("#composer textarea").focus();
+  $("#welcome button").onclick = (event) => {
+    send([{ text: event.target.textContent }]);
+    backToTyping();
+  };
+}
 
 export function showChat(agents, name, session) {
   const agent = agents.find((each) => each.name === (name ?? localStorage.getItem("agent"))) ?? agents[0];
   localStorage.setItem("agent", agent.name);
-  if (shown.agent === agent.name && shown.session === session) return;
-  shown.thread?.close();
-  shown = { agent: agent.name, session };
-  if (session) shown.thread = new Thread(agent.name, session, { onMessage: listSoon, onRefusal });
-  $("#agent").value = agent.name;
-  $("#new").href = "#" + path("chat", agent.name);
-  $("#to-chat").href = "#" + path("chat", agent.name, ...(session ? [session] : []));
-  $("#past").open = !narrow.matches;
-  $("#welcome").hidden = Boolean(session);
-  setWrapping($("#welcome h2"), agent.name);
+  if (isShown(agent.name, session)) return;
+  for (const node of [$("#heading"), $("#welcome h2")]) setText(node, inWords(agent.name));
   setText($("#welcome p"), agent.description);
-  pinned = true;
-  list();
+  showDraft(addressOf(agent.name, session));
+  open(agent.name, session);
 }
 
-export function setUpChat(agents) {
-  $("#agent").append(...agents.map(({ name }) => el("option", { value: name }, name)));
-  $("#agent").onchange = (event) => (location.hash = path("chat", event.target.value));
-  $("#new").onclick = () => box.focus();
-  $("#welcome button").onclick = (event) => {
-    box.value = event.target.textContent;
-    box.focus();
-    send(agents);
+function open(agent, session) {
+  shown.thread?.close();
+  const onTurn = (id) => outbox.drop((message) => message.id === id);
+  const onGone = () => {
+    onDeleted(agent, session);
+    if (!$("#delete").open) complain("That conversation has been deleted.");
   };
-  $("#composer").onsubmit = (event) => {
-    event.preventDefault();
-    send(agents);
-  };
-  box.onkeydown = (event) => {
-    if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
-    event.preventDefault();
-    send(agents);
-  };
-  // The newest message stays in view, unless the reader has scrolled up.
-  // A change of size moves the scroll position too, and is not the reader's doing.
-  let last = {};
-  scroller.onscroll = () => {
-    const { scrollTop: top, scrollHeight: whole, clientHeight: visible } = scroller;
-    if (whole - top - visible < 40) pinned = true;
-    else if (top < last.top && whole === last.whole && visible === last.visible) pinned = false;
-    last = { top, whole, visible };
-  };
-  const observer = new ResizeObserver(() => pinned && (scroller.scrollTop = scroller.scrollHeight));
-  for (const node of [scroller, $("#log"), $("#outbox")]) observer.observe(node);
+  shown = { agent, session, thread: session && new Thread(agent, session, { onTurn, onChange, onGone }) };
+  $("#to-chat").href = addressOf(agent, session);
+  outbox.show(shown);
+  showSidebar(agent, session);
+  toLatest();
 }
 
-async function send(agents) {
-  const text = box.value.trim().toWellFormed();
-  if (!text) return;
-  box.value = "";
-  if (!shown.thread) {
-    const { agent } = shown;
-    shown.creating ??= persistently(() => post(path("apps", agent, "sessions")));
-    const { id } = await shown.creating;
-    history.replaceState(null, "", "#" + path("chat", agent, id));
-    showChat(agents, agent, id);
-  }
-  pinned = true;
-  shown.thread.outbox.add({ text });
+/** Changes the conversation with no step in the browser's history. */
+function replace(agent, session) {
+  if (!$("#chat").hidden) history.replaceState(null, "", addressOf(agent, session));
+  open(agent, session);
 }
 
-function onRefusal(text, cause) {
-  shown.thread?.fail(`Not sent. ${cause}`);
-  box.value ||= text;
+function onSession(agent, session) {
+  if (!isShown(agent, undefined)) return;
+  moveDraft(addressOf(agent, session));
+  replace(agent, session);
 }
 
-function listSoon() {
-  clearTimeout(listing);
-  listing = setTimeout(list, 200);
-}
-
-async function list() {
-  const { agent } = shown;
-  const found = await persistently(() => get(path("apps", agent, "conversations")));
-  if (agent !== shown.agent) return;
-  const focused = $("#conversations a:focus")?.href;
-  const links = found.map(({ id, title, updated_at }) => {
-    const when = new Date(updated_at * 1000).toLocaleString([], { dateStyle: "medium", timeStyle: "short" });
-    const properties = { href: "#" + path("chat", agent, id), ariaCurrent: id === shown.session ? "page" : null };
-    return el("a", properties, el("span", {}, title || "Untitled"), el("small", { className: "dim" }, when));
-  });
-  $("#conversations").replaceChildren(...links);
-  links.find((link) => link.href === focused)?.focus();
+function onDeleted(agent, session) {
+  outbox.drop((message) => message.agent === agent && message.session === session);
+  if (!isShown(agent, session)) return;
+  moveDraft(addressOf(agent));
+  replace(agent, undefined);
 }

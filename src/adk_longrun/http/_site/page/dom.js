@@ -1,31 +1,57 @@
 export const $ = (selector) => document.querySelector(selector);
 
 /** An element. Strings among its children become text, never markup. */
-export function el(tag, properties = {}, ...children) {
+export function el(tag, { icon, ...properties } = {}, ...children) {
   const node = Object.assign(document.createElement(tag), properties);
+  if (icon) node.dataset.icon = icon;
   node.append(...children.filter(Boolean));
   return node;
 }
+
+export const iconButton = (icon, label, onclick) => el("button", { type: "button", className: "icon", icon, ariaLabel: label, title: label, onclick });
 
 /** Leaves unchanged text alone, so that a selection in it survives. */
 export function setText(node, text) {
   if (node.textContent !== text) node.textContent = text;
 }
 
-export const asText = (value) => (typeof value === "string" ? value : JSON.stringify(value, null, 2));
+/** Fills `node` with what `draw` gives, unless it already shows this `value`. */
+export function redraw(node, value, draw) {
+  const key = JSON.stringify(value);
+  if (node.drawn !== key) node.replaceChildren(...draw());
+  node.drawn = key;
+}
+
+/** Gives `list` one child for each item. A child is kept, so that the focus stays where it is. */
+export function syncList(list, items, keyOf, make, update) {
+  const keys = new Set(items.map(keyOf));
+  for (const child of [...list.children]) if (!keys.has(child.key)) child.remove();
+  const children = new Map([...list.children].map((child) => [child.key, child]));
+  const focused = list.contains(document.activeElement) && document.activeElement;
+  items.forEach((item, index) => {
+    const child = children.get(keyOf(item)) ?? Object.assign(make(item), { key: keyOf(item) });
+    if (list.children[index] !== child) list.insertBefore(child, list.children[index] ?? null);
+    update(child, item);
+  });
+  if (focused) focused.focus({ preventScroll: true });
+}
 
 export const path = (...parts) => "/" + parts.map(encodeURIComponent).join("/");
 
-export function duration(seconds) {
-  const whole = Math.round(seconds);
-  if (whole < 60) return `${whole} s`;
-  if (whole < 3600) return `${Math.floor(whole / 60)} min ${whole % 60} s`;
-  return `${Math.floor(whole / 3600)} h ${Math.floor((whole % 3600) / 60)} min`;
+/** On a touch screen this does nothing, since the keyboard would spring up. */
+export function backToTyping() {
+  if (!matchMedia("(pointer: coarse)").matches) $("#composer textarea").focus();
 }
 
-/** As `setText`, but a line may also break after the _ or / in a name or a path, which CSS cannot ask for. */
-export function setWrapping(node, text) {
-  if (node.textContent === text) return node;
-  node.replaceChildren(...text.split(/(?<=\w[_/])(?=\w)/).flatMap((piece, n) => (n ? [el("wbr"), piece] : piece)));
-  return node;
+/** Keeps a value for this tab, across reloads. One that is too large is not kept. */
+export function keep(key, value) {
+  sessionStorage.removeItem(key);
+  try {
+    if (value.length) sessionStorage.setItem(key, JSON.stringify(value));
+    return true;
+  } catch {
+    return false;
+  }
 }
+
+export const kept = (key) => JSON.parse(sessionStorage.getItem(key));

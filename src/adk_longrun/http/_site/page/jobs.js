@@ -1,30 +1,43 @@
+/** The operator's view of every job in the store. */
 import { get, Refusal } from "./api.js";
 import { Card } from "./card.js";
-import { $, asText, duration, el, path, setText, setWrapping } from "./dom.js";
+import { $, el, path, redraw, setText, syncList } from "./dom.js";
+import { asText, dateOf, duration, inWords, isEnded, momentOf, outcomeOf, STATES, subjectOf, titleOf } from "./words.js";
 
 const filters = $("#filters");
 const detail = $("#detail");
-const ON_THE_CARD = ["name", "status", "progress", "message", "elapsed_seconds", "eta_seconds", "log", "choices"];
-const rows = new Map();
+const ON_THE_CARD = ["status", "state", "progress", "message", "error", "elapsed_seconds", "eta_seconds", "log", "choices", "can_retry"];
 let chosen = null;
+let page = 0;
 let timer = null;
 let round = 0;
 
 export function setUpJobs(agents) {
-  filters.elements.app.append(...agents.map(({ name }) => el("option", { value: name }, name)));
-  filters.oninput = refresh;
+  filters.elements.state.append(...Object.entries(STATES).map(([value, label]) => el("option", { value }, label)));
+  filters.elements.app.append(...agents.map(({ name }) => el("option", { value: name }, inWords(name))));
+  filters.oninput = () => turnTo(0);
   filters.onsubmit = (event) => event.preventDefault();
+  $("#previous").onclick = () => turnTo(Math.max(0, page - 1));
+  $("#next").onclick = () => $("#next").ariaDisabled === "true" || turnTo(page + 1);
+}
+
+function turnTo(number) {
+  page = number;
+  refresh();
 }
 
 export function showJobs(id) {
+  const closed = chosen?.id;
   detail.hidden = !id;
   chosen = null;
   if (id) {
     const url = path("operator", "jobs", id);
     const onRetry = (job) => (location.hash = path("jobs", job.job_id));
-    chosen = { id, url, card: new Card(url, { onChange: refresh, onRetry }), facts: el("dl") };
+    chosen = { id, url, card: new Card(url, { onChange: refresh, onRetry }), links: el("p", { className: "choices" }), facts: el("dl") };
     detail.replaceChildren();
     detail.focus();
+  } else {
+    [...$("#jobs tbody").children].find((row) => row.key === closed)?.querySelector("a").focus();
   }
   refresh();
 }
@@ -34,62 +47,60 @@ async function refresh() {
   clearTimeout(timer);
   const mine = ++round;
   if ($("#jobs").hidden) return;
-  const { words, ...query } = Object.fromEntries(new FormData(filters));
   try {
-    const jobs = await get(`/operator/jobs?${new URLSearchParams(query)}`);
+    const found = await get(`/operator/jobs?${new URLSearchParams([...new FormData(filters), ["page", page]])}`);
+    if (mine === round) showRows(found);
     const job = chosen && (await get(chosen.url));
-    if (mine !== round) return;
-    const matches = (each) => [each.job_id, each.name, each.user].join(" ").toLowerCase();
-    showRows(jobs.filter((each) => matches(each).includes(words.trim().toLowerCase())));
-    if (job) showDetail(job);
+    if (mine === round && job) showDetail(job);
   } catch (error) {
     if (mine === round && error instanceof Refusal) {
       chosen = null;
-      detail.replaceChildren(el("p", { className: "error" }, error.message));
+      detail.replaceChildren(el("p", { className: "choices" }, link("Close", "jobs")), el("p", { className: "error" }, error.message));
     }
   }
   if (mine === round) timer = setTimeout(refresh, 1000);
 }
 
-/** Rows are changed in place, so that the keyboard's focus stays where it is. */
-function showRows(jobs) {
-  const body = $("#jobs tbody");
-  const listed = new Set(jobs.map((job) => job.job_id));
-  for (const [id, row] of rows) if (!listed.has(id) && rows.delete(id)) row.remove();
-  jobs.forEach((job, index) => {
-    if (!rows.has(job.job_id)) rows.set(job.job_id, newRow(job));
-    const row = rows.get(job.job_id);
-    if (body.children[index] !== row) body.insertBefore(row, body.children[index] ?? null);
-    row.dataset.status = job.state;
+function showRows({ jobs, more }) {
+  syncList($("#jobs tbody"), jobs, (job) => job.job_id, newRow, (row, job) => {
+    const { label, tone } = outcomeOf(job);
+    row.dataset.tone = tone;
     row.classList.toggle("chosen", job.job_id === chosen?.id);
-    setText(row.querySelector(".badge"), job.state);
-    const texts = [job.progress, job.app, duration(job.elapsed_seconds), job.error ?? job.message];
+    setText(row.querySelector(".badge"), label);
+    const news = isEnded(job) ? [job.error] : [parseFloat(job.progress) && job.progress, job.message !== `${label}.` && job.message];
+    const texts = [inWords(job.app), momentOf(dateOf(job.created_at)), duration(job.elapsed_seconds), news.filter(Boolean).join(" · ")];
     texts.forEach((text, n) => setText(row.cells[n + 2], text));
   });
   $("#no-jobs").hidden = jobs.length > 0;
+  $("#pages").hidden = !page && !more;
+  $("#previous").ariaDisabled = String(!page);
+  $("#next").ariaDisabled = String(!more);
+  setText($("#pages span"), `Page ${page + 1}`);
 }
 
-function newRow({ job_id: id, name }) {
-  const link = el("a", { href: "#" + path("jobs", id), ariaLabel: `${name} ${id}` }, setWrapping(el("span"), name), " ", el("small", { className: "dim" }, id));
-  const wide = [1, 2, 3].map(() => el("td", { className: "wide" }));
-  return el("tr", {}, el("td", {}, link), el("td", {}, el("span", { className: "badge" })), el("td"), ...wide);
+function newRow(job) {
+  const subject = el("small", { className: "dim clipped" }, subjectOf(job) || job.job_id);
+  const name = el("a", { href: "#" + path("jobs", job.job_id) }, el("strong", { className: "clipped" }, titleOf(job)), " ", subject);
+  const wide = [1, 2, 3, 4].map(() => el("td", { className: "wide" }));
+  return el("tr", {}, el("td", {}, name), el("td", {}, el("span", { className: "badge" })), ...wide);
 }
+
+const link = (text, ...to) => el("a", { className: "button", href: "#" + path(...to) }, text);
 
 function showDetail(job) {
-  const { card, facts } = chosen;
-  card.show(job);
-  if (!card.node.isConnected) {
-    const served = [...filters.elements.app.options].some((option) => option.value === job.app);
-    const chat = served && job.user === "user" && "#" + path("chat", job.app, job.session);
-    const links = el("p", { className: "choices" }, el("a", { href: "#/jobs" }, "Close"), chat && el("a", { href: chat }, "Open its conversation"));
-    detail.append(links, card.node, facts);
-  }
-  const time = (at) => new Date(at * 1000).toLocaleString();
-  const history = job.history.map(({ at, event }) => `${time(at)}  ${event}`).join("\n");
+  const { card, links, facts } = chosen;
+  const hadFocus = card.node.contains(document.activeElement);
+  card.show({ ...job, answer: job.steps?.findLast((step) => "answer" in step)?.answer });
+  if (hadFocus && !(card.node.contains(document.activeElement) && document.activeElement.checkVisibility())) detail.focus();
+  if (!card.node.isConnected) detail.append(links, card.node, facts);
+  const isServed = job.user === "user" && [...filters.elements.app.options].some((option) => option.value === job.app);
+  redraw(links, [job.retried_as], () =>
+    [link("Close", "jobs"), job.retried_as && link("See the new try", "jobs", job.retried_as), isServed && link("Open its conversation", "chat", job.app, job.session)].filter(Boolean),
+  );
+  const time = (at) => dateOf(at).toLocaleString();
+  const history = job.history.map(({ at, event }) => `${time(at)}  ${STATES[event] ?? inWords(event)}`).join("\n");
   const shown = Object.entries({ ...job, created_at: time(job.created_at), history }).filter(
     ([key, value]) => !ON_THE_CARD.includes(key) && !["null", "[]", "{}"].includes(JSON.stringify(value)),
   );
-  if (JSON.stringify(shown) === chosen.drawn) return;
-  chosen.drawn = JSON.stringify(shown);
-  facts.replaceChildren(...shown.flatMap(([key, value]) => [el("dt", {}, key), el("dd", {}, asText(value))]));
+  redraw(facts, shown, () => shown.flatMap(([key, value]) => [el("dt", {}, inWords(key)), el("dd", {}, asText(value))]));
 }

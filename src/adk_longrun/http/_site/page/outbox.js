@@ -1,42 +1,72 @@
 import { persistently, post } from "./api.js";
-import { el } from "./dom.js";
+import { $, el, keep, kept, path, syncList } from "./dom.js";
+import { userBubble } from "./log.js";
+
+const textIn = (parts) => parts.map((part) => part.text ?? "").join("");
 
 /**
- * Messages that the conversation does not show yet. They outlast a reload, and each is sent with an
- * id of its own, so that sending it again does not say it twice.
+ * Messages that their conversations do not show yet. They outlast a reload, and each is sent with an
+ * id of its own, so that sending it again does not say it twice. A new chat's have no `session` yet.
  */
 export class Outbox {
-  constructor(url, node, onRefusal) {
-    Object.assign(this, { url, node, onRefusal, sending: Promise.resolve() });
-    this.messages = new Map();
-    for (const message of JSON.parse(sessionStorage.getItem(url) ?? "[]")) this.add(message);
+  messages = kept("outbox") ?? [];
+  shown = {};
+
+  constructor({ onSession, onRefusal }) {
+    Object.assign(this, { onSession, onRefusal });
+    this.sendAll();
   }
 
-  add({ text, id = crypto.getRandomValues(new BigUint64Array(2)).join("-") }) {
-    const bubble = el("div", { className: "bubble user unsent" }, text);
-    this.messages.set(id, { id, text, bubble });
-    this.node.append(bubble);
-    this.save();
-    const attempt = () => post(this.url, { text }, { "Idempotency-Key": id });
-    this.sending = this.sending
-      .then(() => this.messages.has(id) && persistently(attempt))
-      .catch((error) => {
-        this.remove(id);
-        this.onRefusal(text, error.message);
-      });
+  /** Shows the messages of this conversation only. */
+  show({ agent, session }) {
+    this.shown = { agent, session };
+    const here = this.messages.filter((each) => each.agent === agent && each.session === session);
+    const make = ({ parts }) => el("div", { className: "said unsent" }, userBubble(parts, textIn(parts)), el("div", { className: "about" }, "Sending…"));
+    syncList($("#outbox"), here, (each) => each.id, make, () => {});
+    $("#welcome").hidden = Boolean(session || here.length);
   }
 
-  remove(id) {
-    this.messages.get(id)?.bubble.remove();
-    if (this.messages.delete(id)) this.save();
+  add(parts) {
+    this.set([...this.messages, { ...this.shown, parts, id: crypto.getRandomValues(new BigUint64Array(2)).join("-") }]);
+    this.sendAll();
   }
 
-  save() {
-    const kept = [...this.messages.values()].map(({ id, text }) => ({ id, text }));
-    try {
-      sessionStorage.setItem(this.url, JSON.stringify(kept));
-    } catch {
-      // It is too long for the browser's storage, and is sent all the same.
+  drop(isDropped) {
+    if (this.messages.some(isDropped)) this.set(this.messages.filter((each) => !isDropped(each)));
+  }
+
+  set(messages) {
+    this.messages = messages;
+    // Files may be too large for the browser's storage. They are sent all the same.
+    keep("outbox", messages) || keep("outbox", messages.filter(({ parts }) => parts.every((part) => part.text)));
+    this.show(this.shown);
+  }
+
+  async sendAll() {
+    if (this.isSending) return;
+    this.isSending = true;
+    for (let message; (message = this.messages.find((each) => !each.isAccepted)); ) {
+      try {
+        await this.send(message);
+      } catch (error) {
+        this.drop((each) => each === message);
+        this.onRefusal(textIn(message.parts), error.message);
+      }
     }
+    this.isSending = false;
+  }
+
+  async send(message) {
+    const { agent, parts, id } = message;
+    if (!message.session) {
+      const made = await persistently(() => post(path("apps", agent, "sessions")));
+      for (const each of this.messages) if (each.agent === agent) each.session ??= made.id;
+      this.onSession(agent, made.id);
+      this.set(this.messages);
+    }
+    const url = path("apps", agent, "sessions", message.session, "messages");
+    await persistently(() => post(url, { newMessage: { parts } }, { "Idempotency-Key": id }));
+    message.isAccepted = true;
+    this.set(this.messages);
   }
 }

@@ -1,174 +1,139 @@
-import { follow, post } from "./api.js";
-import { Card } from "./card.js";
-import { $, asText, el, path, setWrapping } from "./dom.js";
+import { connection, follow, post } from "./api.js";
+import { choiceButton } from "./card.js";
+import { Cards } from "./cards.js";
+import { backToTyping, el, path } from "./dom.js";
+import { download, filesIn, isPicture } from "./files.js";
+import { Log } from "./log.js";
 import { showMarkdown } from "./markdown.js";
-import { Outbox } from "./outbox.js";
+import { asText, dateOf, inWords } from "./words.js";
 
-const backToTyping = () => $("#composer textarea").focus();
+const UNLISTED_TOOLS = /^(adk_request_.*|keep_waiting|ask_user)$/;
+const JOB_LINE = /^\S+ job-[0-9a-f]{12}: /;
 
 /** One conversation on the screen, drawn from its event stream. */
 export class Thread {
-  constructor(agent, session, { onMessage, onRefusal }) {
-    Object.assign(this, { agent, onMessage, url: path("apps", agent, "sessions", session) });
-    this.cards = new Map();
+  constructor(agent, session, { onTurn, onChange, onGone }) {
+    Object.assign(this, { agent, onTurn, onChange, url: path("apps", agent, "sessions", session) });
+    this.log = new Log();
+    this.cards = new Cards(this.url, this.log);
     this.seen = new Set();
-    this.places = new Map(); // For each call, where its newest response is in the log.
     this.confirmations = new Map();
     this.streams = new Map(); // For each author, the reply that it is still writing.
-    this.thinking = el("p", { className: "thinking dim" }, "Thinking…");
-    this.outbox = new Outbox(`${this.url}/messages`, $("#outbox"), onRefusal);
-    this.clock = setInterval(() => $("#offline").hidden && this.cards.forEach((card) => card.tick()), 1000);
     this.stop = new AbortController();
-    const onItem = (kind, item) => (kind === "job" ? this.showJob(item) : this.showEvent(item));
-    follow(`${this.url}/events`, this.stop.signal, onItem).catch((error) => this.fail(error.message));
+    const onItem = (kind, item) => (kind === "job" ? this.cards.show(item) : this.showEvent(item));
+    follow(`${this.url}/events`, this.stop.signal, onItem).catch(() => this.stop.signal.aborted || onGone());
   }
 
   close() {
     this.stop.abort();
-    clearInterval(this.clock);
-    for (const id of ["#log", "#dock", "#outbox"]) $(id).replaceChildren();
-  }
-
-  add(node) {
-    $("#log").append(node);
-    return node;
-  }
-
-  fail(text) {
-    this.add(el("p", { className: "error" }, text));
+    this.cards.close();
+    this.log.node.replaceChildren();
   }
 
   showEvent(event) {
     if (this.seen.has(event.id)) return;
-    if (!event.partial) this.seen.add(event.id);
-    this.thinking.remove();
-    const parts = event.content?.parts ?? [];
-    const text = parts.map((part) => (part.thought ? "" : (part.text ?? ""))).join("");
-    const isStatus = event.author !== "user" && text.startsWith("[status] ") && event.customMetadata?.longrun;
+    this.log.setThinking(false);
+    const parts = event.content?.parts?.filter((part) => !part.thought) ?? [];
+    const text = parts.map((part) => part.text ?? "").join("");
+    const mark = event.author === "user" ? undefined : event.customMetadata?.longrun;
+    const isStatus = mark && text.startsWith("[status] ");
+    const author = event.author === this.agent ? "" : event.author;
     if (event.partial) {
-      if (text && !isStatus) this.showPartial(event.author, text);
+      if (text && !isStatus) this.showPartial(author, text);
       return;
     }
+    this.seen.add(event.id);
     // Streamed text is not stored. What follows it has all of it, or it was cut off by a crash.
-    this.streams.get(event.author)?.bubble.remove();
-    this.streams.delete(event.author);
-    this.outbox.remove(event.customMetadata?.longrun_turn);
-    if (event.author === "user") this.showMessage(text, parts);
-    else if (isStatus) this.showStatus(text, event.customMetadata.longrun.node_job);
-    else if (text.trim()) showMarkdown(this.reply(event.author).body, text);
-    if (isStatus) for (const { inlineData } of parts) if (inlineData) this.showPicture(inlineData);
-    this.showCalls(parts.flatMap((part) => part.functionCall ?? []));
-    for (const response of parts.flatMap((part) => part.functionResponse ?? [])) this.showResponse(response);
-    if (event.errorCode === "INVOCATION_ABORTED") this.add(el("p", { className: "note" }, "Interrupted."));
-    else if (event.errorCode) this.fail(event.errorMessage ?? event.errorCode);
-    if (event.author === "user" && parts.length) this.add(this.thinking);
+    this.streams.get(author)?.row.remove();
+    this.streams.delete(author);
+    this.onTurn(event.customMetadata?.longrun_turn);
+    const responses = parts.flatMap((part) => part.functionResponse ?? []);
+    if (event.author === "user") this.showMessage(parts, text, dateOf(event.timestamp));
+    else if (isStatus) this.showStatus(parts, text, mark.node_job);
+    else this.showReply(parts, text, author, dateOf(event.timestamp));
+    for (const call of parts.flatMap((part) => part.functionCall ?? [])) this.showCall(call);
+    for (const response of responses) this.showResponse(response, event);
+    this.showArtifacts(event.actions?.artifactDelta ?? {}, isStatus || mark?.job || responses.some((each) => each.response?.job_id && each.response.files));
+    if (event.errorCode === "INVOCATION_ABORTED") this.log.note("Interrupted.");
+    else if (event.errorCode) this.log.note(event.errorMessage ?? event.errorCode, "error");
+    this.log.setThinking(event.author === "user" && parts.length > 0);
+    this.onChange();
   }
 
-  showMessage(text, parts) {
-    const attached = parts.filter((part) => part.inlineData || part.fileData).length;
-    if (text) this.add(el("div", { className: "bubble user" }, text));
-    if (attached) this.add(el("div", { className: "bubble user" }, `Attachments: ${attached}`));
-    for (const { bubble } of this.streams.values()) bubble.remove();
+  showMessage(parts, text, date) {
+    if (parts.every((part) => part.functionResponse)) return;
+    this.log.message(parts, text, date);
+    for (const { row } of this.streams.values()) row.remove();
     this.streams.clear();
-    if (text) for (const buttons of this.confirmations.values()) buttons.remove();
-    this.onMessage();
+    for (const id of this.confirmations.keys()) this.settle(id, "Not answered", "answered");
   }
 
-  reply(author) {
-    const body = el("div", { className: "markdown" });
-    const name = author !== this.agent && el("small", { className: "dim" }, author);
-    return { body, bubble: this.add(el("div", { className: "bubble agent" }, name, body)), text: "" };
+  showReply(parts, text, author, date) {
+    if (text.trim()) this.log.reply(author, text, date);
+    for (const file of filesIn(parts)) this.log.add(file);
   }
 
   showPartial(author, text) {
-    if (!this.streams.has(author)) this.streams.set(author, this.reply(author));
     const stream = this.streams.get(author);
-    stream.bubble.ariaBusy = "true";
-    showMarkdown(stream.body, (stream.text += text));
+    if (stream) showMarkdown(stream.body, (stream.text += text));
+    else this.streams.set(author, this.log.reply(author, text));
   }
 
-  /** ADK sends bytes in base64's URL alphabet, which a data URL does not take. */
-  showPicture({ mimeType, data }) {
-    if (!["image/png", "image/jpeg"].includes(mimeType)) return;
-    const src = `data:${mimeType};base64,${data.replaceAll("-", "+").replaceAll("_", "/")}`;
-    this.add(el("img", { className: "picture", src, alt: "A picture from the job's result" }));
+  /** A job's status is on its card, and so are those of its pictures that have a picture's name. */
+  showStatus(parts, text, nodeJob) {
+    if (nodeJob) this.cards.markPlace(nodeJob);
+    const others = text.replaceAll("[status] ", "").split("\n").filter((line) => !JOB_LINE.test(line));
+    if (others.length) this.log.note(others.join("\n"));
+    if (!this.cardHasPictures) for (const picture of filesIn(parts)) this.log.add(picture);
+    this.cardHasPictures = false;
   }
 
-  /** A job's status is on its card. */
-  showStatus(text, nodeJob) {
-    if (nodeJob) this.markPlace(nodeJob);
-    const lines = text.replaceAll("[status] ", "").split("\n");
-    const others = lines.filter((line) => !/^\S+ job-[0-9a-f]{12}: /.test(line));
-    if (others.length) this.add(el("p", { className: "note" }, others.join("\n")));
+  showArtifacts(versions, areOnACard) {
+    const files = Object.entries(versions).map(([artifact, version]) => ({ artifact, version }));
+    if (areOnACard) this.cardHasPictures ||= files.some((file) => isPicture(file.artifact));
+    else for (const file of files) this.log.add(download(file, this.cards.fileUrl(file)));
   }
 
-  showCalls(calls) {
-    const tools = calls.filter(({ name }) => !/^(adk_request_.*|keep_waiting|ask_user)$/.test(name));
-    if (tools.length) {
-      const summary = setWrapping(el("summary"), `Called ${[...new Set(tools.map(({ name }) => name))].join(", ")}`);
-      const texts = tools.map(({ name, args = {} }) => `${name} ${asText(args)}`);
-      this.add(el("details", { className: "note" }, summary, el("pre", {}, texts.join("\n"))));
-    }
-    for (const call of calls) this.showRequest(call);
+  showCall(call) {
+    if (!UNLISTED_TOOLS.test(call.name)) this.log.call(call);
+    if (call.name === "adk_request_confirmation") this.showConfirmation(call);
+    if (call.name === "adk_request_credential") this.log.note("A tool wants you to sign in, which this page cannot do. Open this conversation in adk web.", "error");
   }
 
-  showRequest({ id, name, args = {} }) {
-    if (name === "adk_request_confirmation") {
-      const { originalFunctionCall: wanted = {}, toolConfirmation: { hint } = {} } = args;
-      const answer = (confirmed) => {
-        backToTyping();
-        const parts = [{ functionResponse: { id, name, response: { confirmed } } }];
-        buttons.inert = true;
-        post(`${this.url}/messages`, { newMessage: { parts } }).catch((error) => {
-          buttons.inert = false;
-          this.fail(error.message);
-        });
-      };
-      const buttons = el(
-        "div",
-        { className: "choices" },
-        el("button", { className: "primary", onclick: () => answer(true) }, "Allow"),
-        el("button", { onclick: () => answer(false) }, "Deny"),
-      );
-      this.confirmations.set(id, buttons);
-      const question = el("strong", { title: hint ?? "" }, `Allow ${wanted.name}?`);
-      this.add(el("article", { className: "card" }, question, el("pre", {}, asText(wanted.args ?? {})), buttons));
-    } else if (name === "adk_request_credential") {
-      this.fail("A tool wants you to sign in, which this page cannot do. Open this conversation in adk web.");
-    }
+  showConfirmation({ id, name, args = {} }) {
+    const { originalFunctionCall: wanted = {}, toolConfirmation: { hint } = {} } = args;
+    const answer = async (confirmed) => {
+      backToTyping();
+      buttons.inert = true;
+      try {
+        await post(`${this.url}/messages`, { newMessage: { parts: [{ functionResponse: { id, name, response: { confirmed } } }] } });
+      } catch (error) {
+        buttons.inert = false;
+        refusal.textContent = error.message;
+        connection.addEventListener("back", () => refusal.replaceChildren(), { once: true });
+      }
+    };
+    const buttons = el("div", { className: "choices" }, choiceButton("allow", () => answer(true)), choiceButton("deny", () => answer(false)));
+    const refusal = el("p", { className: "error", role: "alert" });
+    const title = el("strong", { className: "title", title: hint ?? "" }, `Allow “${inWords(wanted.name ?? "")}”?`);
+    const facts = Object.entries(wanted.args ?? {}).map(([key, value]) => `${inWords(key)}: ${asText(value)}`);
+    const heading = el("div", { className: "row" }, title, el("span", { className: "badge" }, "Needs an answer"));
+    const card = el("article", { className: "card" }, heading, el("p", { className: "message" }, facts.join("\n")), buttons, refusal);
+    card.dataset.tone = "pending";
+    this.confirmations.set(id, this.log.add(card));
   }
 
-  showResponse({ id, response }) {
-    this.confirmations.get(id)?.replaceWith(el("span", { className: "dim" }, response?.confirmed ? "Allowed" : "Denied"));
-    this.markPlace(id);
+  settle(confirmationId, label, tone) {
+    const card = this.confirmations.get(confirmationId);
+    if (!this.confirmations.delete(confirmationId)) return;
+    card.dataset.tone = tone;
+    card.querySelector(".badge").textContent = label;
+    for (const part of card.querySelectorAll(".choices, .error")) part.remove();
   }
 
-  /** Where an ended job's card goes. `id` is its call's or, for a graph's node, the job's own. */
-  markPlace(id) {
-    this.places.get(id)?.remove();
-    this.places.set(id, this.add(el("div", { className: "place" })));
-    for (const card of this.cards.values()) if ([card.job.call_id, card.job.job_id].includes(id)) this.place(card);
-  }
-
-  showJob(job) {
-    if (!this.cards.has(job.job_id)) {
-      const fileUrl = ({ artifact, version, download }) =>
-        this.url + (download ? path("jobs", job.job_id, "files", download) : path("files", artifact)) + (version === undefined ? "" : `?version=${version}`);
-      this.cards.set(job.job_id, new Card(this.url + path("jobs", job.job_id), { fileUrl }));
-    }
-    const card = this.cards.get(job.job_id);
-    const hadFocus = card.node.contains(document.activeElement);
-    card.show(job);
-    this.place(card);
-    if (hadFocus && !(card.node.contains(document.activeElement) && document.activeElement.checkVisibility())) backToTyping();
-  }
-
-  /** An open job stays in view above the message box. One that has ended joins the log. */
-  place(card) {
-    const home = (card.ended && (this.places.get(card.job.job_id) ?? this.places.get(card.job.call_id))) || $("#dock");
-    if (card.node.parentNode === home) return;
-    const hadFocus = card.node.contains(document.activeElement);
-    home.append(card.node);
-    if (hadFocus) backToTyping();
+  showResponse(response, event) {
+    this.settle(response.id, ...(response.response?.confirmed ? ["Allowed", "done"] : ["Denied", "answered"]));
+    this.log.response(response);
+    this.cards.noteResponse(response, event);
   }
 }

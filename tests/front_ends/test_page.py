@@ -1,192 +1,334 @@
 """The page of `adk-longrun serve` in a real Chromium. Each leaves a picture in screenshots/."""
 
+import io
 import os
 import re
-import shutil
 from pathlib import Path
 
 import pytest
+from PIL import Image
 from playwright.sync_api import expect, sync_playwright
-from support.postgres import free_port
-from support.processes import ROOT, need
+from support.page import TOKEN, Server, Site, box, bubbles, button, card, say, shows
+from support.processes import ROOT, Processes, need
 
 expect.set_options(timeout=60_000)
 
 MARKUP = '<img src="/leak" onerror="document.title=1"><script>document.title=1</script>'
 LONG_NAME = "ask_the_account_manager_for_a_reference"
-#: An element's text, as the lines that it is drawn on.
-LINES = """node => {
-  const lines = new Map(), range = new Range();
-  for (const text of node.childNodes) {
-    for (let at = 0; at < text.textContent.length; at++) {
-      range.setStart(text, at);
-      range.setEnd(text, at + 1);
-      const { top } = range.getBoundingClientRect();
-      lines.set(top, (lines.get(top) ?? "") + range);
-    }
-  }
-  return [...lines.values()];
-}"""
+PHONE = {"width": 360, "height": 700}
+TALL = "say " + "\n\n".join(f"Line {n}" for n in range(30))
+OVERFLOWS = "nodes => nodes.some(node => node.scrollWidth > node.clientWidth)"
 
 
-class Site:
-    def __init__(self, context, processes):
-        self.context, self.processes, self.port = context, processes, free_port()
-        self.url, self.requests, self.errors = f"http://127.0.0.1:{self.port}", [], []
-        context.set_default_timeout(60_000)
-        context.route(re.compile(r"^https?://(?!127\.0\.0\.1)"), lambda route: route.abort())
-        context.on("request", lambda request: self.requests.append(request.url))
-        context.on("weberror", lambda error: self.errors.append(str(error.error)))
+@pytest.fixture(scope="module")
+def browser():
+    chromium = need(os.environ.get("CHROMIUM", "chromium"))
+    with (
+        sync_playwright() as playwright,
+        playwright.chromium.launch(executable_path=chromium) as browser,
+    ):
+        yield browser
 
-    def start(self, folder=None, **settings):
-        command = ["adk-longrun", "serve", folder or self.processes.agents(), "--port", self.port]
-        self.server = self.processes.start(*command, **settings).shows("Serving")
 
-    def start_parrot(self, **settings):
-        Path("parrot").mkdir()
-        shutil.copy(ROOT / "tests/support/page_agent.py", "parrot/agent.py")
-        self.start("parrot", **settings)
-        return self.tab()
-
-    def tab(self, url=None):
-        page = self.context.new_page()
-        page.goto(url or self.url)
-        return page
+@pytest.fixture(scope="module")
+def server(browser, tmp_path_factory):
+    with Processes(tmp_path_factory.mktemp("page")) as processes:
+        (server := Server(processes)).start()
+        yield server
+        server.process.terminate()
+        server.process.wait(60)
+    output = "".join(process.output for process in processes.started)
+    assert output.count("Traceback") == output.count("noisy failed"), output
 
 
 @pytest.fixture
-def site(processes, request):
-    chromium = need(os.environ.get("CHROMIUM", "chromium"))
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=chromium)
-        site = Site(browser.new_context(viewport={"width": 1180, "height": 760}), processes)
-        yield site
-        picture(site.context.pages[0], request.node.name)
-        browser.close()
+def site(browser, server, request):
+    for name in ("fail", "mended"):
+        (server.folder / name).unlink(missing_ok=True)
+    with browser.new_context(viewport={"width": 1180, "height": 760}) as context:
+        yield (site := Site(server, context))
+        context.pages[0].screenshot(path=ROOT / "screenshots" / f"{request.node.name}.png")
     assert site.errors == []
-    assert [url for url in site.requests if not url.startswith(site.url)] == []
-    output = site.server.output
-    assert output.count("Traceback") == output.count("noisy failed")
+    assert [url for url in site.requests if not url.startswith(server.url)] == []
 
 
-def picture(page, name):
-    page.screenshot(path=ROOT / "screenshots" / f"{name}.png")
+def badge(page, name):
+    return card(page, name).locator(".badge")
 
 
-def say(page, text):
-    page.get_by_label("Message", exact=True).fill(text)
-    page.keyboard.press("Enter")
+def listed(page, title):
+    return page.locator("#conversations li").filter(has_text=title)
 
 
-def shows(page, text):
-    expect(page.locator("#log").get_by_text(text).first).to_be_visible()
+def downloaded(page, name):
+    with page.expect_download() as download:
+        page.get_by_role("link", name=f"Download {name}").click()
+    return download.value.suggested_filename, Path(download.value.path()).read_bytes()
 
 
-def bubbles(page):
-    expect(page.locator(".markdown:not(.rendered), .unsent")).to_have_count(0)
-    return page.locator(".bubble").all_inner_texts()
+def width_of(picture):
+    expect(picture).to_be_visible()
+    return picture.evaluate("image => image.decode().then(() => image.naturalWidth)")
 
 
-def test_two_exports_with_chat_meanwhile_one_cancelled_and_the_other_downloaded(site):
-    site.start(EXPORT_ROWS_PER_SECOND="2000")
+def test_an_export_is_a_card_in_words_with_its_file_and_its_tool_calls_folded(site):
     page = site.tab()
     page.get_by_label("Agent").first.select_option("export_agent")
-    expect(page.get_by_role("heading", name="export_agent")).to_be_visible()
-    picture(page, "serve-welcome")
-    say(page, "Export my data to CSV and JSON")
-    csv, json = (
-        page.get_by_role("article", name=f"export_data {each}") for each in ("csv", "json")
-    )
-    expect(csv).to_contain_text(re.compile(r"[1-9]\d%.*about \d+ s left"))
-    say(page, "How is it going?")
-    shows(page, re.compile(r"The CSV export is at \d+%"))
-    picture(page, "serve")
-    json.get_by_role("button", name="Cancel").click()
-    second = site.tab(page.url)
-    with page.expect_download() as download:
-        csv.get_by_role("link", name="Download").click()
-    [exported] = Path("exports").glob("*.csv")
-    assert Path(download.value.path()).read_bytes() == exported.read_bytes()
-    assert download.value.suggested_filename == exported.name
-    for tab in (page, second):
-        shows(tab, "The CSV export is done: 28,")
-        expect(tab.locator("#log .card .badge")).to_have_text(["cancelled", "done"])
-    assert bubbles(second) == bubbles(page)
-    expect(page.locator("#conversations a")).to_contain_text(["Export my data to CSV and JSON"])
-
-
-def test_the_supervisor_answers_from_the_jobs_view(site):
-    site.start(site.processes.agents() / "support_agent", VERIFY_DELAY_SECONDS="600")
-    customer = site.tab(f"{site.url}/#/chat/support_agent")
-    say(customer, "Refund order A1001")
-    shows(customer, "I am still on it.")
-    shows(customer, "Shall I bring in a supervisor?")
-    say(customer, "yes")
-    expect(customer.get_by_role("link", name="An operator answers this")).to_be_visible()
-    expect(customer.get_by_role("button", name="approve")).to_have_count(0)
-    supervisor = site.tab()
-    supervisor.get_by_role("link", name="Jobs").click()
-    supervisor.get_by_label("State").select_option("pending")
-    expect(supervisor.locator("tbody tr")).to_have_count(1)
-    supervisor.get_by_role("link", name="ask_supervisor").click()
-    expect(supervisor.locator("#detail .card")).to_contain_text("A1001")
-    picture(supervisor, "serve-jobs")
-    supervisor.get_by_role("button", name="approve").click()
-    shows(customer, "I have refunded $79.99")
-
-
-def test_a_reload_and_a_server_restart_lose_and_double_nothing(site):
-    site.start(folder := site.processes.agents() / "export_agent", EXPORT_ROWS_PER_SECOND="4000")
-    page = site.tab(f"{site.url}/#/chat/export_agent")
+    expect(page.get_by_role("heading", name="Export agent")).to_be_visible()
     say(page, "Export my data to CSV")
-    expect(page.locator(".card")).to_contain_text(re.compile(r"[1-9]\d%"))
-    site.server.kill()
-    expect(page.get_by_role("alert").filter(has_text="Disconnected")).to_be_visible()
-    say(page, "Are you there?")
-    site.start(folder)
-    shows(page, "The CSV export is done: 28,")
-    expect(page.get_by_text("Disconnected")).to_be_hidden()
-    before = bubbles(page)
-    assert before.count("Are you there?") == before.count("Export my data to CSV") == 1
+    name, data = downloaded(page, "airports")
+    assert (site.server.folder / "exports" / name).read_bytes() == data
+    expect(badge(page, "Export data csv")).to_have_text("Done")
+    assert "export_data" not in page.locator("#log").inner_text()
+    page.get_by_text(re.compile(r"Used \d tools?")).last.click()
+    expect(page.locator(".tools pre").last).to_be_visible()
+
+
+def test_a_picture_is_shown_in_place_and_a_file_over_20_mib_is_a_download(site):
+    page = site.chat("make_files now")
+    assert width_of(card(page, "Make files").get_by_role("img", name="chart.png")) == 240
+    assert downloaded(page, "large.bin") == ("large.bin", bytes(21 << 20))
+
+
+def test_uploads_reach_the_model_and_those_that_cannot_are_refused_at_once(site):
+    def attach(name, data):
+        with page.expect_file_chooser() as chooser:
+            button(page, "Attach a file").press("Enter")
+        Path(name).write_bytes(data)
+        chooser.value.set_files(Path(name).absolute())
+
+    page = site.tab()
+    Image.new("RGB", (64, 32), "red").save(png := io.BytesIO(), "PNG")
+    attach("red.png", png.getvalue())
+    for file, cause in [
+        (
+            ("big.txt", b"x" * (7 << 20)),
+            "big.txt is too large. A message can have 7 MiB",
+        ),
+        (("a.zip", b"PK\0\xff"), "a.zip is not a PNG, JPEG, WebP, PDF or UTF-8"),
+        (("empty.txt", b""), "empty.txt is empty"),
+    ]:
+        attach(*file)
+        expect(page.locator("#composer .error")).to_contain_text(cause)
+    attach("wrong.txt", b"no")
+    button(page, "Remove wrong.txt").click()
+    attach("notes.csv", b"a,b")
+    say(page, "read these")
+    shows(page, f"red.png: {png.tell()} bytes. notes.csv: 3 bytes.")
     page.reload()
-    expect(page.locator("#log .card .badge")).to_have_text(["done"])
-    assert bubbles(page) == before
-    site.server.terminate()  # An open stream does not hold up the exit.
-    site.server.wait(60)
+    assert width_of(page.locator("#log").get_by_role("img", name="red.png")) == 64
+    expect(page.locator("#log .user")).to_have_text("notes.csvread these")
+
+
+def test_a_double_click_on_cancel_cancels_one_job(site):
+    page = site.chat("linger upper & lower")
+    expect(page.locator("#dock .badge")).to_have_text(["Running"] * 2)
+    upper, lower = page.locator("#dock .args").all_inner_texts()
+    expect(page.locator("progress:visible")).to_have_count(0)  # Neither has reported.
+    button(card(page, lower), "Cancel").hover()
+    for count in (1, 2):  # The other card moves under the pointer between the two clicks.
+        page.mouse.down(click_count=count)
+        page.mouse.up(click_count=count)
+        expect(page.locator("#dock .args")).to_have_text([upper])
+    expect(page.locator("#dock button:hover")).to_have_count(1)
+    say(page, "say over")
+    shows(page, re.compile("^over"))
+    assert sum(url.endswith("/cancel") for url in site.requests) == 1
+    site.release(upper)
+    expect(page.locator("#log .badge")).to_have_text(["Cancelled", "Done"])
+
+
+def test_a_restart_loses_and_doubles_nothing_and_leaves_no_error_behind(site):
+    old, new = site.chat("linger restarted"), site.tab()
+    shows(old, "in-progress")
+    expect(listed(new, "linger restarted")).to_be_visible()
+    site.server.process.kill()
+    try:
+        expect(old.get_by_role("alert").filter(has_text="Disconnected")).to_be_visible()
+        button(old, "Cancel").click()
+        expect(old.locator(".card .error")).to_have_text("The server cannot be reached.")
+        say(old, "say Are you there?")
+        say(new, "say My first words")
+        expect(new.locator(".unsent .user")).to_have_text("say My first words")
+        new.goto("about:blank")
+    finally:
+        site.server.start()
+    new.go_back()
+    shows(new, re.compile("^My first words"))
+    assert bubbles(new) == ["say My first words", "My first words"]
+    shows(old, re.compile("^Are you there"))
+    expect(old.get_by_role("alert")).to_have_count(0)
+    site.release("restarted")
+    shows(old, "[None]")
+    assert (before := bubbles(old)).count("say Are you there?") == 1
+    old.reload()
+    expect(old.locator("#log .badge")).to_have_text(["Done"])
+    assert bubbles(old) == before
+
+
+def test_a_retry_from_another_window_comes_into_view_and_is_offered_once(site):
+    page = site.chat("noisy Out of paper")
+    expect(page.locator("#dock .card")).to_contain_text("10%")
+    site.release("fail")
+    shows(page, "failed")
+    say(page, TALL)
+    shows(page, re.compile("^Line 29"))
+    [failed] = site.jobs("noisy paper")
+    other = site.tab(f"jobs/{failed['job_id']}")
+    site.release("mended")
+    button(other, "Retry").click()
+    expect(page.get_by_text("Trying again: Noisy")).to_be_in_viewport()
+    expect(page.locator(".agent").get_by_text("It worked this time.")).to_be_in_viewport()
+    expect(page.locator("#log .badge")).to_have_text(["Failed", "Done"])
+    expect(other.locator("#detail .badge")).to_have_text("Done")
+    other.go_back()
+    expect(other.get_by_role("link", name="See the new try")).to_be_visible()
+    expect(button(other, "Retry")).to_have_count(0)
+
+
+def test_a_reader_who_has_scrolled_up_stays_there_and_is_told_of_news(site):
+    page = site.chat("linger scrolled")
+    shows(page, "in-progress")
+    say(page, TALL)
+    expect(page.get_by_text("Line 29", exact=True)).to_be_in_viewport()
+    bubbles(page)
+    page.locator("#scroller").press("Home")
+    expect(button(page, "Jump to the latest")).to_be_visible()
+    expect(page.locator(".day")).to_be_in_viewport()
+    site.release("scrolled")
+    shows(page, "[None]")
+    expect(page.locator(".day")).to_be_in_viewport()
+    button(page, "New messages").click()
+    expect(page.locator(".agent").last).to_be_in_viewport()
+    expect(page.locator("#latest")).to_be_hidden()
+
+
+def test_jobs_are_searched_on_the_server_and_paged(site):
+    chat = site.chat("refund Z1001")
+    expect(badge(chat, "Z1001")).to_have_text("Needs an answer")
+    say(chat, "refund " + " & ".join(f"filler{n}" for n in range(50)))
+    expect(chat.locator("#questions .card")).to_have_count(51)
+    page = site.tab("jobs")
+    rows = page.locator("tbody tr")
+    page.get_by_label("Search").fill("refund")
+    expect(rows.filter(has_text="filler")).to_have_count(50)
+    button(page, "Next").click()
+    expect(rows.first).to_contain_text("Z1001")
+    for words in ("z1001", site.jobs("Z1001")[0]["job_id"]):
+        page.get_by_label("Search").fill("no-such-job")
+        expect(page.get_by_text("No jobs match.")).to_be_visible()
+        page.get_by_label("Search").fill(words)
+        expect(rows).to_have_text([re.compile("Refund Z1001")])
+    session = f"{site.server.url}/apps/parrot/sessions/{chat.url.rpartition('/')[2]}"
+    assert site.context.request.delete(session).ok  # Its questions would fill the first page.
+
+
+def test_a_no_is_shown_as_the_answer_and_a_double_click_gives_it_once(site):
+    page = site.chat("deploy Ship version 2?")
+    yes, no = button(page, "Yes"), button(page, "No")
+    colour = "node => getComputedStyle(node).backgroundColor"
+    assert yes.evaluate(colour) != no.evaluate(colour)
+    no.dblclick()
+    expect(badge(page, "Deploy")).to_have_text("Answered: no")
+    say(page, "refund A1001")
+    expect(button(page, "Deny")).to_have_count(0)
+    page.get_by_role("link", name="An operator answers this").click()
+    button(page, "Deny").dblclick()
+    for name, answer in (("Refund A1001", "deny"), ("Ship version 2?", "no")):
+        expect(page.get_by_role("row", name=name)).to_contain_text(f"Answered: {answer}")
+    page.get_by_role("link", name="Open its conversation").click()
+    expect(page.locator("#log .badge")).to_have_text(["Answered: no", "Answered: deny"])
+    expect(page.locator("#log :is([data-tone=done], progress, .error):visible")).to_have_count(0)
+    assert sum(url.endswith("/resolve") for url in site.requests) == 2
+
+
+def test_another_tabs_chat_is_listed_marked_and_deleted_with_its_jobs(site):
+    page = site.tab()
+    expect(box(page)).to_be_focused()
+    other, row = site.chat("choose Delete me"), listed(page, "choose Delete me")
+    expect(row).to_contain_text("Needs an answer")
+    questions = site.context.request.get(f"{site.server.url}/operator/questions").json()
+    expect(page.locator("#to-jobs")).to_have_text(f"Jobs {questions}", use_inner_text=True)
+    row.get_by_role("button", name="Delete").click()
+    page.keyboard.press("Enter")  # The dialog opens on "Keep it".
+    row.get_by_role("button", name="Delete").click()
+    assert [job["state"] for job in site.jobs("Delete me")] == ["pending"]
+    button(page, "Delete").click()
+    expect(row).to_have_count(0)
+    assert [job["state"] for job in site.jobs("Delete me")] == ["cancelled"]
+    expect(other.get_by_text("That conversation has been deleted.")).to_be_visible()
+    say(other, "wipe the disk")
+    expect(listed(other, "wipe the disk")).to_contain_text("Needs an answer")
+    button(other, "Deny").click()
+    expect(other.locator(".badge")).to_have_text("Denied")
+    expect(listed(other, "wipe the disk")).not_to_contain_text("Needs an answer")
+
+
+def test_a_draft_outlasts_a_reload_and_a_reply_has_a_time_and_can_be_copied(site):
+    site.context.grant_permissions(["clipboard-read", "clipboard-write"])
+    page = site.chat("say Some **bold** words")
+    reply = page.locator(".said:has(.agent:not([aria-busy]))")
+    expect(reply.locator("time")).to_have_text(re.compile(r"\d:\d\d"))
+    button(reply, "Copy").press("Enter")
+    expect(button(reply, "Copied")).to_be_visible()
+    assert page.evaluate("navigator.clipboard.readText()") == "Some **bold** words"
+    box(page).fill("Half a thought")
+    page.reload()
+    expect(box(page)).to_have_value("Half a thought")
+    page.get_by_role("link", name="New chat").click()
+    expect(box(page)).to_have_value("")
 
 
 def test_markdown_streams_in_and_all_other_text_stays_text(site):
-    page = site.start_parrot()
-    say(page, "stream **first** second")
+    page = site.chat("stream **first** second")
     expect(page.locator(".agent strong")).to_have_text("first")
     expect(page.locator(".agent")).to_have_text("first")
-    Path("release").touch()
+    site.release("stream")
     expect(page.locator(".agent:not([aria-busy])")).to_have_text("first second")
-    Path("release").unlink()
     links = "![a](/leak) [b](javascript:document.title=1) [c](https://example.com)"
     for message in (f"say {MARKUP} {links}", f"ask {MARKUP}", f"noisy {MARKUP}"):
         say(page, message)
     expect(page.locator(".card .message")).to_have_text([MARKUP, MARKUP])
     expect(page.locator(".agent.bubble").nth(1)).to_contain_text(MARKUP)
-    Path("release").touch()
+    site.release("fail")
     shows(page, "failed")
     bubbles(page)
     hrefs = page.locator(".markdown a").evaluate_all("links => links.map(each => each.protocol)")
     assert hrefs == ["http:", "https:"]
-    page.get_by_role("link", name="Jobs", exact=True).click()
-    page.get_by_role("link", name="noisy").last.click()
+    page.locator("#to-jobs").click()
+    page.get_by_label("Search").fill("noisy onerror")
+    page.get_by_role("link", name=f"Noisy {MARKUP}").click()
     expect(page.locator("#detail .message")).to_have_text(MARKUP)
     assert page.locator("main img:not(#welcome img), main script").count() == 0
-    assert (page.title(), [url for url in site.requests if "leak" in url]) == ("adk-longrun", [])
-    page.get_by_role("button", name="Retry").click()
-    expect(page.locator("#detail")).to_contain_text("It worked this time.")
-    page.get_by_role("link", name="Open its conversation").click()
-    shows(page, "It worked this time.")
+    assert page.title().endswith("adk-longrun")
+    assert [url for url in site.requests if "leak" in url] == []
+
+
+def test_on_a_phone_two_questions_are_in_view_and_the_chat_keeps_half_the_height(site):
+    page = site.chat("linger " + " & ".join(f"phone{n}" for n in range(4)))
+    page.set_viewport_size(PHONE)
+    expect(page.locator("#dock .card")).to_have_count(4)
+    shows(page, "in-progress")
+    say(page, "choose Which colour?")
+    say(page, f"{LONG_NAME} Which reference?")
+    for target in (button(page, "blue"), page.get_by_label("Your answer")):
+        expect(target).to_be_in_viewport(ratio=0.9)
+    assert page.locator("#scroller").bounding_box()["height"] >= PHONE["height"] / 2
+    targets = page.locator(":is(button, .button, summary, input, header a):visible")
+    assert min(targets.evaluate_all("nodes => nodes.map(node => node.offsetHeight)")) >= 44
+    page.set_viewport_size(PHONE | {"width": 320})
+    say(page, f"ask {'W' * 80}")
+    expect(card(page, "WWW")).to_be_visible()
+    assert not page.locator("html, #scroller, #open-jobs").evaluate_all(OVERFLOWS)
+    page.locator("#to-jobs").click()
+    expect(page.get_by_role("link", name="WWW")).to_be_visible()
+    assert not page.locator("#jobs > section").evaluate_all(OVERFLOWS)
 
 
 def test_it_works_by_keyboard_on_a_phone_in_the_dark_and_behind_a_token(site):
-    page = site.start_parrot(LONGRUN_SERVE_TOKEN="a-long-enough-test-token")
-    page.set_viewport_size({"width": 360, "height": 700})
+    site.context.clear_cookies()
+    page = site.tab()
+    page.set_viewport_size(PHONE)
     page.emulate_media(color_scheme="dark")
 
     def enter(text, focused):
@@ -194,37 +336,28 @@ def test_it_works_by_keyboard_on_a_phone_in_the_dark_and_behind_a_token(site):
         page.keyboard.type(text)
         page.keyboard.press("Enter")
 
-    def go_back_to(target):
+    def go_to(target, key="Shift+Tab"):
         expect(target).to_be_visible()
-        for _ in range(10):
-            if not target.evaluate("node => node === document.activeElement"):
-                page.keyboard.press("Shift+Tab")
+        for _ in range(40):
+            if target.evaluate("node => node === document.activeElement"):
+                break
+            page.keyboard.press(key)
         return target
 
-    box = page.get_by_label("Message", exact=True)
-    enter("a-long-enough-test-token", page.get_by_label("This server needs its token"))
-    enter("choose Which colour?", box)
-    enter("", go_back_to(page.get_by_role("button", name="blue")))
+    enter(TOKEN, page.get_by_label("This server needs its token"))
+    enter("choose By keyboard?", box(page))
+    enter("", go_to(button(page, "blue")))
     shows(page, "'answer': 'blue'")
-    enter(f"ask {'W' * 80}", box)
-    enter("Ada", go_back_to(page.get_by_label("Your answer")))
+    enter("ask Who?", box(page))
+    enter("Ada", go_to(page.get_by_label("Your answer")))
     shows(page, "'answer': 'Ada'")
-    enter("wipe everything", box)
-    enter("", go_back_to(page.get_by_role("button", name="Allow")))
+    enter("wipe everything", box(page))
+    enter("", go_to(button(page, "Allow")))
     shows(page, "wiped")
-    enter("noisy Working on it", box)
-    expect(page.locator("#dock .card")).to_contain_text("10%")
-    overflows = "nodes => nodes.some(node => node.scrollWidth > node.clientWidth)"
-    assert not page.locator("html, #scroller, #dock").evaluate_all(overflows)
     assert page.evaluate("getComputedStyle(document.body).backgroundColor") == "rgb(20, 22, 27)"
-
-    page.set_viewport_size({"width": 320, "height": 700})
-    say(page, f"{LONG_NAME} Which reference shall I use?")
-    card = page.get_by_role("article", name=LONG_NAME)
-    expect(card.get_by_label("Your answer")).to_be_visible()
-    *broken, _ = card.locator("strong").evaluate(LINES)
-    assert [line[-1] for line in broken] in (["_"], ["_", "_"])  # It depends on the font.
-    expect(card.locator(".args")).to_be_visible()
-    page.get_by_role("link", name="Jobs", exact=True).click()
-    expect(page.get_by_role("link", name=LONG_NAME)).to_be_visible()
-    assert not page.locator("#jobs > section").evaluate_all(overflows)
+    enter("", go_to(button(page, "Conversations")))
+    enter("", go_to(button(page, "Delete choose By keyboard?"), "Tab"))
+    enter("", go_to(button(page, "Delete"), "Tab"))
+    expect(listed(page, "By keyboard")).to_have_count(0)
+    enter("", page.get_by_role("link", name="New chat"))
+    expect(box(page)).to_be_focused()

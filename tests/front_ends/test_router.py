@@ -4,7 +4,8 @@ import asyncio
 import base64
 import json
 import socket
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, closing
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -145,6 +146,7 @@ async def test_a_second_user_gets_404_on_every_route_of_a_session_a_job_and_a_fi
             ("POST", "/messages", {"text": "hi"}),
             ("GET", "/events", None),
             ("GET", f"/jobs/{task['job_id']}/files/{'0' * 32}", None),
+            ("DELETE", "", None),
         ]
         paths = (await client.get("/openapi.json")).json()["paths"]
         assert len([path for path in paths if "{session_id}" in path]) == len(requests)
@@ -157,13 +159,74 @@ async def test_a_second_user_gets_404_on_every_route_of_a_session_a_job_and_a_fi
 
         client.headers["x-user"] = "intruder"
         assert (await client.get("/sessions")).json() == []
-        assert await statuses(session, requests) == [404] * 7
+        assert await statuses(session, requests) == [404] * 8
         assert await statuses(await new_session(client), requests[1:4]) == [404] * 3
         del client.headers["x-user"]
-        assert await statuses(session, requests) == [401] * 7
+        assert await statuses(session, requests) == [401] * 8
         assert (await Jobs().get(task["job_id"]))["status"] == "pending"
         client.headers["x-user"] = "u"
         assert await statuses(session, requests[:5]) == [200, 200, 200, 200, 202]
+
+
+async def test_deleting_a_session_cancels_its_jobs_removes_its_files_and_ends_its_streams():
+    Path("release").touch()
+    model = MockGemini(
+        then=lambda r: [call("report"), call("ask_boss")] if len(r.contents) == 1 else "ok"
+    )
+    runner = runner_of(agent_with(model, report, ask_boss))
+
+    async def files_of(session):
+        ids = {"app_name": "app", "user_id": "u", "session_id": session.rpartition("/")[2]}
+        return await runner.artifact_service.list_artifact_keys(**ids)
+
+    async with client_of(app_of(Harness(runner))) as client:
+        kept, deleted = await new_session(client), await new_session(client)
+        for session in (kept, deleted):
+            await say(client, session, "go")
+            await eventually(partial(files_of, session))
+        async with stream_of(client, deleted) as stream:
+            await stream.until_job(status="pending")
+            assert (await client.delete(deleted)).status_code == 204
+            async with asyncio.timeout(60):
+                async for _ in stream.lines:
+                    pass
+        assert (await client.delete(deleted)).status_code == 404
+    assert [job["state"] for job in await Jobs().list(function="ask_boss")] == [
+        "pending",
+        "cancelled",
+    ]
+    assert [len(await files_of(each)) for each in (kept, deleted)] == [1, 0]
+
+
+async def test_a_body_that_declares_too_much_is_refused_before_it_is_sent():
+    async with serving(MockGemini()) as client:
+        session = await new_session(client)
+        reader, writer = await asyncio.open_connection("127.0.0.1", client.base_url.port)
+        writer.write(
+            f"POST {session}/messages HTTP/1.1\r\nHost: a\r\nX-User: u\r\n"
+            f"Content-Type: application/json\r\nContent-Length: {11 << 20}\r\n\r\n".encode()
+        )
+        with closing(writer):
+            assert b" 413 " in await asyncio.wait_for(reader.readline(), 30)
+
+
+@pytest.mark.parametrize(("by", "shown"), [("user", "1234"), ("operator", None)])
+async def test_a_job_shows_its_last_answer_unless_that_is_an_operators_own_words(by, shown):
+    @long_running(restartable=True, name="unlock", check_ins=None)
+    async def unlock(job: Job):
+        await job.ask("Which code?")
+
+    agent = agent_with(MockGemini(call("unlock"), then="ok"), unlock)
+    async with client_of(app_of(Harness(runner_of(agent)))) as client:
+        await say(client, session := await new_session(client), "go")
+        async with stream_of(client, session) as stream:
+            job = await stream.until_job(state="pending")
+            if by == "operator":
+                await Jobs().resolve(job["job_id"], "1234")
+            else:
+                answer = {"answer": "1234", "question_id": job["question_id"]}
+                await client.post(f"{session}/jobs/{job['job_id']}/resolve", json=answer)
+            assert (await stream.until_job(state="done")).get("answer") == shown
 
 
 async def test_a_user_answers_their_own_question_but_not_an_operators():

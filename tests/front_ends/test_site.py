@@ -2,15 +2,17 @@
 
 import signal
 import socket
+from importlib import import_module
 from pathlib import Path
 
 import httpx
 import pytest
+from support.jobs import start
 from support.postgres import free_port
 from support.serving import client_of, eventually, new_session, say
 from support.talk import agent_with, runner_of
 
-from adk_longrun import JobError, long_running
+from adk_longrun import JobError, Jobs, long_running, person_task
 from adk_longrun.http._site import site
 from adk_longrun.testing import MockGemini, call
 
@@ -50,7 +52,13 @@ async def test_other_sites_and_other_host_names_are_refused_except_for_callbacks
 
 
 async def test_with_a_token_only_the_page_itself_is_open():
-    private = ["/apps", "/apps/app/sessions", "/apps/app/conversations", "/operator/jobs"]
+    private = [
+        "/apps",
+        "/apps/app/sessions",
+        "/apps/app/conversations",
+        "/operator/jobs",
+        "/operator/questions",
+    ]
     async with serving(token=TOKEN) as client:
 
         async def statuses(paths, **headers):
@@ -70,12 +78,12 @@ async def test_the_operator_filters_inspects_and_retries():
     async with serving(MockGemini(call("flaky"), then="ok")) as client:
 
         async def jobs(state):
-            return (await client.get("/operator/jobs", params={"state": state})).json()
+            return (await client.get("/operator/jobs", params={"state": state})).json()["jobs"]
 
         await say(client, await new_session(client, "/apps/app"), "go")
         [failed] = await eventually(lambda: jobs("failed"))
         assert (failed["error"], await jobs("done")) == ("Not yet.", [])
-        assert "state must be one of" in (await jobs("nonsense"))["detail"]
+        assert "state must be one of" in (await client.get("/operator/jobs?state=nonsense")).text
         assert (await client.get("/operator/jobs/job-nothing")).status_code == 404
         Path("mended").touch()
         await client.post(f"/operator/jobs/{failed['job_id']}/retry")
@@ -84,6 +92,34 @@ async def test_the_operator_filters_inspects_and_retries():
         assert (await client.post(f"/operator/jobs/{done['job_id']}/retry")).status_code == 409
         [listed] = (await client.get("/apps/app/conversations")).json()
         assert listed["title"] == "go"
+
+
+async def test_the_operator_searches_every_job_by_id_tool_and_arguments(each_database, monkeypatch):
+    @person_task(check_ins=None)
+    def check_order(order: str) -> str:
+        return "Is it right?"
+
+    orders = ["A1001", 'Zoë\'s "100%"', "B_2", "C3"]
+    ids = [await start(check_order, order=order) for order in orders]
+    await Jobs().cancel(ids[3])
+    monkeypatch.setattr(import_module("adk_longrun.http._site.operator"), "_PAGE", 2)
+    async with serving() as client:
+
+        async def found(words, page=0):
+            reply = await client.get("/operator/jobs", params={"words": words, "page": page})
+            return [ids.index(job["job_id"]) for job in reply.json()["jobs"]], reply.json()["more"]
+
+        assert [await found("", page) for page in (0, 1)] == [([2, 1], True), ([0, 3], False)]
+        for words, expected in [
+            (ids[0], [0]),
+            ("a1001", [0]),
+            ("Check order A1001", [0]),
+            ('zoë "100%"', [1]),
+            ("%", [1]),
+            ("A1001 B_2", []),
+            ("\0 \\", []),
+        ]:
+            assert await found(words) == (expected, False), words
 
 
 @pytest.mark.parametrize(

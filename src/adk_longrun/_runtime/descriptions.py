@@ -69,6 +69,14 @@ def for_operator(store: "Store", records: list[Record], with_steps: bool) -> lis
     return described
 
 
+def last_answer(store: "Store", record: Record) -> Entry | None:
+    """The last question that a body has had answered. Other jobs' journals are not read."""
+    if record.for_person or not any(event.startswith("answered") for _, event in record.history):
+        return None
+    answered = (entry for entry in store.entries(record.id) if entry.answered_by)
+    return max(answered, key=lambda entry: entry.position, default=None)
+
+
 def _slot_holders(store: "Store", function: str) -> list[str]:
     """A cancelled job holds its slot too, for as long as its thread goes on."""
     return store.ids(Filter(function=function, claimed=True))[:_SHOWN_HOLDERS]

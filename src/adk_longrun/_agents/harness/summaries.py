@@ -13,6 +13,7 @@ from ..._delivery.transports.new_run import NewRun
 from ..._model import clock
 from ..._model.queries import Filter
 from ..._model.record import Record
+from ..._runtime import descriptions
 
 Summary = dict[str, Any]
 
@@ -86,7 +87,7 @@ class Summaries:
                 shown = await self._screened(session, call, record)
             facts: Summary = {"job_id": record.id, "name": record.name, "status": record.status}
             facts |= {"state": record.state, "call_id": call.id, "args": call.args}
-            if record.state == "done":
+            if record.state == "done" and record.activity.has_steps:
                 facts |= await _last_answer(transcript, call, record)
             if has_files:
                 facts["files"] = [
@@ -122,11 +123,8 @@ def at_a_glance(runner: Runner, transcript: Transcript, record: Record) -> Summa
 
 async def _last_answer(transcript: Transcript, call: Call, record: Record) -> Summary:
     """The answer to a body's last question, unless it is an operator's and may be private."""
-    if not any(event.startswith("answered") for _, event in record.history):
-        return {}
     engine = await _runtime.get()
-    asks = [e for e in await engine.call(engine.store.entries, record.id) if e.answered_by]
-    if not (last := max(asks, key=lambda entry: entry.position, default=None)):
+    if not (last := await engine.call(descriptions.last_answer, engine.store, record)):
         return {}
     offered = (each.get("choices") for each in _screened_responses(transcript, call, record))
     known = ["yes", "no", *(c for each in offered if isinstance(each, list) for c in each)]

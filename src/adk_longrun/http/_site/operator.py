@@ -10,12 +10,13 @@ from ..._model.queries import Filter
 from ..._model.record import Record, State
 from ..._model.text import bounded
 from ..._runtime import descriptions
+from ..._store.store import Store
 from .._bodies import MAX_ANSWER_BYTES, Answer, read_json
 from .._errors import errors_as_json
 
 _PAGE = 50
 _MAX_WORDS = 10
-_ARGUMENT_CHARS = 200
+_VALUE_CHARS = 200
 _IN_A_ROW = ("job_id", "name", "state", "progress", "message", "error", "elapsed_seconds")
 
 operator = APIRouter(prefix="/operator", dependencies=[Depends(errors_as_json, scope="function")])
@@ -33,8 +34,8 @@ async def list_jobs(
     found = await engine.call(
         engine.store.search, which, wanted[:_MAX_WORDS], page * _PAGE, _PAGE + 1
     )
-    jobs = await engine.call(descriptions.for_conversation, engine.store, found[:_PAGE])
-    return {"jobs": list(map(_row, jobs, found)), "more": len(found) > _PAGE}
+    rows = await engine.call(_rows, engine.store, found[:_PAGE])
+    return {"jobs": rows, "more": len(found) > _PAGE}
 
 
 @operator.get("/questions")
@@ -65,11 +66,18 @@ async def resolve(job_id: str, request: Request) -> dict[str, Any]:
     return await Jobs().resolve(job_id, given.answer, question_id=given.question_id)
 
 
-def _row(job: dict[str, Any], record: Record) -> dict[str, Any]:
-    args = {name: bounded(value, _ARGUMENT_CHARS)[0] for name, value in job["args"].items()}
-    row = {key: job[key] for key in _IN_A_ROW if key in job}
-    row |= {"args": args, "app": record.scope.app, "created_at": record.created_at}
-    return row | ({"result": record.result} if record.for_person else {})
+def _rows(store: Store, records: list[Record]) -> list[dict[str, Any]]:
+    rows = []
+    for job, record in zip(descriptions.for_conversation(store, records), records, strict=True):
+        row = {key: job[key] for key in _IN_A_ROW if key in job}
+        row |= {"app": record.scope.app, "created_at": record.created_at}
+        row["args"] = {name: bounded(each, _VALUE_CHARS)[0] for name, each in job["args"].items()}
+        if record.for_person:
+            row["result"] = record.result
+        elif asked := descriptions.last_answer(store, record):
+            row["answer"] = bounded(asked.value, _VALUE_CHARS)[0]
+        rows.append(row)
+    return rows
 
 
 def _can_retry(record: Record) -> bool:

@@ -41,22 +41,23 @@ export class Card {
   }
 
   show(job) {
-    const { name, args, badge, cancel, retry, bar, message, refusal } = this.parts;
+    const { name, args, badge, cancel, retry, bar, times, message, refusal } = this.parts;
     if (stageOf(job) !== stageOf(this.job)) setText(refusal, "");
     Object.assign(this, { job, shownAt: performance.now() });
     const { label, tone } = outcomeOf(job);
     this.node.dataset.tone = tone;
     setText(name, titleOf(job));
-    setText(args, (args.title = subjectOf(job)));
+    const isInQuestion = job.state === "pending" && String(job.message).includes(subjectOf(job));
+    setText(args, (args.title = isInQuestion ? "" : subjectOf(job)));
     setText(badge, (badge.title = label));
     this.node.ariaLabel = bar.ariaLabel = `${titleOf(job)} ${subjectOf(job)}`.slice(0, 100);
     cancel.hidden = isEnded(job);
     retry.hidden = !(this.onRetry && job.can_retry);
-    bar.parentNode.hidden = job.state === "pending";
-    bar.hidden = isEnded(job) || !parseFloat(job.progress);
+    bar.parentNode.hidden = isEnded(job) || job.state === "pending";
+    bar.hidden = !parseFloat(job.progress);
     bar.value = parseFloat(job.progress) || 0;
-    const isNews = !isEnded(job) && !isTimer(job) && job.message !== `${label}.`;
-    setText(message, asText(job.error ?? (isNews ? (job.message ?? "") : "")));
+    setText(message, asText(messageOf(job, label) ?? ""));
+    if (isEnded(job) && times.nextSibling !== badge) badge.before(times);
     this.showQuestion(job);
     this.showFiles(job);
     this.showLog([job.log ?? []].flat().join("\n"));
@@ -133,9 +134,16 @@ export class Card {
 
 const stageOf = (job) => `${job?.status} ${job?.question_id} ${job?.retried_as}`;
 
+/** What the badge does not say already. */
+function messageOf(job, label) {
+  if (job.error) return job.error;
+  if (isEnded(job)) return job.answer !== undefined && sideOf(job.answer) !== "no" ? `Answered: ${inBrief(job.answer)}` : "";
+  return job.next_firing || job.message === `${label}.` ? "" : job.message;
+}
+
 function timesOf(job, secondsSince) {
   const { progress, elapsed_seconds: elapsed, eta_seconds: eta } = job;
-  if (isEnded(job)) return elapsed >= 0.5 && !isTimer(job) ? `${job.state === "done" ? "Took" : "After"} ${duration(elapsed)}` : "";
+  if (isEnded(job)) return elapsed >= 0.5 && !isTimer(job) ? duration(elapsed) : "";
   const next = new Date(job.next_firing);
   if (next > 0) return `Next: ${momentOf(next)}` + (next > Date.now() ? ` · in ${duration((next - Date.now()) / 1000)}` : "");
   const left = eta - secondsSince > 0.5 && `about ${duration(eta - secondsSince)} left`;

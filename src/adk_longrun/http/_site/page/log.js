@@ -2,7 +2,7 @@
 import { $, el, iconButton, setText } from "./dom.js";
 import { filesIn } from "./files.js";
 import { showMarkdown } from "./markdown.js";
-import { asText, dayOf, inWords, plural, timeOf } from "./words.js";
+import { asText, dayOf, inWords, momentOf, plural, timeOf } from "./words.js";
 
 export class Log {
   node = $("#log");
@@ -31,7 +31,7 @@ export class Log {
 
   message(parts, text, date) {
     this.reach(date);
-    this.add(el("div", { className: "said" }, userBubble(parts, text), about(text, date)));
+    this.add(el("div", { className: "said" }, userBubble(parts, text), this.about(text, date)));
   }
 
   /** A reply that is still being written has no `date`. */
@@ -40,7 +40,14 @@ export class Log {
     const bubble = el("div", { className: "bubble agent", ariaBusy: date ? null : "true" }, author && el("small", { className: "dim" }, inWords(author)), body);
     if (date) this.reach(date);
     showMarkdown(body, text);
-    return { body, text, row: this.add(el("div", { className: "said" }, bubble, date && about(text, date))) };
+    return { body, text, row: this.add(el("div", { className: "said" }, bubble, date && this.about(text, date))) };
+  }
+
+  about(text, date) {
+    const time = el("time", { dateTime: date.toISOString(), title: date.toLocaleString() }, timeOf(date));
+    time.classList.toggle("repeated", momentOf(date) === this.moment);
+    this.moment = momentOf(date);
+    return el("div", { className: "about" }, time, text && copyButton(text));
   }
 
   /** Calls with nothing shown between them share one fold. */
@@ -60,11 +67,6 @@ export class Log {
 }
 
 export const userBubble = (parts, text) => el("div", { className: "bubble user" }, ...filesIn(parts), text);
-
-function about(text, date) {
-  const time = el("time", { dateTime: date.toISOString(), title: date.toLocaleString() }, timeOf(date));
-  return el("div", { className: "about" }, time, text && copyButton(text));
-}
 
 function copyButton(text) {
   const show = (icon, label) => Object.assign(button, { ariaLabel: label, title: label }).setAttribute("data-icon", icon);

@@ -41,10 +41,10 @@ export const subjectOf = (job) => inBrief((isTimer(job) ? job.args?.note : job.a
 /** "yes", "no", or "" for an answer that is neither. */
 export const sideOf = (answer) => (YES.test(inBrief(answer)) ? "yes" : NO.test(inBrief(answer)) ? "no" : "");
 
-/** A badge's text and colour. A job that ended on an answer shows that, and is green only for a yes. */
+/** A badge's text and colour. A person's task shows its answer, and so does a job that was told no. */
 export function outcomeOf(job) {
-  const asked = job.result?.answered_by ? job.result : job;
-  if (job.state !== "done" || asked.answer === undefined) return { label: STATES[job.state], tone: job.state };
+  const asked = job.result?.answered_by ? job.result : sideOf(job.answer) === "no" && job;
+  if (job.state !== "done" || !asked) return { label: STATES[job.state], tone: job.state };
   const label = `${asked.answered_by === "default" ? "Timed out" : "Answered"}: ${inBrief(asked.answer)}`;
   return { label, tone: sideOf(asked.answer) === "yes" ? "done" : "answered" };
 }

@@ -18,7 +18,7 @@ async def start_build(
 
 
 async def check_build_status(build_id: str, tool_context: ToolContext) -> dict[str, Any]:
-    """Get a build's log, and its status: queued, running, pending, passed, failed or cancelled."""
+    """Get a build's status and the end of its log, when the user asks about either."""
     try:
         job = await Jobs(tool_context).get(build_id)
     except JobError as error:
@@ -33,13 +33,15 @@ root_agent = JobAgent(
     model=choose_model(offline.rules),
     description="Runs a project's builds and reports how they went.",
     instruction=(
-        "You run builds, only on request. Start one with start_build, then call wait: it returns "
-        "as soon as the build ends or asks something. Put its question to the user with ask_user, "
-        "and give answer_job their answer, never your own. Say how the build ended, and if it was "
-        "restarted or cancelled. For a failure, give the step, the exit code and the cause that "
-        "the log shows. Use check_build_status for a question about a build or its log, and show "
-        "a log in a code block. With the first build, say that they can ask about it or cancel it "
-        "whenever they can type, and that a Stop button, if they have one, lets them type."
+        "You run builds, only when the user asks for one. After start_build, call wait. If a "
+        "build has a question, put it to the user with ask_user until it gets a clear answer. "
+        "Say how each build ended, and if it was restarted or cancelled. For a failure, give the "
+        "step, the exit code and the cause that the log shows. Show a log in a code block."
     ),
-    tools=[LongRunningFunctionTool(func=start_build), check_build_status, WaitTool(), JobTools()],
+    tools=[
+        LongRunningFunctionTool(func=start_build),
+        check_build_status,  # It takes the place of check_job.
+        WaitTool(),
+        JobTools(tool_filter=["list_jobs", "cancel_job", "answer_job", "keep_waiting", "ask_user"]),
+    ],
 )

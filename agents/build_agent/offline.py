@@ -6,15 +6,16 @@ from google.genai.types import Part
 
 from adk_longrun import JobError
 from adk_longrun.offline import (
-    Clause,
     Exchange,
     JobRules,
+    Message,
+    Reader,
     Reply,
     Situation,
     ask,
     call,
     compose,
-    understand,
+    conclude,
 )
 
 from . import config
@@ -41,16 +42,21 @@ JOB_STATUS = {"passed": "done", "running": "in-progress", "queued": "in-progress
 def rules(now: Situation) -> Reply:
     for each in now.calls:
         _read_as_check_job(each)
-    reply = compose(BUILDS.report(now), _answer(now) if now.said else None)
-    reply = list(map(_with_own_check, reply))
-    if any(part.function_call for part in reply):
-        return reply
-    if question := BUILDS.question(now):
-        return [*reply, question]
+    try:
+        targets, problem = list(config.load()), None
+    except JobError as error:
+        targets, problem = [], str(error)
+    message = Reader(now, VERBS, targets, NOUNS).latest()
+    answer = _answer(now, message, targets, problem) if now.said else None
+    reply = list(map(_with_own_check, compose(BUILDS.report(now), answer)))
     has_started = any(each.name == "start_build" for each in now.news) and not now.said
-    if has_started and now.open_jobs():
-        return [*reply, call("wait", seconds=300, reason="the build is running")]
-    return reply or ("The build goes on." if now.open_jobs() else "No build is running.")
+    wait = call("wait", seconds=300, reason="the build is running")
+    steps = (
+        message.ask_again,
+        BUILDS.question(now),
+        wait if has_started and now.open_jobs() else None,
+    )
+    return conclude(reply, *steps) or ("The build goes on." if now.open_jobs() else "Nothing new.")
 
 
 def _with_own_check(part: Part) -> Part:
@@ -66,32 +72,27 @@ def _read_as_check_job(each: Exchange) -> None:
         each.name, each.response = "check_job", {**each.response, **job, "state": status}
 
 
-def _answer(now: Situation) -> Reply:
-    try:
-        targets, problem = list(config.load()), None
-    except JobError as error:
-        targets, problem = [], str(error)
-    clauses = understand(now, VERBS, targets, NOUNS)
-    about_jobs = BUILDS.answer(now, clauses)
+def _answer(now: Situation, message: Message, targets: list[str], problem: str | None) -> Reply:
+    about_jobs = BUILDS.answer(now, message.clauses)
     called = about_jobs.function_call if isinstance(about_jobs, Part) else None
-    is_an_answer = called is not None and called.name == "answer_job"
-    if about_jobs is not None and (is_an_answer or not any(map(_is_wish, clauses))):
+    wishes = [e for e in message.clauses if e.verb == "build" and e.mood in ("request", "unclear")]
+    if about_jobs is not None and (not wishes or (called and called.name == "answer_job")):
         return about_jobs
-    return compose(about_jobs, problem or _start(clauses, targets))
+    if problem:
+        return compose(about_jobs, problem)
 
-
-def _is_wish(clause: Clause) -> bool:
-    return clause.verb == "build" and clause.mood in ("request", "unclear")
-
-
-def _start(clauses: list[Clause], targets: list[str]) -> Reply:
     known = f"The targets are: {', '.join(targets)}."
-    wishes = list(filter(_is_wish, clauses))
-    named = [name for each in wishes or clauses for name in each.names if name in targets]
-    if named and wishes and all(each.mood == "request" for each in wishes):
-        return [call("start_build", target=name) for name in named]
-    if named and (wishes or not any(each.mood == "question" or each.unknown for each in clauses)):
-        return ask(f"Shall I build {' and '.join(dict.fromkeys(named))}?")
-    if wishes:
-        return ask(f"{known} Which target shall I build?")
-    return f'I run builds. {known} Try "Build {targets[0]}".'
+    bare = [each for each in message.clauses if each.mood == "remark" and not each.unknown]
+    named = [name for each in wishes or bare for name in each.names if name in targets]
+    if named and wishes and not message.doubt:
+        return compose(about_jobs, [call("start_build", target=name) for name in named])
+    if named:
+        offer = f"Shall I build {' and '.join(dict.fromkeys(named))}?"
+    elif wishes:
+        offer = f"{known} Which target shall I build?"
+    elif message.ask_again or BUILDS.question(now):
+        return message.doubt
+    else:
+        commands = f'"Build {targets[0]}", "What is the status?", "Show the log" or "Cancel"'
+        return f"{message.doubt} I run builds. {known} Say {commands}.".strip()
+    return about_jobs or ask(f"{message.doubt} {offer}".strip())

@@ -17,7 +17,7 @@ def export_data(
     *,
     job: Job,
 ) -> dict[str, Any]:
-    """Export a table of the user's data to a file. For several formats, call it once for each.
+    """Export one table to one file. For several files, make the calls in the same reply.
 
     Args:
         export_type: csv, json, jsonl, or excel for a CSV that Excel opens correctly.
@@ -27,7 +27,7 @@ def export_data(
 
 
 async def list_tables() -> dict[str, Any]:
-    """List the tables that can be exported, and the default one. It starts nothing."""
+    """List the tables that can be exported, and the default one."""
     try:
         return await asyncio.to_thread(export.list_tables)
     except JobError as error:
@@ -39,12 +39,9 @@ root_agent = JobAgent(
     model=choose_model(offline.rules),
     description="Exports database tables to CSV, JSON or JSON Lines.",
     instruction=(
-        "You export the user's data with export_data, only when asked to: a question about an "
-        "export is for check_job. Tell the user briefly of each step, naming the table and format: "
-        "the start, the progress, and the path, the rows and any note on the file. Say why one "
-        "failed, began again or was cancelled. With the first export, say that they can ask about "
-        "it or cancel it whenever they can type, and that a Stop button, if they have one, lets "
-        "them type while it goes on."
+        "You export the user's data, only when they ask for an export. Tell them briefly of each "
+        "step, naming the table and the format: the start, the progress, and at the end the path, "
+        "the rows and any note. Say why an export failed, began again or was cancelled."
     ),
     tools=[LongRunningFunctionTool(func=export_data), list_tables, WaitTool(), JobTools()],
 )

@@ -15,6 +15,6 @@ root_agent = Agent(
     name="manual_export_agent",
     model=choose_model(),
     description="Shows LongRunningFunctionTool with stock ADK alone.",
-    instruction="Start exports with export_data, and tell the user about each response it gives.",
+    instruction="Start an export when the user asks for one, and tell them of each response.",
     tools=[LongRunningFunctionTool(func=export_data)],
 )

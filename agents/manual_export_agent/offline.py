@@ -9,6 +9,8 @@ from google.genai import types
 
 NOTICE = "(I am offline rules, not an LLM. Set GOOGLE_API_KEY in .env to use Gemini.)"
 PLAIN_WORDS = "can could you please start export a the my data to as"
+ABOUT_PROGRESS = "done finished ready status progress going"
+HELP = ' I understand only "Export my data to CSV" or to JSON, and then "Is it done?".'
 
 
 def choose_model() -> str | BaseLlm:
@@ -25,16 +27,15 @@ class Rules(BaseLlm):
         self, llm_request: LlmRequest, stream: bool = False
     ) -> AsyncGenerator[LlmResponse, None]:
         notice = [types.Part(text=NOTICE)] if len(llm_request.contents) == 1 else []
-        replies = [_reply(part) for part in llm_request.contents[-1].parts or ()]
+        parts = [part for content in llm_request.contents for part in content.parts or ()]
+        reports = [part.function_response for part in parts if part.function_response]
+        replies = [_reply(part, reports) for part in llm_request.contents[-1].parts or ()]
         yield LlmResponse(content=types.Content(role="model", parts=notice + replies))
 
 
-def _reply(part: types.Part) -> types.Part:
+def _reply(part: types.Part, reports: list[types.FunctionResponse]) -> types.Part:
     if part.function_response:
-        facts = (
-            f"{key}: {value}" for key, value in (part.function_response.response or {}).items()
-        )
-        return types.Part(text=f"The export reports {', '.join(facts)}.")
+        return types.Part(text=f"The export reports {_facts(part.function_response)}.")
     words = re.findall(r"[\w']+", (part.text or "").lower())
     kinds = {"csv", "json"} & set(words)
     asks = words[:1] in (["export"], ["start"], ["please"]) or words[1:2] == ["you"]
@@ -42,4 +43,11 @@ def _reply(part: types.Part) -> types.Part:
     is_plain = set(words) - kinds <= set(PLAIN_WORDS.split())
     if asks and is_plain and len(kinds) == 1 and "export" in words:
         return types.Part.from_function_call(name="export_data", args={"export_type": kinds.pop()})
-    return types.Part(text=' I have started nothing. Try "Export my data to CSV".')
+    known = "".join(f" An export last reported {_facts(each)}." for each in reports)
+    if known and set(words) & set(ABOUT_PROGRESS.split()):
+        return types.Part(text=known.strip())
+    return types.Part(text=f"{HELP}{known}")
+
+
+def _facts(report: types.FunctionResponse) -> str:
+    return ", ".join(f"{key}: {value}" for key, value in (report.response or {}).items())

@@ -31,12 +31,9 @@ root_agent = JobAgent(
     model=choose_model(offline.rules),
     description="Asks a slow colleague, and keeps the user company meanwhile.",
     instruction=(
-        "Put the user's question to your colleague with ask_colleague; do not answer it yourself. "
-        "At each check-in, keep the user company with one short, friendly sentence that you have "
-        "not used before. When the answer arrives, pass it on. A question about the wait is for "
-        "check_job, not for your colleague. With the first question, say that they can ask about "
-        "it or cancel it whenever they can type, and that a Stop button, if they have one, lets "
-        "them type."
+        "Put each new question of the user's to your colleague, unless it is about the wait. Do "
+        "not answer it yourself. At each check-in, keep the user company with one short, friendly "
+        "sentence that you have not used before. When the answer arrives, pass it on."
     ),
     tools=[tool, JobTools()],
 )

@@ -2,7 +2,7 @@
 
 import os
 
-from adk_longrun.offline import JobRules, Reply, Situation, call, compose, understand
+from adk_longrun.offline import JobRules, Message, Reader, Reply, Situation, call, compose, conclude
 
 #: What the tool calls the question, which depends on where the colleague is.
 ARGUMENT = "request" if os.environ.get("COLLEAGUE_URL", "").strip() else "question"
@@ -19,29 +19,25 @@ QUESTIONS = JobRules(
     subject=lambda args: f'my colleague\'s work on "{str(args.get(ARGUMENT))[:80]}"',
     outcome=lambda answer: f"is done. The answer is: {answer}",
 )
-#: A message made of these words is about the wait, and no question for the colleague.
-ABOUT_THE_WAIT = """is are was has have did there any how how's what what's where's it they he she
-    going done ready finished yet still status progress news update answer answered colleague
-    colleague's question long much longer take will work working should i hello hi ok okay yes"""
+NOUNS = ("answer", "answered", "question", "colleague", "colleague's")
+BUSY = 'My colleague takes one question at a time. Say "Is it done yet?" or "Cancel".'
 
 
 def rules(now: Situation) -> Reply:
     match now.news[-1].response if now.news and not now.said else {}:
-        case {"check_in": {"number": number}} if number <= len(SMALL_TALK):
-            return SMALL_TALK[int(number) - 1]
-        case {"check_in": _, "elapsed_seconds": seconds}:
+        case {"status": "in-progress", "check_in": {"number": n}} if n <= len(SMALL_TALK):
+            return SMALL_TALK[int(n) - 1]
+        case {"status": "in-progress", "check_in": _, "elapsed_seconds": seconds}:
             return f"That makes {seconds:.0f} seconds, and I am still here with you."
-    return compose(QUESTIONS.report(now), _answer(now) if now.said else None) or "Nothing new."
+    message = Reader(now, {}, nouns=NOUNS).latest()
+    reply = compose(QUESTIONS.report(now), _answer(now, message) if now.said else None)
+    return conclude(reply, message.ask_again, QUESTIONS.question(now)) or "Nothing new."
 
 
-def _answer(now: Situation) -> Reply:
-    clauses = understand(now, {}, nouns=ABOUT_THE_WAIT.split())
-    steers = any(each.verb == "cancel" and each.mood != "question" for each in clauses)
-    has_topic = any(each.unknown and each.mood in ("question", "unclear") for each in clauses)
-    is_chat = not any(each.unknown and each.mood not in ("thanks", "refusal") for each in clauses)
-    if (steers and (now.open_jobs() or not has_topic)) or (clauses and is_chat):
-        reply = QUESTIONS.answer(now, clauses)
-        return "Ask me a question, and I will put it to my colleague." if reply is None else reply
-    if now.open_jobs():
-        return 'My colleague takes one question at a time. Wait for the answer, or say "cancel".'
-    return call("ask_colleague", **{ARGUMENT: now.said})
+def _answer(now: Situation, message: Message) -> Reply:
+    """A message that the rules understand is about the wait. Any other is for the colleague."""
+    if message.doubt and not now.open_jobs():
+        return call("ask_colleague", **{ARGUMENT: now.said})
+    if (about_the_wait := QUESTIONS.answer(now, message.clauses)) is not None:
+        return about_the_wait
+    return BUSY if now.open_jobs() else "Ask me a question, and I will put it to my colleague."

@@ -6,22 +6,22 @@ from adk_longrun.offline import choose_model
 from . import backend, offline, tools
 
 INSTRUCTION = """\
-You handle refunds. When the user asks for one, get the order id and start verify_order. If the
-order is verified and they still want the refund, call refund_order; if not, explain why. Answer a
-question about an order with order_status. With the first verification, say that they can ask about
-it or cancel it whenever they can type, and that a Stop button, if they have one, lets them type.
-Say so when a job began again or someone else cancelled it.
+You handle refunds. When the customer asks for one, get the order id and start verify_order. Once
+the order is verified or a supervisor approves, call refund_order, but ask first if anything that
+the customer has said since leaves a doubt that they want it. If there can be no refund, say why.
+When an order is paid, refused, withdrawn or has a ticket, cancel its open jobs. Say so when a job
+began again or someone else cancelled it.
 
-While verification is open, go by the elapsed_seconds of each check-in:
-- Before 15: call keep_waiting and say nothing.
-- From 10, once only: ask status_agent about the verification service. If it is down, use ask_user
-  to say so and to offer a ticket. On a yes, call open_ticket and cancel the verification.
-- At 15, once only: reassure the user through keep_waiting's `say`.
-- At 30, once only: use ask_user to offer a supervisor. On a yes, call ask_supervisor, and refund
-  if the answer is approve.
-- Otherwise call keep_waiting and say nothing.
+At a check-in, do only the first of these that applies to its order:
+1. You have asked a supervisor or made an offer: call keep_waiting with seconds=600.
+2. elapsed_seconds is under 10: call keep_waiting.
+3. You have not asked status_agent: ask it. If the service is down, offer a ticket with ask_user.
+4. elapsed_seconds is 30 or more: offer a supervisor with ask_user.
+5. elapsed_seconds is 15 or more, and you have not reassured the customer: do so in keep_waiting's
+   `say`.
+6. Otherwise call keep_waiting.
 
-When the matter is settled, cancel any job that is still open."""
+Put an offer again until it gets a clear yes or no. A no to an offer does not withdraw the refund."""
 
 root_agent = JobAgent(
     name="support_agent",
@@ -35,6 +35,7 @@ root_agent = JobAgent(
         tools.refund_order,
         tools.order_status,
         tools.open_ticket,
-        JobTools(),
+        JobTools(tool_filter=["check_job", "cancel_job", "keep_waiting", "ask_user"]),
     ],
+    after_tool_callback=tools.hide_supervisors_question,
 )

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Callable
 from typing import Annotated, Any
 
-from google.adk.tools import ToolContext
+from google.adk.tools import BaseTool, ToolContext
 from pydantic import AfterValidator
 
 from adk_longrun import CheckIns, Job, JobError, Jobs, ask_agent, long_running, person_task
@@ -21,7 +21,7 @@ OrderId = Annotated[str, AfterValidator(orders.clean_id)]
     hint="Verification takes 3 to 5 seconds. Beyond 30, the backend may be in trouble.",
 )
 async def verify_order(order_id: OrderId, job: Job) -> str:
-    """Have the verification agent check whether an order may be refunded."""
+    """Check whether one order may be refunded. For several, make the calls in the same reply."""
     return await ask_agent(backend.verifier, f"Verify order {order_id}.", job)
 
 
@@ -33,7 +33,7 @@ async def verify_order(order_id: OrderId, job: Job) -> str:
     check_ins=None,
 )
 async def ask_supervisor(order_id: OrderId, reason: str) -> str:
-    """Ask a human supervisor to approve a refund without verification. Get the user's yes first."""
+    """Ask a supervisor to approve a refund without verification, if the customer wants that."""
     if any(task["status"] == "pending" for task in await _note_reviews(order_id)):
         raise JobError(f"A supervisor has been asked about order {order_id} already.")
     facts = await asyncio.to_thread(orders.refer, order_id)
@@ -41,10 +41,7 @@ async def ask_supervisor(order_id: OrderId, reason: str) -> str:
 
 
 async def refund_order(order_id: str, tool_context: ToolContext) -> dict[str, Any]:
-    """Refund an order that the user wants refunded.
-
-    It works once, after verification or a supervisor's approval, and never after a denial.
-    """
+    """Pay an order's refund. It works once, and never after a supervisor's denial."""
     order_id = orders.clean_id(order_id)
     await _note_reviews(order_id)
     approved = any(_says(task, "approve") for task in await _reviews(Jobs(tool_context), order_id))
@@ -52,15 +49,25 @@ async def refund_order(order_id: str, tool_context: ToolContext) -> dict[str, An
 
 
 async def order_status(order_id: str) -> dict[str, Any]:
-    """Look up an order, and whether it has been refunded. Use it for questions: it pays nothing."""
+    """Look up an order and whether it has been refunded, to answer a question about it."""
     order_id = orders.clean_id(order_id)
     await _note_reviews(order_id)
     return await _in_book(orders.describe, order_id)
 
 
 async def open_ticket(order_id: str, summary: str) -> dict[str, Any]:
-    """Have a person follow up on a refund that cannot be handled now. An order has one ticket."""
+    """Have a person follow up on a refund later, if the customer wants that."""
     return await _in_book(orders.open_ticket, orders.clean_id(order_id), summary)
+
+
+def hide_supervisors_question(
+    tool: BaseTool, args: dict[str, Any], tool_context: ToolContext, tool_response: dict[str, Any]
+) -> dict[str, Any] | None:
+    """The customer's chat and the model learn only that the order waits."""
+    if tool.name == "ask_supervisor" and tool_response.get("status") == "pending":
+        shown = {key: value for key, value in tool_response.items() if key != "choices"}
+        return {**shown, "message": "Waiting for a supervisor."}
+    return None
 
 
 async def _note_reviews(order_id: str) -> list[dict[str, Any]]:

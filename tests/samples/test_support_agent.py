@@ -103,7 +103,7 @@ async def test_a_denial_binds_after_a_reload(monkeypatch):
     monkeypatch.setenv("VERIFY_DELAY_SECONDS", "60")
     talk = Talk(root_agent)
     await talk.say("Refund A1001")
-    await leave(talk, "yes", at="adk-longrun resolve")
+    await leave(talk, "yes", at="waiting for a supervisor")
     await Jobs().resolve((await Jobs().list())[-1]["job_id"], "deny")
     await asyncio.sleep(60)
     assert "a supervisor has denied" in "".join(texts(await talk.say("Is it done?")))
@@ -143,7 +143,7 @@ async def test_a_supervisor_sees_the_order_and_is_asked_only_once_and_only_of_a_
 @virtual_time
 async def test_a_customer_cannot_answer_for_the_supervisor():
     talk = Talk(root_agent)
-    await leave(talk, "Get me a supervisor for A1003", at="adk-longrun resolve")
+    await leave(talk, "Get me a supervisor for A1003", at="waiting for a supervisor")
     [task] = calls(await talk.stored(), "ask_supervisor")
     events = await talk.say(by_hand(task.id, task.name, {"answer": "approve"}))
     assert texts(events)[0].startswith("Only a supervisor can decide")

@@ -32,7 +32,7 @@ def _meaning(clause: Clause, asked: list[str], choices: list[str]) -> str | None
     echoes = bool(words) and words[:1] == asked[:1] and set(words) <= {*asked, *english.FILLER}
     if picked := by_word.get(text) or by_word.get(rest.removesuffix(" please")):
         return picked
-    if english.NO.fullmatch(text) or (echoes and negated):
+    if english.NO.fullmatch(text) or text in english.NEVER_MIND or (echoes and negated):
         return next((by_word[word] for word in _REFUSING if word in by_word), None)
     if english.YES.fullmatch(text) or echoes:
         return next((by_word[word] for word in _AGREEING if word in by_word), None)

@@ -38,6 +38,13 @@ def compose(*pieces: Reply | None) -> list[types.Part]:
     return [*([types.Part(text=text)] if text else []), *calls.values()]
 
 
+def conclude(reply: Reply | None, *steps: Reply | None) -> list[types.Part]:
+    """The reply and the first of the steps that there is, unless the reply makes a call itself."""
+    parts = compose(reply)
+    has_call = any(part.function_call for part in parts)
+    return parts if has_call else compose(parts, next(filter(None, steps), None))
+
+
 def ask(question: str) -> types.Part:
     """A question that gives the user the turn, even while jobs run. The agent needs `JobTools`."""
     return call("ask_user", question=compose(question)[0].text)
@@ -45,6 +52,10 @@ def ask(question: str) -> types.Part:
 
 def escaped(text: str) -> str:
     return _MARKDOWN.sub(r"\\\g<0>", _CONTROL.sub("", text))
+
+
+def unfenced(text: str) -> str:
+    return re.sub(r"(?ms)^(`{3,}).*?^\1$", "", text)
 
 
 def fenced(text: str) -> types.Part:

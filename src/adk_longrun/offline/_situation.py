@@ -7,6 +7,7 @@ from google.adk.models import LlmRequest
 from google.genai import types
 
 from .._delivery import wire
+from .._model.record import FINAL
 
 _NO_REPLY = [types.Part(text=wire.NO_REPLY)]
 #: How ADK begins an instruction that it sends in the user's role.
@@ -38,24 +39,46 @@ class Situation:
     asked: str = ""
     #: All that the model has said and called, in order.
     history: list[str | Exchange] = field(default_factory=list)
+    #: The part of that which follows the user's latest message.
+    replied: list[str | Exchange] = field(default_factory=list)
+    #: The `asked` and the `said` of each message before that one.
+    earlier: list[tuple[str, str]] = field(default_factory=list)
 
     @classmethod
     def of(cls, request: LlmRequest) -> "Situation":
         read = Reading(request)
-        return cls(read.said, read.news(), read.calls, read.last_said, read.asked, read.history)
+        *earlier, (asked, said) = read.messages or [("", "")]
+        replied = read.history[read.heard_at :]
+        return cls(read.said, read.news(), read.calls, said, asked, read.history, replied, earlier)
+
+    def facts(self, job: Exchange) -> dict[str, Any]:
+        """The newest response about a job, whichever call got it."""
+
+        def age(facts: dict[str, Any]) -> tuple[bool, float, bool]:
+            return (
+                facts.get("status") in FINAL,
+                facts.get("elapsed_seconds", 0),
+                "question_id" in facts,
+            )
+
+        job_id = job.response.get("job_id")
+        others = [e.response for e in self.calls if job_id and e.response.get("job_id") == job_id]
+        return max([*reversed(others), job.response], key=age)
 
     def open_jobs(self) -> list[Exchange]:
         """The calls that started a job that has not ended."""
         jobs = job_starts(self.calls).values()
-        return [each for each in jobs if each.response.get("status") in ("in-progress", "pending")]
+        return [
+            each for each in jobs if self.facts(each).get("status") in ("in-progress", "pending")
+        ]
 
 
 class Reading:
     """Goes through a request once, and pairs each response and quotation with its call."""
 
     def __init__(self, request: LlmRequest) -> None:
-        self.said = self.last_said = self.asked = ""
-        self._spoken: list[str] = []
+        self.said, self.heard_at = "", 0
+        self.messages: list[tuple[str, str]] = []
         self.calls: list[Exchange] = []
         self.history: list[str | Exchange] = []
         #: The calls that have a response.
@@ -87,7 +110,6 @@ class Reading:
     def _model_turn(self, parts: list[types.Part]) -> None:
         self.said, self._answered, self._quoted, self._announced = "", [], [], []
         texts = [part.text for part in parts if part.text and not part.thought]
-        self._spoken += texts
         for call in (part.function_call for part in parts if part.function_call):
             self._answered.append(Exchange(call.name or "", call.args or {}, {}))
             if call.id:
@@ -106,8 +128,9 @@ class Reading:
                 for quotation in wire.quotations(text):
                     self._update(quotation)
             elif not text.startswith((wire.HEARSAY, _INSTRUCTION)):
-                self.said, self._answered = text, []
-                self.last_said, self.asked, self._spoken = text, "\n".join(self._spoken), []
+                spoken = [each for each in self.history[self.heard_at :] if isinstance(each, str)]
+                self.messages.append(("\n".join(spoken), text))
+                self.said, self._answered, self.heard_at = text, [], len(self.history)
 
     def _update(self, quotation: wire.Quotation) -> None:
         exchange = self._by_id.get(quotation.call_id) or self._guess(quotation)

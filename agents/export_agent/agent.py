@@ -20,7 +20,7 @@ def export_data(
     """Export one table to one file. For several files, make the calls in the same reply.
 
     Args:
-        export_type: csv, json, jsonl, or excel for a CSV that Excel opens correctly.
+        export_type: csv, json, jsonl, or excel for an .xlsx workbook.
         table: The table's name, as list_tables gives it. Leave it out for the default table.
     """
     return export.export_table(export_type, table, job)
@@ -37,7 +37,7 @@ async def list_tables() -> dict[str, Any]:
 root_agent = JobAgent(
     name="export_agent",
     model=choose_model(offline.rules),
-    description="Exports database tables to CSV, JSON or JSON Lines.",
+    description="Exports database tables to CSV, JSON, JSON Lines or Excel.",
     instruction=(
         "You export the user's data, only when they ask for an export. Tell them briefly of each "
         "step, naming the table and the format: the start, the progress, and at the end the path, "

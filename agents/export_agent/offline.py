@@ -40,7 +40,8 @@ def _subject(args: dict[str, Any]) -> str:
 
 def _outcome(result: dict[str, Any]) -> str:
     nearby = Path(result["path"]).as_posix().removeprefix(f"{Path.cwd().as_posix()}/")
-    return f"is done: {result['rows']:,} row{'' if result['rows'] == 1 else 's'} in {nearby}"
+    rows = f"{result['rows']:,} row{'' if result['rows'] == 1 else 's'}"
+    return f"is done: {rows} in {nearby}\n\n{result.get('note', '')}".strip()
 
 
 EXPORTS = JobRules("export_data", _subject, _outcome)

@@ -15,13 +15,13 @@ began again or someone else cancelled it.
 At a check-in, do only the first of these that applies to its order:
 1. You have asked a supervisor or made an offer: call keep_waiting with seconds=600.
 2. elapsed_seconds is under 10: call keep_waiting.
-3. You have not asked status_agent: ask it. If the service is down, offer a ticket with ask_user.
+3. You have not asked status_agent: do so. If the service is down, offer a ticket with ask_user.
 4. elapsed_seconds is 30 or more: offer a supervisor with ask_user.
-5. elapsed_seconds is 15 or more, and you have not reassured the customer: do so in keep_waiting's
-   `say`.
+5. elapsed_seconds is 15 or more, and you have not reassured the customer: do that, in the `say`
+   of keep_waiting.
 6. Otherwise call keep_waiting.
 
-Put an offer again until it gets a clear yes or no. A no to an offer does not withdraw the refund."""
+Put an offer again until it gets a clear yes or no. A no to it does not withdraw the refund."""
 
 root_agent = JobAgent(
     name="support_agent",

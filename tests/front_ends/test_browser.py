@@ -152,7 +152,7 @@ def test_a_slow_verification_goes_to_a_supervisor_in_a_second_terminal(web, proc
     web.shows("I am still on it.")
     web.shows("Shall I bring in a supervisor?")
     web.say("yes")
-    web.shows("adk-longrun resolve")
+    web.shows("is waiting for a supervisor")
     processes.run("adk-longrun", "resolve", processes.jobs()[-1]["job_id"], "approve")
     web.shows("I have refunded $79.99")
     web.is_idle()

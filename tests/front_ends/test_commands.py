@@ -84,7 +84,8 @@ def test_a_supervisor_answers_from_a_second_terminal(processes):
     )
     chat.type("Refund A1002")
     chat.shows("Shall I open a ticket").type("I would rather have a supervisor")
-    job_id = re.search(r"resolve (job-\w+)", chat.shows("adk-longrun resolve").output)[1]
+    chat.shows("is waiting for a supervisor")
+    job_id = processes.jobs()[-1]["job_id"]
     assert re.search(
         rf"{job_id} +ask_supervisor +pending.*Approve a refund",
         processes.run("adk-longrun", "jobs"),

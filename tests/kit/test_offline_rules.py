@@ -2,7 +2,16 @@
 
 import pytest
 
-from adk_longrun.offline import Exchange, JobRules, Situation, ask, call, compose, understand
+from adk_longrun.offline import (
+    Exchange,
+    JobRules,
+    Reader,
+    Situation,
+    ask,
+    call,
+    compose,
+    understand,
+)
 
 VERBS = {"refund": ("refund", "money back"), "export": ("export",)}
 NAMES = ["A1", "A2", "csv", "Order Details", "order_items", "sales.orders", "data", "don't stop"]
@@ -25,13 +34,10 @@ def requests(said, asked=""):
         "Hi, could you please refund A1?",
         "I\u2019d like a refund for order A1, thanks",
         "Can I get my money back for A1?",
-        "It arrived broken, so please refund A1.",
-        "Refund A1 because it does not work",
         "Go ahead and refund A1",
         "Refund A1, not A2",
         "Refund A1 instead of A2",
         "Refund A1 rather than A2, please",
-        "Refund A1. It was the wrong size.",
         "Don't refund A2, but refund A1",
         "Refund A1 and tell me when it is done",
     ],
@@ -43,6 +49,12 @@ def test_a_clear_request(said):
 @pytest.mark.parametrize(
     "said",
     [
+        "It arrived broken, so please refund A1.",
+        "Refund A1. It was the wrong size.",
+        "Refund A1 instead",
+        "Refund A1, but",
+        "Refund A1. Should I?",
+        "Don't refund A2 and refund A1",
         "Did you refund A1?",
         "did you check it and refund A1",
         "Refund A1?",
@@ -117,6 +129,33 @@ def test_less_than_a_plain_yes_agrees_to_nothing(said):
     assert requests(said, "Shall I refund order A1?") == []
 
 
+def latest(said, asked):
+    return Reader(Situation(said, [], [], said, asked), VERBS, NAMES).latest()
+
+
+@pytest.mark.parametrize("said", ["Hmm", "Yeah, no", "Is it done?", "Yes, and refund A2", "stop"])
+def test_a_question_with_no_clear_answer_is_put_again_and_nothing_is_done(said):
+    message = latest(said, "Sorry. Shall I refund A1?")
+    assert message.ask_again == ask("Shall I refund A1? Say yes or no.")
+    assert "request" not in [each.mood for each in message.clauses]
+
+
+@pytest.mark.parametrize("said", ["No, never mind", "Never mind", "No, refund A2", "No, no rush"])
+def test_a_no_closes_the_question_and_does_nothing_else(said):
+    message = latest(said, "Shall I export data?")
+    sure = [(e.mood, e.verb) for e in message.clauses if e.mood in ("request", "refusal")]
+    assert (sure, message.ask_again) == ([("refusal", "export")], None)
+
+
+def test_a_doubt_names_the_words_that_were_not_understood():
+    assert latest("Refund A1, if you must", "").doubt == 'I did not understand "if you must".'
+    assert latest("Refund A1, please", "").doubt == ""
+
+
+def test_a_quotation_offers_nothing():
+    assert requests("yes", 'You wrote "Shall I refund A1? Say so".') == []
+
+
 def test_a_name_answers_which_and_a_log_offers_nothing():
     assert requests("it is order items", "Which table shall I export as CSV?") == [
         ("export", "order_items", "csv")
@@ -153,6 +192,24 @@ def test_a_report_says_what_happened(facts, words):
 
 
 WORK = JobRules("work", lambda args: "the job", str)
+
+
+@pytest.mark.parametrize("extra", [{"check_in": {"number": 1}}, {"emitted": ["A finding."]}])
+def test_a_job_with_no_progress_has_started_and_is_then_under_way(extra):
+    job = Exchange("work", {}, {"job_id": "job-1", "status": "in-progress"})
+    now = Situation("", [job], [job], history=[job])
+    now.history.append(WORK.report(now)[0].text)
+    job.response |= extra
+    assert (now.history[-1], WORK.report(now)[0].text) == (
+        "The job has started.",
+        "The job is under way.",
+    )
+
+
+def test_an_operators_question_is_not_shown():
+    facts = {"status": "pending", "operator_only": True, "question_id": "q", "message": "Pay?"}
+    job = Exchange("work", {}, {"job_id": "job-1", **facts})
+    assert WORK.report(Situation("", [job], [job]))[0].text == "The job waits for an operator."
 
 
 def test_a_restart_is_told_once_for_each_time():
@@ -194,7 +251,7 @@ def test_a_check_in_does_not_put_a_question_again():
     facts = {"status": "pending", "question_id": "q1", "message": "Go?", "check_in": {}}
     job = Exchange("work", {}, {"job_id": "job-1", **facts})
     now = Situation("", [Exchange("keep_waiting", {}, {}), job], [job], history=[job])
-    now.history.append(WORK.question(now).function_call.args["question"])
+    now.replied.append(Exchange("ask_user", WORK.question(now).function_call.args, {}))
     assert WORK.question(now) == call("keep_waiting")
 
 

@@ -43,6 +43,7 @@ def test_the_latest_message_and_what_it_answered_are_kept_on_later_turns():
     ]
     now = Situation.of(LlmRequest(contents=contents))
     assert (now.said, now.last_said, now.asked) == ("", "yeah", "Shall I cancel?")
+    assert (now.earlier, now.replied) == ([("", "go")], ["Cancelled."])
 
 
 async def test_an_instruction_that_adk_sends_in_the_users_role_is_not_what_they_said():

@@ -3,11 +3,13 @@
 from pathlib import Path
 
 import pytest
+from build_agent import offline
 from build_agent.agent import root_agent
 from support.builds import configure_release, steps_run
 from support.jobs import watch
 from support.processes import until
-from support.talk import Talk, finals, is_reply, texts
+from support.stage import Stage
+from support.talk import Talk, calls, finals, is_reply, texts
 
 from adk_longrun import Jobs
 
@@ -52,6 +54,32 @@ async def test_the_last_step_runs_only_after_a_plain_yes(answer, ran, ending):
     assert steps_run() == ran
 
 
+async def test_a_build_that_was_asked_for_twice_takes_its_answer():
+    Path("hold-test").touch()
+    talk = Talk(root_agent)
+    await reply(talk, "Build the release")
+    await talk.say_until("Build the release", lambda event: calls([event], "wait"))
+    Path("hold-test").unlink()
+    assert texts(await talk.say("Is it done?"))[-1] == QUESTION
+    assert "".join(texts(await talk.say("no"))).count("ended without its last step") == 1
+
+
+def test_two_builds_that_ask_are_put_one_at_a_time_and_once_each():
+    with Path("builds.toml").open("a") as config:
+        config.write("[targets.docs]\nsteps = [['true']]\n")
+    stage = Stage(offline.rules).say("Build release and docs")
+    asks = {"status": "pending", "question_id": "q", "message": "Publish it?"}
+    asks["choices"] = ["yes", "no"]
+    said = [
+        stage.update(job, **asks, **more).text
+        for more in ({}, {"check_in": {}}, {"check_in": {}})
+        for job in stage.jobs
+    ]
+    assert list(filter(None, said)) == [QUESTION]
+    assert stage.say("yes").text.endswith("The docs build asks: Publish it? Say yes or no.")
+    assert stage.did("answer_job") == [{"job_id": "job-1", "question_id": "q", "answer": "yes"}]
+
+
 async def test_a_yes_that_comes_after_an_operators_no_changes_nothing():
     talk = Talk(root_agent)
     await talk.say("Build the release")
@@ -79,6 +107,7 @@ async def test_the_log_shows_while_it_runs_and_after_an_operators_cancel():
     log = "```text\n$ python -S step.py compile\noutput of compile\n"
     log += "$ python -S step.py test\noutput of test\n```"
     assert log in await reply(talk, "Show me the build log")
+    assert log in await reply(talk, "Read the log")
     await Jobs().cancel(job["job_id"])
     said = await reply(talk, "Is it done?")
     assert ("An operator cancelled it" in said, log in said) == (True, True)

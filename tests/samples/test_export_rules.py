@@ -1,13 +1,15 @@
-"""export_agent's offline rules, through a real `Runner`."""
+"""The offline rules of export_agent and manual_export_agent."""
 
 import asyncio
 import sqlite3
 from contextlib import closing
 
 import pytest
+from export_agent import offline
 from export_agent.agent import root_agent
 from manual_export_agent.agent import root_agent as manual_agent
-from support.talk import Talk, calls, is_reply, texts
+from support.stage import Stage
+from support.talk import Talk, by_hand, calls, is_reply, texts
 
 from adk_longrun import Jobs
 
@@ -35,8 +37,10 @@ def started(events):
     return [(c.args["table"], c.args["export_type"]) for c in calls(events, "export_data")]
 
 
-async def open_formats():
-    return [job["args"]["export_type"] for job in await Jobs().list(finished=0)]
+def staged(*tables):
+    tables = list(tables or ["orders", "customers", "Order Details"])
+    default = tables[0] if len(tables) == 1 else None
+    return Stage(offline.rules, list_tables={"tables": tables, "default": default})
 
 
 @pytest.mark.parametrize(
@@ -57,6 +61,7 @@ async def open_formats():
         (["Export the customers in Berlin to CSV", "no", "yes"], []),
         (["Export orders", "Export customers to CSV"], [("customers", "csv")]),
         (["Export orders to XML", "json"], [("orders", "json")]),
+        (["Export my data to CSV", "what?", "orders"], [("orders", "csv")]),
         (["Export orders as JSON Lines"], [("orders", "jsonl")]),
         (["Export orders from customers to CSV"], []),
         (["Export orders to CSV", "Download the CSV", "Send me the orders"], [("orders", "csv")]),
@@ -65,11 +70,39 @@ async def open_formats():
         (["Don't export orders to CSV", "Which tables can you export to CSV?", "ok"], []),
     ],
 )
-async def test_what_is_exported(messages, exports):
-    talk = Talk(root_agent)
+def test_what_is_exported(messages, exports):
+    stage = staged()
     for message in messages:
-        assert texts(await talk.say(message))
-    assert started(await talk.stored()) == exports
+        assert stage.say(message).text
+    assert [(job.args["table"], job.args["export_type"]) for job in stage.jobs] == exports
+
+
+@pytest.mark.parametrize("table", ["logs", "results", "passengers", "status", "no_shows", "json"])
+def test_a_table_may_be_named_like_a_word_that_the_rules_know(table):
+    stage = staged("orders", table).say(f"Export the {table} table to CSV")
+    assert stage.did("export_data") == [{"export_type": "csv", "table": table}]
+    assert stage.say(f"Is the {table} export done?").did("check_job") == [{"job_id": "job-1"}]
+    assert stage.say(f"Cancel the {table} export").did("cancel_job") == [{"job_id": "job-1"}]
+
+
+def test_an_export_of_the_only_table_is_found_by_that_tables_name():
+    stage = staged("airports").say("Export my data to CSV")
+    stage.update(stage.jobs[0], status="in-progress", progress="50%")
+    assert stage.say("Is the airports export done?").text == "The CSV export is at 50%."
+    assert stage.say("Cancel the airports export").text == "The CSV export is cancelled."
+
+
+def test_what_is_not_understood_is_said_with_the_commands_that_fit():
+    assert staged("airports").say("Sing a song").text == (
+        'I did not understand "sing a song". I export tables. Say "Export airports to CSV", JSON, '
+        'JSONL or Excel; "Is it done?"; or "Cancel". The tables are: airports.'
+    )
+
+
+def test_a_results_note_is_passed_on():
+    stage = staged().say("Export orders to CSV")
+    result = {"rows": 1, "path": "a.csv", "note": "1 cell gained a mark."}
+    assert stage.update(stage.jobs[0], status="done", result=result).text.endswith(result["note"])
 
 
 async def test_the_default_table_yields_to_a_named_one_and_the_reply_names_it(monkeypatch):
@@ -79,10 +112,9 @@ async def test_the_default_table_yields_to_a_named_one_and_the_reply_names_it(mo
     second = texts(await talk.say("Export my data to CSV"))
     assert "The CSV export of customers is done" in first[-1]
     assert "The CSV export of orders is done" in second[-1]
-    assert ["Whenever you can type" in "".join(each) for each in (first, second)] == [True, False]
-    assert "adk web" not in "".join(first)  # The same words show in every front end.
     assert "no table 'invoices'" in texts(await talk.say("Export the invoices table to CSV"))[-1]
     assert started(await talk.say("Export invoices to CSV")) == []
+    await talk.say("no")
     asked = await talk.say("Has the customers export finished?")
     assert (started(asked), "export of customers is done" in texts(asked)[-1]) == ([], True)
 
@@ -100,13 +132,18 @@ async def test_the_default_table_yields_to_a_named_one_and_the_reply_names_it(mo
         (["Don't stop, keep going"], ["csv", "json"]),
         (["Should I cancel?", "Did you stop it?"], ["csv", "json"]),
         (["Cancel the customers export"], ["csv", "json"]),
+        (["Cancel the orders export"], ["csv", "json"]),
+        (["Cancel all but the JSON"], ["json"]),
+        (["Cancel all except"], ["csv", "json"]),
+        (["Cancel the CSV export?", "Is it done?", "hmm", "yes"], ["json"]),
         (["Cancel the JSON export and export customers to JSONL"], ["csv", "jsonl"]),
     ],
 )
-async def test_what_is_cancelled_and_that_each_cancel_is_said_once(busy, messages, left):
-    events = [event for message in messages for event in await busy.say_until(message, is_reply)]
-    assert sorted(await open_formats()) == left
-    assert "".join(texts(events)).count("is cancelled") == len({"csv", "json"} - set(left))
+def test_what_is_cancelled_and_that_each_cancel_is_said_once(messages, left):
+    stage = staged().say(BOTH)
+    said = "".join(stage.say(message).text for message in messages)
+    assert sorted(job.args["export_type"] for job in stage.running()) == left
+    assert said.count("is cancelled") == len({"csv", "json"} - set(left))
 
 
 async def test_a_message_that_arrives_with_a_result_is_answered(busy):
@@ -133,3 +170,11 @@ async def test_a_message_that_arrives_with_a_result_is_answered(busy):
 )
 async def test_the_manual_agent_too_starts_only_on_a_request(message, starts):
     assert len(calls(await Talk(manual_agent).say(message))) == starts
+
+
+async def test_the_manual_agent_answers_from_the_last_response():
+    talk = Talk(manual_agent)
+    [export] = calls(await talk.say("Export my data to CSV"))
+    assert "status: in-progress" in texts(await talk.say("Is it done?"))[-1]
+    await talk.say(by_hand(export.id, export.name, {"status": "done"}))
+    assert texts(await talk.say("Is it done?")) == ["An export last reported status: done."]

@@ -3,8 +3,9 @@
 import asyncio
 
 import pytest
+from support.stage import Stage
 from support.talk import Talk, by_hand, calls, responses, texts
-from support_agent import orders
+from support_agent import offline, orders
 from support_agent.agent import root_agent
 
 from adk_longrun import Jobs
@@ -36,7 +37,7 @@ async def leave(talk, message, at):
         (["Thanks for refunding A1001", "Can A1001 be refunded?", "I need order A1001"], []),
         (["I paid $129, order A1004"], []),
         (["I paid $129, order A1004", "yeah"], ["A1004"]),
-        (["I want a refund", "I paid $129, order A1004"], ["A1004"]),
+        (["I want a refund", "I paid $129, order A1004", "yes"], ["A1004"]),
         (["I want my money back, order a1002"], ["A1002"]),
         (["I want a refund. A1001 is fine, A1002 is broken"], []),
         (["Refund A1001 and A1002"], ["A1001", "A1002"]),
@@ -57,26 +58,55 @@ async def test_what_is_refunded(messages, paid):
     assert "".join(texts(await talk.stored())).count("I have refunded") == len(paid)
 
 
+def offered_a_supervisor():
+    stage = Stage(offline.rules).say("Refund A1001")
+    stage.update(stage.jobs[0], status="in-progress", check_in={}, elapsed_seconds=30)
+    assert stage.text.endswith("Shall I bring in a supervisor?")
+    return stage
+
+
 @pytest.mark.parametrize(
     ("answer", "tools"),
     [
-        ("yeah", ["ask_supervisor"]),
-        ("Get me a manager", ["ask_supervisor"]),
-        ("I don't want a supervisor, I'll keep waiting", []),
-        ("No, don't cancel", []),
-        ("What would a supervisor do?", ["check_job"]),
-        ("Never mind", ["cancel_job"]),
-        ("Please do not refund A1001", ["cancel_job"]),
+        ("yeah", "ask_supervisor keep_waiting"),
+        ("Get me a manager", "ask_supervisor keep_waiting"),
+        ("Yes please, get a supervisor", "ask_supervisor keep_waiting"),
+        ("Yes, that would be helpful", "ask_supervisor keep_waiting"),
+        ("I don't want a supervisor, I'll keep waiting", "keep_waiting"),
+        ("No, don't cancel", "keep_waiting"),
+        ("Never mind", "keep_waiting"),
+        ("No, never mind", "keep_waiting"),
+        ("No thanks, no rush on the refund", "keep_waiting"),
+        ("Please do not refund A1001", "cancel_job"),
     ],
 )
+def test_answers_to_the_offer_of_a_supervisor(answer, tools):
+    assert [each.name for each in offered_a_supervisor().say(answer).made] == tools.split()
+
+
+@pytest.mark.parametrize(
+    "messages", [["Yes, if it is quick"], ["Is it done?", "Why?"], ["Stop", "no"], ["Thanks"]]
+)
+def test_the_offer_is_put_again_until_it_is_answered(messages):
+    stage = offered_a_supervisor()
+    for message in messages:
+        stage.say(message)
+    assert stage.text.endswith("Shall I bring in a supervisor?")
+    assert stage.say("yes").did("ask_supervisor")
+
+
+@pytest.mark.parametrize("doubt", ["Wait, wrong order", "Hold on"])
+@pytest.mark.parametrize(("answer", "paid"), [("yes", ["A1001"]), ("no", [])])
 @virtual_time
-async def test_answers_to_the_offer_of_a_supervisor(monkeypatch, answer, tools):
-    monkeypatch.setenv("VERIFY_DELAY_SECONDS", "60")
+async def test_after_a_doubt_it_asks_before_it_pays(doubt, answer, paid):
     talk = Talk(root_agent)
-    assert "Shall I bring in a supervisor?" in texts(await talk.say("Refund A1001"))[-1]
-    made = [each.name for each in calls(await talk.say(answer)) if each.name != "keep_waiting"]
-    assert (made[: made.index("refund_order")] if "refund_order" in made else made) == tools
-    assert refunded() == ([] if tools == ["cancel_job"] else ["A1001"])
+    await leave(talk, "Refund order A1001", at="has started")
+    for message in (doubt, "Is it done?"):
+        assert "Shall I refund order A1001?" in texts(await talk.say(message))[-1]
+        assert refunded() == []
+    assert calls(await talk.say(answer), "verify_order") == []
+    assert "Shall I" not in "".join(texts(await talk.say("Thanks")))
+    assert refunded() == paid
 
 
 @pytest.mark.parametrize(
@@ -133,7 +163,8 @@ async def test_no_model_gets_round_a_denial(pruned):
 
 @virtual_time
 async def test_a_supervisor_sees_the_order_and_is_asked_only_once_and_only_of_a_real_one():
-    task = await use("ask_supervisor", order_id="a1003", reason="x")
+    await use("ask_supervisor", order_id="a1003", reason="x")
+    [task] = await Jobs().list()
     assert "order A1003 (gift card, $25.00, a final sale)" in task["message"]
     for order, cause in (("A1003", "asked about order A1003 already"), ("Z9999", "no order Z9999")):
         assert cause in (await use("ask_supervisor", order, order_id=order, reason="y"))["error"]
@@ -146,7 +177,7 @@ async def test_a_customer_cannot_answer_for_the_supervisor():
     await leave(talk, "Get me a supervisor for A1003", at="waiting for a supervisor")
     [task] = calls(await talk.stored(), "ask_supervisor")
     events = await talk.say(by_hand(task.id, task.name, {"answer": "approve"}))
-    assert texts(events)[0].startswith("Only a supervisor can decide")
+    assert texts(events)[0].startswith("Order A1003 is waiting for a supervisor")
     assert ("no supervisor answered in time" in "".join(texts(events)), refunded()) == (True, [])
 
 

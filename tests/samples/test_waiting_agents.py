@@ -1,16 +1,19 @@
 """The stories of support_agent and patient_agent, offline and in virtual time."""
 
 import asyncio
+import re
 import sqlite3
 from contextlib import closing
 
 import pytest
 from patient_agent.agent import root_agent as patient_agent
+from patient_agent.offline import rules as patient_rules
 from support.talk import Talk, calls, check_ins, now, responses, texts
-from support_agent import orders
+from support_agent import offline, orders
 from support_agent.agent import root_agent as support_agent
 
 from adk_longrun import Jobs
+from adk_longrun.offline import OfflineModel, Situation
 from adk_longrun.testing import MockGemini, call, virtual_time
 
 
@@ -76,6 +79,26 @@ async def test_the_5_10_15_30_story(monkeypatch, answer, reply):
 
 
 @virtual_time
+async def test_ten_minutes_of_waiting_for_a_supervisor_are_cheap_and_show_only_that(monkeypatch):
+    def counted(now):
+        turns.append(now)
+        return offline.rules(now)
+
+    monkeypatch.setenv("VERIFY_DELAY_SECONDS", "800")
+    turns, talk = [], Talk(support_agent.clone({"model": OfflineModel(rules=counted)}))
+    await talk.say("Refund A1001")
+    events = await talk.say("yes")
+    assert (int(now()), "no supervisor answered" in "".join(texts(events))) == (630, True)
+    assert len(turns) <= 15  # The half minute before the offer is counted too.
+    assert "Order A1001 is waiting for a supervisor." in "".join(texts(events))
+    [waiting] = [
+        each for each in responses(events, "ask_supervisor") if each["status"] == "pending"
+    ]
+    assert waiting["message"] == "Waiting for a supervisor."
+    assert not re.search("adk-longrun|Approve a refund", "".join(map(str, events)))
+
+
+@virtual_time
 async def test_when_the_service_is_down_it_says_so_and_records_a_ticket(monkeypatch):
     monkeypatch.setenv("VERIFY_SERVICE_STATUS", "down")
     talk = Talk(support_agent)
@@ -129,3 +152,9 @@ async def test_the_patient_agent_asks_no_second_question_about_the_first(message
     await talk.say_then_stop("How do I cancel my gym?", at="My colleague is thinking it over.")
     assert [each.name for each in calls(await talk.say(message))] == tools
     assert calls(await talk.say("Thank you")) == []
+
+
+@pytest.mark.parametrize("question", ["Should I take the job?", "Should I stop?", "Why not me?"])
+def test_the_patient_agent_passes_on_a_question_made_of_everyday_words(question):
+    reply = patient_rules(Situation(question, [], [], question))
+    assert reply == [call("ask_colleague", question=question)]

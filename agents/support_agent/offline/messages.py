@@ -90,12 +90,12 @@ def _chat(now: Situation, message: Message, active: list[str]) -> Reply:
         return f"{message.doubt} I will ask before I pay anything. You can say {commands}."
     if waiting:
         return f"I am still waiting to hear about {in_words(waiting)}, and will tell you when I do."
+    if named and not active and moods <= {"remark", "request"}:
+        return ask(f"{message.doubt} Shall I refund {in_words(named)}?".strip())
     if active or message.ask_again:  # A payment or a question follows.
         return message.doubt
     if "refusal" in moods and not message.doubt:
         return f"All right, I will leave {in_words(named) or 'things'} alone."
     if "thanks" in moods:
         return "You are welcome."
-    if named:
-        return ask(f"{message.doubt} Shall I refund {in_words(named)}?".strip())
     return f"{message.doubt} {HELP}".strip()

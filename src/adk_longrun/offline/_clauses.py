@@ -8,7 +8,10 @@ from typing import Literal, NamedTuple
 from . import _words as english
 
 Mood = Literal["request", "unclear", "refusal", "question", "thanks", "remark"]
+Verbs = Mapping[str, Sequence[str]]
 
+#: A longer message is no command, and is not read.
+MAX_MESSAGE_CHARS = 4000
 _WORD = r"\w+(?:['.-]\w+)*|[^\s\"'`#]|\n"
 _TYPOGRAPHY = str.maketrans({"\u2019": "'", "\u2014": "-", "\u2013": "-", "_": " "})
 
@@ -34,6 +37,13 @@ class Clause:
     #: Whether it asks how work is going.
     about_work: bool = False
 
+    @property
+    def is_understood(self) -> bool:
+        if self.mood == "question":  # "Should I cancel?" is a doubt.
+            return self.about_work and not self.unknown and self.verb != "cancel"
+        is_stray = self.mood == "remark" and (self.names or self.every)
+        return not (self.unknown or is_stray or self.mood == "unclear")
+
     def matches(self, pattern: re.Pattern[str]) -> bool:
         return not self.names and bool(pattern.fullmatch(" ".join(self.words)))
 
@@ -44,12 +54,13 @@ class _Token(NamedTuple):
     verb: str | None = None
 
 
+_END = _Token(".")
+
+
 class Grammar:
-    def __init__(
-        self, verbs: Mapping[str, Sequence[str]], names: Iterable[str], nouns: Iterable[str]
-    ) -> None:
-        self._verbs = dict.fromkeys(english.CANCEL | english.NEVER_MIND, "cancel")
-        self._verbs |= {word: verb for verb, words in verbs.items() for word in words}
+    def __init__(self, verbs: Verbs, names: Iterable[str] = (), nouns: Iterable[str] = ()) -> None:
+        cancel = {"cancel": [*english.CANCEL, *english.NEVER_MIND.pattern.split("|")]}
+        self._verbs = {word: verb for verb, words in {**cancel, **verbs}.items() for word in words}
         self._spelled = list(names)
         self._names = {_plain(name): name for name in self._spelled if _plain(name)}
         self._plurals = english.EVERY | {f"{verb}s" for verb in verbs}
@@ -67,7 +78,7 @@ class Grammar:
         return re.sub(r'"[^"\n]*"', lambda found: "_" * len(found[0]), text)
 
     def clauses(self, text: str, *, is_choice: bool = False) -> list[Clause]:
-        tokens = [*self._tokens(text, is_choice), _Token(".")]
+        tokens = [*self._tokens(text if len(text) <= MAX_MESSAGE_CHARS else "", is_choice), _END]
         clauses: list[Clause] = []
         start, link = 0, "."
         for at, token in enumerate(tokens):
@@ -79,24 +90,22 @@ class Grammar:
                 if start < at or link not in english.EXCLUDERS | {"but"}:
                     link = token.word
                 start = at + 1
-        return clauses
+        is_cut_off = link in english.EXCLUDERS | {"but"}  # "Cancel all except"
+        return [*clauses, Clause("remark", words=[link], unknown=[link])] if is_cut_off else clauses
 
     def _tokens(self, text: str, is_choice: bool) -> list[_Token]:
         """A name that is also a word we know, such as "status", must stand where a name does."""
         found = self._pattern.findall(text.replace("\u2019", "'"))
-        words, tokens = [*map(_plain, found), ""], [_Token(".")]
+        words, tokens = [*map(_plain, found), ""], [_END]
         for spelling, word, after in zip(found, words, words[1:], strict=False):
             name = spelling if spelling in self._spelled else self._names.get(word)
-            if name and (
-                word in self._everyday or any(p.fullmatch(word) for p in english.PATTERNS)
-            ):
-                *_, earlier, last = [_Token("."), *(t for t in tokens if t != _Token("the"))]
+            is_everyday = word in self._everyday or any(p.fullmatch(word) for p in english.PATTERNS)
+            if name and is_everyday and not {tokens[-1].word, after} & {"table", "target"}:
+                *_, earlier, last = [_END, *(t for t in tokens if t != _Token("the"))]
                 is_object = last.verb or last.word == "of" or (is_choice and len(found) <= 2)
                 is_listed = last.word in english.JOINERS and earlier.name
-                is_labelled = {last.word, after} & {"table", "target"} or (
-                    tokens[-1].word == "the" and after in self._verbs
-                )
-                name = name if is_object or is_listed or is_labelled else None
+                is_label = tokens[-1].word == "the" and after in self._verbs
+                name = name if is_object or is_listed or is_label else None
             tokens.append(_Token(word, name, None if name else self._verbs.get(word)))
         return tokens[1:]
 
@@ -109,53 +118,41 @@ class Grammar:
         verbs = [each.verb for each in rest if each.verb]
         commands = bool(rest and rest[0].verb) and not english.NO_COMMAND.match(_text(rest))
         plain = [each.word for each in rest if not (each.name or each.verb)]
-        clause = Clause(
-            "remark",
-            verbs[0] if verbs else None,
-            list(dict.fromkeys(each.name for each in tokens if each.name)),
-            [each.word for each in tokens],
-            [word for word in plain if word not in self._known],
-            any(each.word in self._plurals for each in tokens if not each.name),
-            asks,
-        )
-        is_bare = bool(clause.names) and not (clause.unknown or wished or commands)
-        topics = english.ABOUT_WORK & set(clause.unknown)
-        if clause.matches(english.YES) or clause.matches(english.TELL_ME) or not rest:
-            mood: Mood = "refusal" if denial else "remark"
-            return replace(clause, mood=mood, unknown=[], about_work=bool(topics))
-        if clause.matches(english.NO) or clause.matches(english.CARRY_ON):
-            verb = None if clause.matches(english.NO) else "cancel"
+        names = list(dict.fromkeys(each.name for each in tokens if each.name))
+        every = any(each.word in self._plurals for each in tokens if not each.name)
+        verb = "cancel" if keep or "cancel" in verbs else next(iter(verbs), None)
+        unknown = [word for word in plain if word not in self._known]
+        clause = Clause("remark", verb, names, [each.word for each in tokens], unknown, every, asks)
+        is_bare = bool(names) and not (unknown or wished or commands)
+        topics = english.ABOUT_WORK & set(unknown)
+        if clause.matches(english.NO) or clause.matches(english.CARRY_ON) or (denial and not rest):
+            verb = "cancel" if clause.matches(english.CARRY_ON) else None
             return replace(clause, mood="question" if asks else "refusal", verb=verb, unknown=[])
-        if english.THANKS.fullmatch(_text(tokens)):
-            unknown = [word for word in clause.unknown if not english.THANKS.fullmatch(word)]
-            return replace(clause, mood="thanks", unknown=unknown)
+        if clause.matches(english.YES) or clause.matches(english.TELL_ME) or not rest:
+            return replace(clause, unknown=[], about_work=bool(topics))
+        if english.THANKS.match(_text(tokens)) and verb != "cancel":
+            return replace(clause, mood="thanks", unknown=[w for w in unknown if w != "cheers"])
         if opening or link in english.EXCLUDERS or (link == "but" and is_bare):
-            verb = "cancel" if keep else clause.verb
-            if before and not (keep or commands):
-                verb = before.verb
-            if clause.unknown or (asks and denial and not before):
-                return replace(clause, verb=verb, unknown=clause.unknown or clause.words)
+            if unknown or (asks and denial and not before):
+                return replace(clause, unknown=unknown or clause.words)
+            verb = before.verb if before and not (keep or commands) else verb
             return replace(clause, mood="refusal", verb=verb)
         if before and link in english.JOINERS and is_bare and (before.verb or before.names):
             return replace(clause, mood=before.mood, verb=before.verb)  # "A1001 and A1002"
-        if not commands and (
-            english.QUESTION.match(_text(rest))
-            or (asks and not wished)
-            or (topics and "cancel" not in verbs and set(clause.unknown) <= self._asking)
-        ):
-            about_work = "cancel" in verbs or bool(english.ABOUT_WORK & set(clause.words))
+        is_inquiry = topics and verb != "cancel" and set(unknown) <= self._asking  # "The log"
+        is_question = english.QUESTION.match(_text(rest)) or (asks and not wished) or is_inquiry
+        if is_question and not commands:
+            about_work = verb == "cancel" or bool(english.ABOUT_WORK & set(clause.words))
             unknown = [word for word in plain if word not in self._asking]
             return replace(clause, mood="question", unknown=unknown, about_work=about_work)
         if wished or commands:
             # "Don't refund A1 and export it" and "I need the export to stop" can be read two ways.
-            is_torn = before and before.mood == "refusal" and link == "and"
-            if "cancel" in verbs[1:]:
-                clause.verb, is_torn = "cancel", True
-            is_clear = not (clause.unknown or is_torn or (asks and not wished))
+            is_torn = link == "and" and before and before.mood == "refusal"
+            is_clear = not (unknown or is_torn or "cancel" in verbs[1:] or (asks and not wished))
             return replace(clause, mood="request" if is_clear else "unclear")
-        if clause.verb and not clause.unknown:  # "A ticket, please."
+        if verb and not unknown:  # "A ticket, please."
             return replace(clause, mood="unclear")
-        return replace(clause, unknown=clause.unknown or ([] if is_bare or clause.every else plain))
+        return replace(clause, unknown=unknown or ([] if is_bare or every else plain))
 
 
 def _plain(text: str) -> str:

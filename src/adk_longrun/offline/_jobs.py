@@ -10,7 +10,7 @@ from google.genai import types
 from .._model.record import FINAL
 from ._answers import chosen
 from ._clauses import Clause, Grammar
-from ._replies import ask, compose, escaped, fenced, unfenced
+from ._replies import FENCED, ask, compose, escaped, fenced
 from ._rules import Reply, call
 from ._situation import Exchange, Situation, job_starts
 
@@ -60,13 +60,9 @@ class JobRules:
         if questions := [each for each in clauses if each.about_work]:
             return self._check(now, [name for each in clauses for name in each.names], questions)
         if refusals:
-            going = [
-                f"{self._title(job)} {'waits' if 'question_id' in now.facts(job) else 'goes on'}."
-                for job in self._open(now)
-            ]
-            return " ".join(["All right.", *going])
-        is_thanks = any(each.mood == "thanks" for each in clauses)
-        return "You are welcome." if is_thanks else None
+            going = [job for job in self._open(now) if "question_id" not in now.facts(job)]
+            return " ".join(["All right.", *(f"{self._title(job)} goes on." for job in going)])
+        return "You are welcome." if any(each.mood == "thanks" for each in clauses) else None
 
     def question(self, now: Situation) -> types.Part | None:
         """Gives the user the turn if a job awaits their answer. Use it when nothing else is due."""
@@ -97,10 +93,8 @@ class JobRules:
 
     def _pass_on(self, now: Situation) -> Reply | None:
         """A message can answer only the question that was put last."""
-        lines = [
-            line for line in unfenced(now.asked).split("\n") if "?" in line or " asks: " in line
-        ]
-        last, clauses = "".join(lines[-1:]), Grammar({}, [], []).clauses(now.last_said)
+        *_, last = "", *re.findall(r"(?m)^.*(?:\?| asks: ).*", FENCED.sub("", now.asked))
+        clauses = Grammar({}).clauses(now.last_said)
         for job in reversed(self.jobs(now)):
             if not last.startswith(escaped(f"{self._title(job)} asks: ")):
                 continue
@@ -111,7 +105,9 @@ class JobRules:
             if choices := facts.get("choices"):
                 answer = chosen(clauses, facts["message"], choices)
             else:
-                is_aside = any(each.verb or each.mood == "question" for each in clauses)
+                is_aside = not clauses or any(
+                    each.verb or each.mood == "question" for each in clauses
+                )
                 answer = None if is_aside else now.last_said
             ids = {key: facts[key] for key in ("job_id", "question_id")}
             return call("answer_job", **ids, answer=answer) if answer else None
@@ -152,8 +148,7 @@ class JobRules:
         return [*note, *(call("check_job", job_id=_id(job)) for job in jobs if job not in told)]
 
     def _describe(self, now: Situation, job: Exchange, news: list[Exchange]) -> Iterator[Reply]:
-        facts = {key: value for each in news for key, value in each.response.items()}
-        facts |= now.facts(job)
+        facts = {k: v for each in news for k, v in each.response.items()} | now.facts(job)
         has_ended = facts.get("status") in FINAL
         checked = any(each.name == "check_job" for each in news)
         title = self._title(job)
@@ -164,15 +159,14 @@ class JobRules:
             yield restart
         elif now.said and facts.get("status") in ("done", "failed"):
             yield f"{title} went on while you were away."
-        answers = [each for each in news if each.name == "answer_job"]
-        for each in answers:
+        for each in (answers := [each for each in news if each.name == "answer_job"]):
             yield f"I gave {self.subject(job.args)} your answer: {each.args['answer']}."
-        has_started = news == [job] and _is_new(facts) and not _has_said(now, job, title)
-        state = "has started." if has_started else self._state(facts)
+        is_fresh = (facts.get("status"), facts.get("progress", "0%")) == ("in-progress", "0%")
+        is_first = news == [job] and not (restarts or _has_said(now, job, title))
+        state = "has started." if is_fresh and is_first else self._state(facts)
         goes_on = checked and facts.get("state") == "running" and not has_ended
         is_asking = facts.get("status") == "pending" and not facts.get("operator_only")
-        is_plain = (answers and not has_ended) or (is_asking and not checked)
-        if not is_plain:
+        if has_ended or not (answers or (is_asking and not checked)):
             yield f"{title} {state}{' It goes on.' if goes_on else ''}"
         for file in facts.get("files", ()):
             if "note" in file and "artifact" in file:
@@ -192,10 +186,8 @@ class JobRules:
                 return f"failed. {error}"
             case {"status": "cancelled"}:
                 return f"is cancelled.{_CANCELLED_BY.get(facts.get('cancelled_by', ''), '')}"
-            case {"status": "pending", "operator_only": True}:
-                return "waits for an operator."
             case {"status": "pending"}:
-                return "waits for an answer."
+                return f"waits for {'an operator' if facts.get('operator_only') else 'an answer'}."
             case {"state": "queued" | "orphaned"} if not facts.get("restarts"):
                 return f"is waiting to run. {facts.get('message', '')}"
             case {"status": "in-progress", "progress": progress}:
@@ -210,11 +202,6 @@ def _id(exchange: Exchange) -> Any:
 def _is(job: Exchange, names: list[str]) -> bool:
     own = {str(value).lower() for value in [*job.args.values(), _id(job)]}
     return {name.lower() for name in names} <= own
-
-
-def _is_new(response: dict[str, Any]) -> bool:
-    fresh = (response.get("status"), response.get("progress", "0%")) == ("in-progress", "0%")
-    return fresh and not {"check_in", "restarts", "emitted"} & response.keys()
 
 
 def _has_said(now: Situation, job: Exchange, words: str) -> bool:

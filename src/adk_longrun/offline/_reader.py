@@ -1,32 +1,25 @@
 """Decides what a message asks for, given the question that is open. A doubt makes it ask."""
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from typing import NamedTuple
 
 from google.genai import types
 
 from . import _words as english
-from ._clauses import Clause, Grammar
-from ._replies import ask, unfenced
+from ._clauses import Clause, Grammar, Verbs
+from ._replies import FENCED, ask
 from ._situation import Situation, job_starts
 
-#: A longer message is no command, and is not read.
-MAX_MESSAGE_CHARS = 4000
-
+# A job's question, or "Shall I …?" or "Which … shall I …?" with what follows on its line.
 _QUESTION = re.compile(
-    r"^.* asks: .*|(?P<which>(?:\w+ )?\bwhich\b[^.?\n]* )?"
-    r"\bshall i (?P<offer>(?:(?!shall i )[^?\n])+)\?(?: (?:(?!shall i ).)*$|(?=\s|$))",
-    re.IGNORECASE | re.MULTILINE,
+    r"(?im)^.* asks: .*|(?P<which>(?:\w+ )?\bwhich\b[^.?\n]* )?"
+    r"\bshall i (?P<offer>(?:(?!shall i )[^?\n])+)\?(?: (?:(?!shall i ).)*$|(?=\s|$))"
 )
-_PICKING = {"is", "it's", "its", "was", "that's", "use", "i", "mean"}
 
 
 @dataclass
 class Message:
-    """The user's message, as far as it is understood."""
-
     clauses: list[Clause]
     #: A sentence that says what was not understood, or "".
     doubt: str = ""
@@ -34,113 +27,78 @@ class Message:
     ask_again: types.Part | None = None
 
 
-class _Question(NamedTuple):
-    text: str
-    #: What a yes would request. A job's question offers nothing.
-    offered: list[Clause]
-    is_choice: bool
-
-
 class Reader:
-    """Reads the user's messages in a `Situation`.
-
-    Args:
-        verbs: Each thing that the agent can do, with the words for it.
-        names: The real names of what it works on. The ids of its jobs are added.
-        nouns: Other words that a clear request may hold, such as "table".
-    """
+    """Reads the user's messages with an agent's verbs, real names and other known words."""
 
     def __init__(
-        self,
-        now: Situation,
-        verbs: Mapping[str, Sequence[str]],
-        names: Iterable[str] = (),
-        nouns: Iterable[str] = (),
+        self, now: Situation, verbs: Verbs, names: Iterable[str] = (), nouns: Iterable[str] = ()
     ) -> None:
-        self._now = now
-        self._grammar = Grammar(verbs, [*names, *job_starts(now.calls)], nouns)
+        self._now, self._grammar = now, Grammar(verbs, [*names, *job_starts(now.calls)], nouns)
 
     def latest(self) -> Message:
         """The latest message. An answer comes back as the request or refusal that it stands for."""
-        now = self._now
-        message, question = self._read(now.asked, now.last_said)
-        replied = "\n".join(each for each in now.replied if isinstance(each, str))
-        if question and question.offered and not self._question(replied):
-            how = "" if question.is_choice or question.text[-1] != "?" else " Say yes or no."
-            if question.offered[0].verb != "cancel" or now.open_jobs():
-                message.ask_again = ask(question.text + how)
-        return message
+        message = self._read(self._now.asked, self._now.last_said)
+        replied = "\n".join(each for each in self._now.replied if isinstance(each, str))
+        return replace(message, ask_again=None) if self._question(replied)[0] else message
 
     def wants(self, verb: str, name: str) -> bool:
         """Whether the user has clearly asked for this, and has said nothing doubtful since."""
         for asked, said in reversed([*self._now.earlier, (self._now.asked, self._now.last_said)]):
-            message, _ = self._read(asked, said)
-            wish = Clause("request", verb, [name])
+            message, wish = self._read(asked, said), Clause("request", verb, [name])
             if message.doubt or any(_opposes(each, wish) for each in message.clauses):
                 return False
-            requests = [each for each in message.clauses if each.mood == "request"]
-            if any(each.verb == verb and name in each.names for each in requests):
+            about = [(each.mood, each.verb) for each in message.clauses if name in each.names]
+            if ("request", verb) in about:
                 return True
-            if any(not each.verb for each in requests):  # "I want the new one"
-                return False
         return False
 
-    def _question(self, asked: str) -> _Question | None:
-        text = re.sub(r"\\(.)", r"\1", unfenced(asked))
+    def _question(self, asked: str) -> tuple[str, list[Clause], bool]:
+        """The last question, what a yes would request, and whether it wants a name instead."""
+        text = re.sub(r"\\(.)", r"\1", FENCED.sub("", asked))
         *_, found = None, *_QUESTION.finditer(self._grammar.masked(text))
-        if not found:
-            return None
-        parts = self._grammar.clauses(text[slice(*found.span("offer"))])
+        if not found or not (parts := self._grammar.clauses(text[slice(*found.span("offer"))])):
+            return found[0] if found else "", [], False
         offered = [
-            Clause("request", parts[0].verb if e.mood == "remark" else e.verb, e.names, e.words)
+            Clause("request", (parts[0] if e.unknown else e).verb, e.names, e.words, every=e.every)
             for e in parts
             if parts[0].verb and (e is parts[0] or e.names)
         ]
-        offered[:1] = [replace(each, every=parts[0].every) for each in offered[:1]]
-        return _Question(text[slice(*found.span())], offered, bool(found["which"]))
+        return text[slice(*found.span())], offered, bool(found["which"])
 
-    def _read(self, asked: str, said: str) -> tuple[Message, _Question | None]:
-        """A message, and the question that is still open after it."""
-        question = self._question(asked)
-        said = said if len(said) <= MAX_MESSAGE_CHARS else ""
-        clauses = self._grammar.clauses(said)
+    def _read(self, asked: str, said: str) -> Message:
+        (question, offered, is_choice), clauses = self._question(asked), self._grammar.clauses(said)
         if not question:
-            return _checked(clauses), None
-        verbs = {each.verb for each in question.offered}
+            return _checked(clauses)
+        verb = offered[0].verb if offered else None
         yes = [each for each in clauses if each.matches(english.YES) and not each.asks]
-        no = [each for each in clauses if _says_no(each, question.offered)]
-        rest = [each for each in clauses if each not in yes + no]
-        restated = [each for each in rest if each.verb in verbs and each.mood == "request"]
-        if question.is_choice and not any(each.matches(english.NO) for each in clauses):
+        no = [each for each in clauses if _says_no(each, verb)]
+        again = [e for e in clauses if (e.mood, e.verb) == ("request", verb) and e not in no]
+        thanks = [each for each in clauses if each.mood == "thanks" and not each.unknown]
+        rest = [each for each in clauses if each not in yes + no + again + thanks]
+        if is_choice and not any(each.matches(english.NO) for each in clauses):
             picks = self._grammar.clauses(said, is_choice=True)
-            if question.offered and (picked := _picked(picks, question.offered[0])):
-                return Message(picked), None
-        if no and not (yes or restated):
-            refusals = [replace(each, mood="refusal") for each in question.offered]
-            # A bare "cancel" may also mean the work under way, so that is asked next.
-            rest += [each for each in no if each.verb == "cancel" and each.mood == "request"]
-            if all(each.mood == "thanks" or _spares(each) for each in rest):
-                return Message(refusals or no, _checked(rest).doubt if rest else ""), None
-            wishes = [e for e in _doubted(rest).clauses if e.mood in ("unclear", "question")]
-            wishes = [each for each in wishes if not english.NEVER_MIND & set(each.words)]
-            return Message([*(refusals or no), *wishes], _doubted(rest).doubt), None
-        message = _checked(clauses)
-        adds = [each for each in rest if each not in restated and each.mood != "thanks"]
-        if no or (yes and adds):
-            return _doubted(clauses), question
-        if message.doubt or not (restated or (yes and not question.is_choice)):
-            return message, question
-        names = {name for each in restated for name in each.names}
-        repeats = not names or [names <= set(each.names) for each in question.offered] == [True]
-        is_yes = repeats and question.offered and not (adds or question.is_choice)
-        return Message(question.offered) if is_yes else message, None
+            if offered and (picked := _picked(picks, offered[0])):
+                return Message(picked)
+        if no and not (yes or again):  # Whatever else the message asks for is asked about.
+            refusals = [replace(each, mood="refusal") for each in offered] or no
+            others = _doubted([e for e in rest if (e.mood, e.verb) != ("refusal", "cancel")])
+            is_plain = not others.clauses and not any(e.matches(english.NEVER_MIND) for e in no)
+            asks = [each for each in others.clauses if each.mood in ("unclear", "question")]
+            return Message(refusals + asks, "" if is_plain else others.doubt)
+        names, listed = ({n for each in group for n in each.names} for group in (again, offered))
+        adds = yes and (rest or (listed and names - listed))
+        stops = any(" ".join(e.words) in english.CANCEL for e in rest)  # The question, or the work?
+        message = _doubted(clauses) if no or adds or stops else _checked(clauses)
+        if message.doubt or not (again or (yes and not is_choice)):
+            how = " Say yes or no." if question.endswith("?") and not is_choice else ""
+            stands = verb and (verb != "cancel" or self._now.open_jobs())
+            return replace(message, ask_again=ask(question + how) if stands else None)
+        is_same = not names or (len(offered) == 1 and names <= listed)
+        return Message(offered) if is_same and offered and not (rest or is_choice) else message
 
 
 def understand(
-    now: Situation,
-    verbs: Mapping[str, Sequence[str]],
-    names: Iterable[str] = (),
-    nouns: Iterable[str] = (),
+    now: Situation, verbs: Verbs, names: Iterable[str] = (), nouns: Iterable[str] = ()
 ) -> list[Clause]:
     """The clauses of the user's latest message, as a `Reader` finds them."""
     return Reader(now, verbs, names, nouns).latest().clauses
@@ -148,13 +106,13 @@ def understand(
 
 def _checked(clauses: list[Clause]) -> Message:
     """A request stands only if all the message is understood, and none of it says otherwise."""
-    requests = [each for each in clauses if each.mood == "request"]
     is_torn = any(
-        each.mood == "question" or _opposes(each, request, is_earlier=at < clauses.index(request))
-        for request in requests
+        each.mood == "question" or (_opposes(each, wish) and (at > n or each.mood == "refusal"))
+        for n, wish in enumerate(clauses)
         for at, each in enumerate(clauses)
+        if wish.mood == "request" and at != n
     )
-    is_clear = clauses and all(map(_is_understood, clauses)) and not is_torn
+    is_clear = clauses and all(each.is_understood for each in clauses) and not is_torn
     return Message(clauses) if is_clear else _doubted(clauses)
 
 
@@ -169,50 +127,28 @@ def _doubted(clauses: list[Clause]) -> Message:
     return Message(list(map(doubted, clauses)), doubt)
 
 
-def _is_understood(clause: Clause) -> bool:
-    if clause.unknown or clause.mood == "unclear":
-        return False
-    if clause.mood == "question":
-        return clause.about_work and not english.CANCEL & set(clause.words) - set(clause.names)
-    return clause.mood != "remark" or not (clause.names or clause.every)
+def _opposes(clause: Clause, wish: Clause) -> bool:
+    refuses = clause.mood == "refusal" and (clause.names or clause.verb in (None, wish.verb))
+    cancels = (clause.mood, clause.verb) == ("request", "cancel") and wish.verb != "cancel"
+    is_vague = (clause.mood, clause.verb) == ("request", None) and wish.verb  # "I want that one"
+    return bool(is_vague or ((refuses or cancels) and set(clause.names) <= set(wish.names)))
 
 
-def _opposes(clause: Clause, request: Clause, *, is_earlier: bool = False) -> bool:
-    if not set(clause.names) <= set(request.names):
-        return False
-    if clause.mood == "refusal":
-        return clause.verb in (None, request.verb) or bool(clause.names and _spares(clause))
-    return clause.mood == "request" and clause.verb == "cancel" != request.verb and not is_earlier
-
-
-def _spares(clause: Clause) -> bool:
-    return (clause.mood, clause.verb) == ("refusal", "cancel")
-
-
-def _says_no(clause: Clause, offered: list[Clause]) -> bool:
-    if clause.mood == "refusal":
-        refuses = offered and not clause.names and clause.verb == offered[0].verb
-        return bool(refuses) or clause.matches(english.NO)
-    text = " ".join(word for word in clause.words if word != "please")
-    is_dismissal = text in english.CANCEL and bool(offered) and offered[0].verb != "cancel"
-    return clause.mood == "request" and (is_dismissal or text in english.NEVER_MIND)
+def _says_no(clause: Clause, verb: str | None) -> bool:
+    refuses = clause.mood == "refusal" and not clause.names and clause.verb in (None, verb)
+    return refuses or (clause.mood == "request" and clause.matches(english.NEVER_MIND))
 
 
 def _picked(clauses: list[Clause], offer: Clause) -> list[Clause]:
     """Bare names, or "both", complete the request that a "Which …?" began."""
-    picks = [e for e in clauses if e.unknown or not (e.mood == "thanks" or e.matches(english.YES))]
-    for each in picks:
-        is_bare = each.mood == "remark" or (each.mood == "request" and not each.verb)
-        is_noun = (
-            each.mood == "unclear" and not each.asks and each.verb != "cancel"
-        )  # "the X build"
-        if (
-            not (is_bare or is_noun)
-            or set(each.unknown) - _PICKING
-            or not (each.names or each.every)
-        ):
+    picked = []
+    for each in (
+        e for e in clauses if e.unknown or not (e.mood == "thanks" or e.words == ["please"])
+    ):
+        is_noun = each.mood == "unclear" and each.words[0] == "the"  # "The app build"
+        is_bare = is_noun or each.mood == "remark" or (each.mood, each.verb) == ("request", None)
+        if not (is_bare and (each.names or each.every)) or set(each.unknown) - english.PICKING:
             return []
-    return [
-        Clause("request", offer.verb, [*dict.fromkeys(e.names + offer.names)], e.words, [], e.every)
-        for e in picks
-    ]
+        names = list(dict.fromkeys(each.names + offer.names))
+        picked.append(replace(offer, names=names, words=each.words + offer.words, every=each.every))
+    return picked

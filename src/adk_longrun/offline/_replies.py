@@ -6,6 +6,7 @@ from google.genai import types
 
 from ._rules import Reply, call
 
+FENCED = re.compile(r"^(`{3,}).*?^\1$", re.MULTILINE | re.DOTALL)
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _MARKDOWN = re.compile(r"[\\`*<\[]|^[#>]", re.MULTILINE)
 
@@ -15,14 +16,10 @@ def compose(*pieces: Reply | None) -> list[types.Part]:
 
     A string is shown as it is, whatever Markdown it holds. A `Part` is left alone.
     """
-    items = [
-        item
-        for piece in pieces
-        for item in ([piece] if isinstance(piece, str | types.Part) else piece or ())
-    ]
+    groups = ([each] if isinstance(each, str | types.Part) else each or () for each in pieces)
     texts: list[str | None] = []
     calls: dict[str, types.Part] = {}
-    for item in items:
+    for item in (each for group in groups for each in group):
         if isinstance(item, str):
             texts.append(escaped(item))
         elif item.function_call:
@@ -52,10 +49,6 @@ def ask(question: str) -> types.Part:
 
 def escaped(text: str) -> str:
     return _MARKDOWN.sub(r"\\\g<0>", _CONTROL.sub("", text))
-
-
-def unfenced(text: str) -> str:
-    return re.sub(r"(?ms)^(`{3,}).*?^\1$", "", text)
 
 
 def fenced(text: str) -> types.Part:

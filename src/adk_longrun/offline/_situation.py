@@ -53,17 +53,9 @@ class Situation:
 
     def facts(self, job: Exchange) -> dict[str, Any]:
         """The newest response about a job, whichever call got it."""
-
-        def age(facts: dict[str, Any]) -> tuple[bool, float, bool]:
-            return (
-                facts.get("status") in FINAL,
-                facts.get("elapsed_seconds", 0),
-                "question_id" in facts,
-            )
-
         job_id = job.response.get("job_id")
         others = [e.response for e in self.calls if job_id and e.response.get("job_id") == job_id]
-        return max([*reversed(others), job.response], key=age)
+        return max([*reversed(others), job.response], key=_recency)
 
     def open_jobs(self) -> list[Exchange]:
         """The calls that started a job that has not ended."""
@@ -155,6 +147,10 @@ class Reading:
         self.calls.append(trimmed := Exchange(quotation.name, {}, {}))
         self.responded.append(trimmed)
         return trimmed
+
+
+def _recency(facts: dict[str, Any]) -> tuple[bool, float, bool]:
+    return facts.get("status") in FINAL, facts.get("elapsed_seconds", 0), "question_id" in facts
 
 
 def job_starts(calls: list[Exchange]) -> dict[str, Exchange]:

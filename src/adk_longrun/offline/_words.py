@@ -15,8 +15,8 @@ def _opening(*phrases: str) -> re.Pattern[str]:
 
 
 CANCEL = _set("cancel stop abort kill halt terminate withdraw") | {"call off", "forget about"}
-#: These cancel, unless a question is open. Then they say no to it.
-NEVER_MIND = frozenset({"never mind", "nevermind", "forget it", "i changed my mind"})
+#: These cancel too, unless a question is open. Then they say no to it.
+NEVER_MIND = re.compile("never mind|nevermind|forget it|i changed my mind")
 
 #: Words that change nothing about a request.
 FILLER = _set(
@@ -37,6 +37,8 @@ ASKING = _set(
     """what what's whats how how's is are was were has have does will any there been be go much
     take tell show check read see let know"""
 )
+#: What may stand beside the name that answers "Which …?".
+PICKING = _set("is it's its was that's use i mean")
 
 ENDS = _set(". ! ? ;") | {""}
 JOINERS = _set("and plus & ,")
@@ -76,10 +78,10 @@ _YES = (
     "|that('s| is| would be) (fine|right|good|great|helpful))"
 )
 YES = re.compile(f"{_YES}( ({_YES}|thanks|thank you))*")
-NOT_YET = re.compile("not (now|yet)")
+NOT_YET = re.compile("not (now|yet)( thanks| thank you)?")
 NO = re.compile(
     f"(no( way)?|nope|nah|n|(please )?(don't|do not)|better not|{NOT_YET.pattern}"
     "|(i )?(refuse|decline|reject(ed)?|deny|denied)( it| that)?)( thanks| thank you)?"
 )
-THANKS = re.compile(r"(many |great |ok )?(thanks?|thx|cheers)\b.*")
+THANKS = _opening("thanks|thank you|cheers")
 PATTERNS = (COURTESY, WISH, REFUSAL, KEEP, QUESTION, CARRY_ON, YES, NO, THANKS)

@@ -13,6 +13,7 @@ from .apart import ROOT, apart
 ALL = [
     "model_calls.run",
     "long_waits.run",
+    "loops.calls",
     "prompts.cache",
     "prompts.additions",
     "peer.run",
@@ -23,6 +24,7 @@ ALL = [
     "job_cost.cpu",
     "job_cost.progress",
     "job_cost.big_result",
+    "loops.cpu",
     "scale.run",
     "parked.run",
     "streams.run",

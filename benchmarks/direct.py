@@ -6,7 +6,8 @@ import time
 
 from adk_longrun import _runtime, long_running
 from adk_longrun._model.function import Private
-from adk_longrun._model.record import Record, Scope, digest, new_job_id
+from adk_longrun._model.ids import digest, new_job_id
+from adk_longrun._model.record import Record, Scope
 from adk_longrun._runtime.job_cache import JobCache
 from adk_longrun._store.rows import changing_columns, fixed_columns
 from adk_longrun._store.tables import jobs

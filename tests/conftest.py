@@ -11,7 +11,7 @@ from adk_longrun.testing import virtual_time
 
 pytest_plugins = ["adk_longrun.testing.plugin", "pytester"]
 
-SETTINGS = re.compile(r"(GOOGLE|GEMINI|MODEL|LONGRUN|EXPORT|BUILD|VERIFY|COLLEAGUE|SUPPORT)_")
+SETTINGS = re.compile(r"(GOOGLE|GEMINI|MODEL|LONGRUN|EXPORT|BUILD|VERIFY|COLLEAGUE|SUPPORT|WATCH)_")
 
 
 def pytest_configure(config):

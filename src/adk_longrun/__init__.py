@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from ._agents.decorators import long_running, person_task
     from ._agents.harness import Conversation, Harness, Turn
     from ._agents.jobs import Jobs
+    from ._agents.timers import Timers
     from ._agents.tools import JobTools
     from ._agents.wait import WaitTool
     from ._model.errors import InvalidAnswer, JobError, JobNotFound, JobRefused, StoreError
@@ -31,6 +32,7 @@ __all__ = [
     "JobTools",
     "Jobs",
     "StoreError",
+    "Timers",
     "Turn",
     "WaitTool",
     "ask_agent",
@@ -49,6 +51,7 @@ if not TYPE_CHECKING:
         "._agents.decorators": ["long_running", "person_task"],
         "._agents.harness": ["Conversation", "Harness", "Turn"],
         "._agents.jobs": ["Jobs"],
+        "._agents.timers": ["Timers"],
         "._agents.tools": ["JobTools"],
         "._agents.wait": ["WaitTool"],
         "._model.errors": ["InvalidAnswer", "JobError", "JobNotFound", "JobRefused", "StoreError"],

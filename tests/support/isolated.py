@@ -19,6 +19,18 @@ async def staged(job: Job):
     return first, os.getpid(), await job.ask("Go on?")
 
 
+@long_running(isolation="process", restartable=True, check_ins=None)
+async def telling(job: Job, again: bool = True):
+    async def double(number, job):
+        job.emit(number)
+        return await job.step("double", lambda: number * 2)
+
+    if again:
+        job.emit("first round")
+        job.start_over(again=False)
+    return await job.map("numbers", double, [1, 2], concurrency=1)
+
+
 @long_running(isolation="process")
 def stuck():
     child = subprocess.Popen(["sleep", "600"])

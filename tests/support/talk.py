@@ -140,3 +140,8 @@ def sleeper(**options):
 
 def now():
     return asyncio.get_running_loop().time()
+
+
+def emitted(events, name):
+    """The findings of each response that has any."""
+    return [each["emitted"] for each in responses(events, name) if "emitted" in each]

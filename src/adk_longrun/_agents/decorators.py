@@ -162,7 +162,7 @@ def as_tool(function: JobFunction) -> Tool:
     context = inspect.Parameter(
         "tool_context", inspect.Parameter.KEYWORD_ONLY, annotation=ToolContext
     )
-    parameters = [*function.parameters.for_model.values(), context]
+    parameters = [*function.parameters.declared, context]
     start.__annotations__ = {each.name: each.annotation for each in parameters}
     vars(start).update(__signature__=inspect.Signature(parameters), job_function=function)
     return start

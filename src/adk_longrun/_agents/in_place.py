@@ -8,13 +8,14 @@ from typing import Any
 from .. import _runtime
 from .._model import clock, transitions
 from .._model.errors import JobError
+from .._model.ids import split_id
 from .._runtime.body.job import Job, operations_of
 
 
 async def ask_in_place(job: Job, text: str, choices: Sequence[str] | None) -> Any:
     """The job is `pending` meanwhile, and keeps its task and its slot."""
     operations, name = operations_of(job), f"#question {secrets.token_hex(6)}"
-    notes, parking = operations.notes, operations.parking
+    notes, parking, job_id = operations.notes, operations.parking, split_id(job.id)[0]
     with notes.working():
         async with notes.turn_to_ask:
             wait = await notes.begin_question(name, text, choices)
@@ -26,7 +27,7 @@ async def ask_in_place(job: Job, text: str, choices: Sequence[str] | None) -> An
 
             async def apply(transition: Any, what: Any) -> None:
                 await engine.persist(
-                    engine.apply, job.id, lambda it, now: transition(it, what, now)
+                    engine.apply, job_id, lambda it, now: transition(it, what, now)
                 )
 
             announcing = asyncio.create_task(apply(transitions.ask_in_place, wait))
@@ -34,7 +35,7 @@ async def ask_in_place(job: Job, text: str, choices: Sequence[str] | None) -> An
                 await asyncio.shield(announcing)
                 while True:
                     signals_seen = parking.signals
-                    for entry in await engine.persist(engine.store.entries, job.id):
+                    for entry in await engine.persist(engine.store.entries, job_id):
                         if entry.name == name and entry.ended:
                             return entry.value
                     await parking.pause(wait, clock.now(), signals_seen)

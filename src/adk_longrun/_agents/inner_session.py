@@ -13,7 +13,7 @@ from pydantic import BaseModel
 
 from .._delivery import trees
 from .._delivery.transcript import from_model
-from .._model.record import digest
+from .._model.ids import digest
 from .._runtime.body.job import Job, operations_of
 from .asking import CREDENTIAL
 

@@ -122,11 +122,12 @@ class Jobs:
     ) -> dict[str, Any]:
         """Wake a job's `poll`, or give `data` to its `receive` of this topic.
 
-        A job that has ended ignores it.
+        With a branch's `job.id`, only that branch can take it. A job that has ended ignores it.
         """
         check_topic(topic)
-        engine, job_id = await _runtime.get(), (await self._find(job_id)).id
-        return await self._describe(await engine.call(engine.signal, job_id, data, topic))
+        engine, _ = await _runtime.get(), await self._find(job_id)
+        to = str(job_id).strip()
+        return await self._describe(await engine.call(engine.signal, to, data, topic))
 
     async def retry(self, job_id: str, *, force: bool = False) -> dict[str, Any]:
         """Start a new job that keeps a failed one's finished steps, for the same conversation.

@@ -19,7 +19,8 @@ from .._delivery.transcript import scope_of
 from .._model import clock
 from .._model.errors import JobError, StoreUnavailable
 from .._model.function import JobFunction, Private, word_question
-from .._model.record import BACKGROUND, Node, Record, Scope, Wait, digest, new_job_id
+from .._model.ids import digest, new_job_id
+from .._model.record import BACKGROUND, Activity, Node, Record, Scope, Wait
 from .._model.text import bounded, one_line
 from .._model.values import pack_context
 from .._runtime import telemetry
@@ -51,6 +52,8 @@ class Relayed(NamedTuple):
 
     name: str
     args: dict[str, Any]
+    #: What the job shows before it has run.
+    activity: Activity = Activity()
 
 
 async def start(
@@ -76,7 +79,7 @@ async def _start(
             return {"message": f"No job has started: the user must {needed} first."}
         private = private.but(context=pack_context(prepared))
     new = _new_record(function, context, listed, private)
-    new = new.but(name=call.name) if call else new
+    new = new.but(name=call.name, activity=call.activity) if call else new
     cache = JobCache.of(new.scope)
     engine = await _runtime.serving(cache)
     sessions = context.get_invocation_context().session_service
@@ -108,6 +111,8 @@ async def _start(
         payload["message"] = (
             f"The same job was open already; this call joined it. {payload['message']}"
         )
+    elif record.is_timer:
+        payload["message"] += "" if gets_updates else " It cannot wake you here."
     elif not record.question:
         payload["message"] = _STARTED if gets_updates else _STARTED_UNFOLLOWED
     return payload

@@ -13,7 +13,7 @@ from google.adk.tools.tool_configs import ToolArgsConfig
 from google.genai import types
 
 from .. import _runtime
-from .._delivery import adk, long_results, trees
+from .._delivery import adk, long_results, outcomes, trees
 from .._delivery.backlog import Backlog
 from .._delivery.memo import transcript_of
 from .._delivery.screen import screen_for_tool
@@ -24,13 +24,15 @@ from .._model.text import bounded, one_line
 from .jobs import Jobs
 
 Response = dict[str, Any]
-_LISTED = ("job_id", "name", "status", "progress", "elapsed_seconds")
+_LISTED = ("job_id", "name", "status", "progress", "elapsed_seconds", "next_firing")
 
 
 async def list_jobs(tool_context: ToolContext) -> Response:
     """List this conversation's open and recent jobs. Use it to find a job_id, not to poll."""
     jobs = await Jobs(tool_context).list()
-    brief = [{**{key: job[key] for key in _LISTED}, "args": _args(job)} for job in jobs]
+    brief = [
+        {**{key: job[key] for key in _LISTED if key in job}, "args": _args(job)} for job in jobs
+    ]
     return {"jobs": brief}
 
 
@@ -145,6 +147,7 @@ async def _screened(job: Response, tool_context: ToolContext) -> Response:
     """A job as the callbacks of the tool that started it let the model see it."""
     about = {"name": job["name"], "args": _args(job), "state": job["state"]}
     payload = {key: value for key, value in job.items() if key not in about}
+    payload = await outcomes.with_findings(payload, tool_context)
     return await screen_for_tool(tool_context, job["name"], job["args"], payload) | about
 
 
@@ -162,7 +165,9 @@ class _Tool(FunctionTool):
         return declaration
 
 
-def _tool(function: Callable[..., Awaitable[Response]]) -> FunctionTool:
+def tool_of(function: Callable[..., Awaitable[Response]]) -> FunctionTool:
+    """A tool that answers a `JobError` with its words."""
+
     @functools.wraps(function)
     async def answering_mistakes(**args: Any) -> Response:
         try:
@@ -181,7 +186,7 @@ class JobTools(BaseToolset):
     def __init__(self, *, tool_filter: ToolPredicate | list[str] | None = None) -> None:
         super().__init__(tool_filter=tool_filter)
         about_jobs = (list_jobs, check_job, cancel_job, nudge_job, answer_job)
-        self._tools = [_tool(function) for function in (*about_jobs, keep_waiting, ask_user)]
+        self._tools = [tool_of(function) for function in (*about_jobs, keep_waiting, ask_user)]
 
     @classmethod
     def from_config(cls, config: ToolArgsConfig, config_abs_path: str) -> Self:

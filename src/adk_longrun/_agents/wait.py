@@ -10,7 +10,7 @@ from typing import Any
 from google.adk.tools import BaseTool, ToolContext
 from google.genai import types
 
-from .._delivery import trees
+from .._delivery import outcomes, trees
 from .._delivery.backlog import Backlog
 from .._delivery.lock import SessionLock
 from .._delivery.plan import Followed
@@ -90,14 +90,18 @@ class WaitTool(BaseTool):
         for job in backlog.followed():
             if not (record := job.record).final or job in news:
                 backlog.memo.show(record)
-                payload, called = record.payload(clock.now()), job.calls[-1].args
-                shown = await screen_for_tool(tool_context, record.name, called, payload)
+                payload = await outcomes.with_findings(record.payload(clock.now()), tool_context)
+                shown = await screen_for_tool(
+                    tool_context, record.name, job.calls[-1].args, payload
+                )
                 listed = response.setdefault("ended" if record.final else "still_running", [])
                 listed.append({"name": record.name, **shown})
         if "ended" in response:
             response["message"] += " A job has ended: see `ended`."
         if any(job.reason == "question" for job in news):
             response["message"] += " A job has a question."
+        if any(job.reason == "finding" for job in news):
+            response["message"] += " A job has new findings."
         if "still_running" in response:
             response["message"] += " The jobs in `still_running` are not done yet; none has failed."
         if lock and lock.is_wanted:
@@ -118,7 +122,7 @@ class WaitTool(BaseTool):
 
 
 async def _wait(backlog: Backlog, lock: SessionLock | None, seconds: float) -> float:
-    """Wait until a job ends or asks, or a message wants the lock. Gives the time waited."""
+    """Wait until a job has news, or a message wants the lock. Gives the time waited."""
     loop = asyncio.get_running_loop()
     until = loop.time() + seconds
     with backlog.cache.wakeup() as wakeup:
@@ -127,7 +131,8 @@ async def _wait(backlog: Backlog, lock: SessionLock | None, seconds: float) -> f
                 return min(round(seconds - left, 1), seconds)
             ending = (job.record for job in backlog.followed() if not job.reason)
             held = [policy.complete_at(each) - clock.now() for each in ending if each.final]
-            await wakeup.wait(min([left, *held]))
+            held += [job.findings_at - clock.now() for job in backlog.followed() if not job.reason]
+            await wakeup.wait(min([left, *(each for each in held if each > 0)]))
     return seconds
 
 

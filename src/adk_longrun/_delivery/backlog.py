@@ -146,7 +146,7 @@ class Backlog:
         return [each for each in owed if self._mine(each.call)]
 
     def shown_news(self) -> list[Followed]:
-        """Results and questions that a tool has shown. They are stored with no further turn."""
+        """The news of jobs that a tool has shown. They are stored with no further turn."""
         jobs = self.followed() if self.memo.shown else ()
         return [job for job in jobs if job.has_news and self.memo.has_shown(job.record)]
 
@@ -155,12 +155,18 @@ class Backlog:
         return [each for each in self.cache.records() if self.transcript.unsaved_files(each.id)]
 
     def has_receipts(self) -> bool:
-        return any((each.id, each.version) not in self._acknowledged for each in self._read())
+        read = [*self._read(), *(record for record, _ in self._read_findings())]
+        return any((each.id, each.version) not in self._acknowledged for each in read)
 
     async def acknowledge(self) -> None:
-        """Tell the store which results the model has read, so that they may be pruned."""
-        read = self._read()
-        self._acknowledged = {(record.id, record.version) for record in read}
+        """Tell the store which results and findings the model has read, so that they may go."""
+        read, findings = self._read(), self._read_findings()
+        self._acknowledged = {(each.id, each.version) for each in read}
+        self._acknowledged |= {(each.id, each.version) for each, _ in findings}
+        for record, number in findings:
+            engine = await _runtime.get()
+            with suppress(StoreError, JobError):  # The next turn will try again.
+                await engine.call(engine.mark_read, record.id, number, patience=0)
         for record in read:
             engine = await _runtime.get()
             try:
@@ -171,6 +177,20 @@ class Backlog:
                 for call in record.calls:
                     self.memo.inline.pop((record.id, call), None)
             self.memo.shown.pop(record.id, None)
+
+    def _read_findings(self) -> list[tuple[Record, int]]:
+        """Each open job with findings that it need not keep, and the number of the last of them.
+
+        Those that the model has failed on count too, or they would hold back a timer's next firing.
+        """
+        transcript, found = self.transcript, []
+        for record in (each for each in self.cache.records() if each.findings and not each.final):
+            unread = () if transcript.gave_up - {"spent"} else transcript.unread
+            owed = {each.event.id for each in unread}
+            updates = (u for u in transcript.of_job.get(record.id, ()) if u.event.id not in owed)
+            number = max((each.mark.emitted or 0 for each in updates), default=0)
+            found += [(record, number)] if number >= record.findings[0].number else []
+        return found
 
     def _read(self) -> list[Record]:
         transcript = self.transcript

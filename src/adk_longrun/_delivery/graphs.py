@@ -7,7 +7,8 @@ from google.adk.agents import BaseAgent
 from google.adk.events import Event
 from google.genai import types
 
-from .._model.record import Record, digest
+from .._model.ids import digest
+from .._model.record import Record
 from .events import response_part
 from .transcript import Call, Transcript, is_pause, responds_in
 from .turn import ABORTED, Cause, Message

@@ -83,6 +83,7 @@ class SessionLock:
             if self._lease or not self._cache.loaded or not (self.is_harness or self.is_shared):
                 return
             services.make_appends_persist(self.service)
+            services.end_jobs_on_delete(self.service)
             self._lease = lease = Lease(self._cache)
             await lease.take(lambda: urgent or self._has_mail())
             # After a takeover, write first. The old holder's snapshot is then stale, if it wakes.

@@ -58,19 +58,21 @@ async def inline(
 ) -> dict[str, Any] | None:
     """The first response of a job that has ended already. ADK runs the after-tool callbacks.
 
-    None if it needs what only an update has: a picture, a long result, or another try for a file.
+    None if it needs what only an update has: a picture, a long result, findings, or another try
+    for a file.
     """
     ctx = context.get_invocation_context()
     gets_updates, artifacts = trees.gets_updates(ctx), Artifacts(record, ctx)
-    needs_more = long_results.is_long(record) or pictures.named_in(
-        {"result": record.result}, record
-    )
+    has_pictures = pictures.named_in({"result": record.result}, record)
+    needs_more = long_results.is_long(record) or has_pictures or record.findings
     if gets_updates and needs_more and not record.delivered:
         memo_of(context.session).show(record)  # The update then comes before the next model call.
         return None
     payload, changes = await of(record, artifacts, ctx.session, clock.now())
     if gets_updates and artifacts.unsaved:
         return None
+    if record.findings:
+        payload["emitted"] = [each.data for each in record.findings]
     context.state.update(changes.state_delta)
     context.actions.artifact_delta.update(changes.artifact_delta)
     if gets_updates:
@@ -82,6 +84,17 @@ async def inline(
         engine = await _runtime.get()
         await engine.call(engine.mark_delivered, record.id, record.revision)
     return await after_error_callbacks(context, args, payload, record.name)
+
+
+async def with_findings(payload: dict[str, Any], context: ToolContext) -> dict[str, Any]:
+    """An agent that is sent no updates gets a job's findings from the tool that looks at it."""
+    if not payload.get("emitted_count") or trees.gets_updates(context.get_invocation_context()):
+        return payload
+    engine = await _runtime.get()
+    if not (findings := (await engine.call(engine.get, payload["job_id"])).findings):
+        return payload
+    await engine.call(engine.mark_read, payload["job_id"], findings[-1].number)
+    return payload | {"emitted": [each.data for each in findings]}
 
 
 async def name_inline_files(session: Session, event: Event) -> None:

@@ -8,8 +8,8 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from .._model import policy
-from .._model.policy import TIMER_SLACK, Reason, Told
-from .._model.record import Record
+from .._model.policy import GATHER_SECONDS, TIMER_SLACK, Reason, Told
+from .._model.record import Finding, Record
 from .transcript import NEWS, Call, Stored
 
 DAY = 86400
@@ -17,8 +17,6 @@ DAY = 86400
 TRIES = 5
 _MAX_ASKED_SECONDS = 120
 _MAX_PAUSE_SECONDS = 300
-# How long an update waits for those of the session's other jobs, to share a turn with them.
-_GATHER_SECONDS = 0.15
 
 
 @dataclass(frozen=True)
@@ -32,8 +30,16 @@ class Followed:
 
     @property
     def has_news(self) -> bool:
-        """Whether it has a result or a new question, which cannot wait as progress can."""
+        """Whether it has a result, a new question or findings, which cannot wait."""
         return self.reason in NEWS
+
+    @property
+    def findings(self) -> list[Finding]:
+        return policy.untold(self.record, self.told)
+
+    @property
+    def findings_at(self) -> float:
+        return policy.findings_due_at(self.record, self.told)
 
     @property
     def agent(self) -> str:
@@ -103,7 +109,7 @@ class Terms:
 
     budget: Budget
     has_message: bool = False
-    #: Which updates get turns. "news" is results and questions.
+    #: Which updates get turns. "news" is results, questions and findings.
     wants: Literal["all", "news", "nothing"] = "all"
     #: With nothing to do, the loop sleeps until this time, and then stops.
     stays_until: float = math.inf
@@ -235,8 +241,9 @@ def next_action(view: View, now: float) -> Action:
         return SaveFiles()
     if view.has_receipts:
         return Acknowledge()
-    # Even a loop that is leaving stays for a result that is a moment away.
-    if any(job.record.final or job.has_news for job in view.jobs):
+    # Even a loop that is leaving stays for news that is a moment away.
+    moment = soon + GATHER_SECONDS
+    if any(job.record.final or job.has_news or job.findings_at <= moment for job in view.jobs):
         return Sleep(next_at)
     return _rest(view, min(next_at, view.files_at), soon)
 
@@ -293,8 +300,8 @@ def _due(view: View, now: float) -> tuple[list[Followed], float]:
         if now >= at:
             due.append(job if job.reason else replace(job, reason="check_in"))
         else:
-            next_at = min(next_at, at)
-    if 0 < len(due) < len(view.jobs) and now < (at := view.gathered_at + _GATHER_SECONDS):
+            next_at = min(next_at, at, math.inf if job.record.final else job.findings_at)
+    if 0 < len(due) < len(view.jobs) and now < (at := view.gathered_at + GATHER_SECONDS):
         return [], at
     return due, next_at
 

@@ -81,8 +81,8 @@ def for_call(request: LlmRequest, transcript: Transcript) -> None:
 
 
 def spoken(unread: list[Stored], *, is_repeat: bool) -> str:
-    """The text that gives a live model its turn on the newest update of each job's call."""
-    newest = {(each.call.id, each.mark.job): each for each in unread}.values()
+    """The text that gives a live model its turn on each call's newest update, and its findings."""
+    newest = {(u.call.id, u.mark.job, u.mark.emitted): u for u in unread}.values()
     lines = [status_line(u.call.name, u.mark.job or u.call.id, u.facts) for u in newest]
     quoted = [wire.Quotation(u.call.name, u.call.id, u.response).text() for u in newest]
     return "\n".join([*lines, *([_REPEAT] if is_repeat else []), *quoted])
@@ -165,10 +165,10 @@ def _update(
 
 
 def _unread(ctx: InvocationContext, transcript: Transcript) -> list[Stored]:
-    """The newest unread update of each of this agent's calls."""
+    """The newest unread update of each of this agent's calls, and any with findings."""
     name = ctx.agent.name if ctx.agent else None
-    newest = {each.call.id: each for each in transcript.unread if each.call.event.author == name}
-    return list(newest.values())
+    own = (each for each in transcript.unread if each.call.event.author == name)
+    return list({(each.call.id, each.mark.emitted): each for each in own}.values())
 
 
 def _restore(request: LlmRequest, unread: list[Stored], transcript: Transcript) -> None:

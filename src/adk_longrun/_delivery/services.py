@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from functools import partial
 from typing import TypeVar
 
@@ -11,6 +12,9 @@ from google.adk.events import Event
 from google.adk.sessions import BaseSessionService, Session
 from google.adk.sessions.base_session_service import GetSessionConfig
 
+from .. import _runtime
+from .._model import clock
+from .._model.errors import StoreError
 from .._model.record import Scope
 from . import adk
 from .failures import transient_code
@@ -108,6 +112,22 @@ def make_appends_persist(service: BaseSessionService) -> None:
     """
     if getattr(service.append_event, "func", None) is not _append:
         vars(service)["append_event"] = partial(_append, service, service.append_event)
+
+
+def end_jobs_on_delete(service: BaseSessionService) -> None:
+    """Have this service cancel a session's jobs when it deletes it. ADK has no hook for that."""
+    if getattr(service.delete_session, "func", None) is not _delete:
+        vars(service)["delete_session"] = partial(_delete, service.delete_session)
+
+
+async def _delete(
+    delete: Callable[..., Awaitable[None]], *, app_name: str, user_id: str, session_id: str
+) -> None:
+    began_at = clock.now()
+    await delete(app_name=app_name, user_id=user_id, session_id=session_id)
+    if engine := _runtime.current():
+        with suppress(StoreError):  # The engine logs an outage.
+            await engine.call(engine.abandon, Scope(app_name, user_id, session_id), began_at)
 
 
 async def _append(

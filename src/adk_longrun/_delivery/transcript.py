@@ -9,10 +9,11 @@ from google.adk.events import Event, get_active_events
 from google.adk.sessions import Session
 from google.genai import types
 
-from .._model import marks
+from .._model import marks, policy
+from .._model.ids import JOB_ID
 from .._model.marks import Line, Mark, Speech, Update
 from .._model.policy import Told
-from .._model.record import FINAL, JOB_ID, Record, Scope
+from .._model.record import FINAL, Record, Scope
 from . import adk
 
 FINAL_SPELLINGS = frozenset(
@@ -32,7 +33,7 @@ TURN_KEY = "longrun_turn"
 #: In place of a mark, on a live call's event: the updates that the user has heard by then.
 HEARD = "heard"
 #: The reasons for an update that cannot wait, as progress can.
-NEWS = ("final", "question", "unknown")
+NEWS = ("final", "question", "finding", "unknown")
 _WAIT_LISTS = ("ended", "still_running")
 
 
@@ -311,7 +312,7 @@ class Transcript:
         facts = (record.id, record.status, record.elapsed(0))
         return (
             record.final
-            and not record.revision
+            and not (record.revision or policy.untold(record, self.told(record.id)))
             and any(
                 (job_id_in(each), each.get("status"), each.get("elapsed_seconds")) == facts
                 for each in call.returned
@@ -346,13 +347,19 @@ class Transcript:
         for mark in (each.mark for each in self.of_job.get(job_id, ())):
             told.at, told.milestone = mark.at, max(told.milestone, mark.milestone)
             told.question = mark.question or told.question
+            if mark.emitted:
+                told.finding, told.findings_at = mark.emitted, (*told.findings_at[-9:], mark.at)
             if mark.reason == "check_in":
                 told.check_ins, told.checked_in_at = told.check_ins + 1, mark.at
         return told
 
     def owed(self) -> list[Stored]:
-        """The unread updates that must not go without their turn: results and questions."""
-        return [each for each in self.unread if each.mark.final or each.mark.reason in NEWS]
+        """The unread updates that must have their turn: results, questions and findings."""
+        return [
+            each
+            for each in self.unread
+            if each.mark.final or each.mark.reason in NEWS or each.mark.emitted
+        ]
 
     def last_line(self) -> Event | None:
         """The updates' status lines, if no turn has begun since. Failed tries do not count."""
@@ -401,10 +408,11 @@ class Transcript:
         return response.id in self.job_calls or bool(job_id_in(response.response))
 
     def was_reported(self, record: Record) -> bool:
-        """Whether any tool's response has shown the job's end, or the question that it asks."""
+        """Whether any tool's response has shown the job's end, its question and its findings."""
         facts = (record.id, record.status, record.question and record.question.id)
         return any(
             (each["job_id"], each.get("status"), each.get("question_id")) == facts
+            and each.get("emitted_count", 0) == record.emitted
             for each in self._shown()
         )
 

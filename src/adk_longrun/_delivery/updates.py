@@ -43,6 +43,8 @@ async def events(backlog: Backlog, ctx: InvocationContext, jobs: Sequence[Follow
         elif job.reason == "check_in":
             context = check_ins.context(backlog.transcript, record.id, job.calls[0])
             payload["check_in"] = policy.evidence(record, job.told, now) | context
+        if findings := job.findings:
+            payload["emitted"] = [each.data for each in findings]
         for call in job.calls if record.final else job.calls[-1:]:
             is_last = call is job.calls[-1]
             screened = await screen(ctx, call, payload, changes if is_last else None)
@@ -69,6 +71,7 @@ async def events(backlog: Backlog, ctx: InvocationContext, jobs: Sequence[Follow
                 milestone=record.progress.milestone,
                 at=now,
                 revision=record.revision,
+                emitted=findings[-1].number if findings else None,
                 unsaved=(is_last and artifacts.unsaved) or None,
             )
             made.append(response_event(call, response, mark.signed(record.seal)))

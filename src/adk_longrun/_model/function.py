@@ -66,6 +66,12 @@ class Parameters:
                     annotation=hint, kind=parameter.KEYWORD_ONLY
                 )
 
+    @property
+    def declared(self) -> list[inspect.Parameter]:
+        """One with an underscore and a default is the body's own, for `job.start_over` to set."""
+        every = self.for_model.values()
+        return [each for each in every if each.name[0] != "_" or each.default is each.empty]
+
     def __getstate__(self) -> dict[str, Any]:
         return {key: value for key, value in vars(self).items() if key != "_adapters"}
 
@@ -77,7 +83,8 @@ class Parameters:
         """Check arguments against the signature, and return the values that the body takes."""
         values, problems = {}, []
         for name in args.keys() - self.for_model.keys():
-            problems.append(f"{name}: no such argument (valid: {', '.join(self.for_model)})")
+            valid = ", ".join(each.name for each in self.declared)
+            problems.append(f"{name}: no such argument (valid: {valid})")
         for name, parameter in self.for_model.items():
             if name in args and not (args[name] is None and parameter.default is None):
                 try:

@@ -1,9 +1,10 @@
 """What a body has done so far, and how its run ended."""
 
 import math
+from collections.abc import Iterable
 from typing import Any, Literal, NamedTuple
 
-from .record import Activity, File, Late, Wait
+from .record import Activity, File, Finding, Late, Question, Wait
 from .stored import Stored
 
 
@@ -28,9 +29,11 @@ class Entry(Stored):
     """One step or wait. A step is known by its name, and a wait by its number, as in "#1"."""
 
     name: str
-    kind: Literal["step", "sleep", "poll", "receive", "ask"]
-    #: "damaged" is the stand-in for an entry that cannot be read.
-    state: Literal["began", "done", "failed", "undone", "damaged"] = "began"
+    kind: Literal["step", "sleep", "poll", "receive", "ask", "map"]
+    #: For an entry of a `map`'s branch, that branch. Each has a history and names of its own.
+    branch: str | None = None
+    #: "damaged" is the stand-in for an entry that cannot be read. A "dropped" one is to be deleted.
+    state: Literal["began", "done", "failed", "undone", "damaged", "dropped"] = "began"
     #: What it is for, such as a poll's check. Entries of format 2 do not say.
     purpose: str | None = None
     began_at: float
@@ -62,6 +65,9 @@ class Entry(Stored):
     undo_error: str | None = None
     question: str | None = None
     answered_by: str | None = None
+    #: For a branch's question: what the job shows, while it is this one's turn.
+    shows: Question | None = None
+    was_shown: bool = False
     #: Whether the question has been asked again in other words.
     reworded: bool = False
     #: The answer to its first wording, in a list, if the body has acted on that.
@@ -93,11 +99,49 @@ class Entry(Stored):
     def title(self) -> str:
         """How a message names it."""
         what = f"step {self.name!r}" if self.kind == "step" else f"{self.kind} {self.name}"
+        what = self.name[1:] if self.kind == "map" else what
+        what += f" of {label_of(self.branch)}" if self.branch else ""
         return f"{what} ({self.purpose})" if self.purpose and self.kind != "ask" else what
 
 
+#: The entries in which a `map` notes what a branch waits for, and what it has returned.
+WAITING, RETURNED = "#waiting", "#returned"
+
+
+def label_of(branch: str) -> str:
+    """A branch is "name[index]@fingerprint", where the fingerprint is that of all the items."""
+    return branch.rpartition("@")[0]
+
+
+def map_of(branch: str) -> str:
+    """The name of its map's entry."""
+    return f"#map {branch.rpartition('[')[0]}"
+
+
+def by_branch(entries: Iterable[Entry]) -> dict[str | None, dict[str, Entry]]:
+    found: dict[str | None, dict[str, Entry]] = {}
+    for entry in entries:
+        found.setdefault(entry.branch, {})[entry.name] = entry
+    return found
+
+
 def carried_over(entries: list[Entry], *, keeps_failures: bool) -> list[Entry]:
-    """What a retry keeps: the history before anything that runs again, and the later steps.
+    """What a retry keeps. A branch with a step that was undone runs again, and so does its map."""
+    kept, undone = [], {e.branch for e in entries if e.branch and e.state == "undone"}
+    maps = set(map(map_of, undone))
+    for branch, its in by_branch(entries).items():
+        stale = {WAITING, RETURNED} if branch in undone else {WAITING}
+        history = [
+            each.but(state="undone") if each.name in maps else each
+            for each in its.values()
+            if each.name not in stale
+        ]
+        kept += _history_carried_over(history, keeps_failures)
+    return kept
+
+
+def _history_carried_over(entries: list[Entry], keeps_failures: bool) -> list[Entry]:
+    """The history before anything that runs again, and the later steps.
 
     From there on the body may take another way, so it need not come to those steps. The later
     waits go, since they have only a number and may have been about what now runs again. What
@@ -130,12 +174,17 @@ class Snapshot(Stored):
     activity: Activity
     files: dict[str, File]
     state: dict[str, Any]
+    #: Those that may not be stored yet.
+    findings: tuple[Finding, ...] = ()
 
 
 class Outcome(Stored):
     """How one run of a body ended."""
 
-    kind: Literal["done", "failed", "parked", "stopped", "undone"]
+    kind: Literal["done", "failed", "parked", "stopped", "undone", "started over"]
+    #: What the next round starts from: its listed arguments, and its private inputs if they differ.
+    args: dict[str, Any] | None = None
+    private: dict[str, Any] | None = None
     result: Any = None
     error: str | None = None
     details: Any = None

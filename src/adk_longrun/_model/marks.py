@@ -33,6 +33,8 @@ class Update:
     revision: int = 0
     #: The artifact's name for each file that could not be saved yet, by the file's id.
     unsaved: dict[str, str] | None = None
+    #: The number of the last finding in it, if it has any.
+    emitted: int | None = None
     signature: str | None = None
 
     def signed(self, seal: str | None) -> "Update":
@@ -48,6 +50,7 @@ class Update:
         numbers = [float(self.milestone), round(float(self.at), 3)]
         texts = [self.job, self.call, self.reason, self.job_status, self.question]
         more = [self.revision, self.unsaved] if self.revision or self.unsaved else []
+        more += [self.emitted] if self.emitted else []
         facts = json.dumps([self.final, *texts, *numbers, *more], sort_keys=True)
         return hmac.new(seal.encode(), facts.encode(), hashlib.sha256).hexdigest()[:32]
 
@@ -103,11 +106,12 @@ def decode(stored: object) -> Mark | None:
         texts = {key: stored[key] for key in _TEXTS if isinstance(stored.get(key), str)}
         try:
             milestone, at = float(stored.get("milestone", 0)), float(stored.get("at", 0))
-            revision = int(stored.get("revision", 0))
+            revision, emitted = int(stored.get("revision", 0)), int(stored.get("emitted", 0))
             unsaved = {str(id): str(name) for id, name in dict(stored.get("unsaved", {})).items()}
         except (TypeError, ValueError, OverflowError):
             return None
         numbers: dict[str, Any] = {"milestone": milestone, "at": at, "revision": revision}
+        numbers["emitted"] = emitted or None
         return Update(final=bool(stored["final"]), unsaved=unsaved or None, **numbers, **texts)
     if stored.get("line"):
         closes, saved = stored.get("closes"), stored.get("saved")

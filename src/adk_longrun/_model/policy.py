@@ -5,14 +5,18 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from .record import Record
+from .record import Finding, Record
 
-Reason = Literal["final", "question", "milestone", "check_in", "unknown"]
+Reason = Literal["final", "question", "finding", "milestone", "check_in", "unknown"]
 
 # A timer can fire a hair before the clock reaches the time it was set for.
 TIMER_SLACK = 1e-3
 _LATE_SECONDS = 10
 _STOP_SECONDS = 2
+#: How long an update waits for others, to share a turn with them.
+GATHER_SECONDS = 0.15
+# Each turn on a job's findings in the last ten minutes doubles the pause before the next.
+_FLOOD_SECONDS, _LONGEST_PAUSE = 600, 30
 _WAITS = {"sleep": "sleeping", "receive": "waiting_for_signal", "retry": "retrying"}
 
 
@@ -57,6 +61,9 @@ class Told:
     at: float = 0
     #: The id of the last question.
     question: str | None = None
+    #: The number of the last finding, and the time of each update that had some.
+    finding: int = 0
+    findings_at: tuple[float, ...] = ()
 
 
 def news(record: Record, told: Told, now: float) -> Reason | None:
@@ -68,7 +75,22 @@ def news(record: Record, told: Told, now: float) -> Reason | None:
     # A person's task gives its question in the first response.
     if record.question and not record.for_person and record.question.id != told.question:
         return "question"
+    if now + TIMER_SLACK >= findings_due_at(record, told):
+        return "finding"
     return "milestone" if record.progress.milestone > told.milestone else None
+
+
+def untold(record: Record, told: Told) -> list[Finding]:
+    return [each for each in record.findings if each.number > told.finding]
+
+
+def findings_due_at(record: Record, told: Told) -> float:
+    if not (waiting := untold(record, told)):
+        return math.inf
+    last = max(told.findings_at, default=-math.inf)
+    turns = sum(at > last - _FLOOD_SECONDS for at in told.findings_at)
+    pause = min(2.0 ** min(turns - 1, 10), _LONGEST_PAUSE)
+    return max(waiting[0].at + GATHER_SECONDS, last + pause)
 
 
 def complete_at(record: Record) -> float:
@@ -103,7 +125,7 @@ def _own_time(record: Record, told: Told, spoke_at: float) -> float:
 def _default_plan(record: Record) -> CheckIns | None:
     if record.final or record.check_ins != vars(_USUAL):
         return None
-    return _FOR_A_PERSON if record.state == "pending" else _USUAL
+    return _FOR_A_PERSON if record.question else _USUAL
 
 
 def _shared_plan(record: Record, told: Told) -> CheckIns | None:
@@ -149,7 +171,7 @@ def evidence(record: Record, told: Told, now: float) -> dict[str, Any]:
 
 def _diagnosis(record: Record, now: float) -> str:
     activity, wait = record.activity, record.wait
-    if record.state in ("orphaned", "pending"):
+    if record.state == "orphaned" or record.question:
         return "worker_gone" if record.state == "orphaned" else "waiting_for_person"
     # A polling job is queued for a moment before each check.
     just_woken = wait and now - (record.queued_at or 0) < _LATE_SECONDS

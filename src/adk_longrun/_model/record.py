@@ -4,14 +4,12 @@ These fields are the store's format. See docs/architecture.md before changing on
 """
 
 import functools
-import hashlib
-import json
-import re
-import secrets
 import shlex
 from collections.abc import Iterable, Set
+from datetime import datetime
 from typing import Any, Literal, NamedTuple
 
+from .ids import digest
 from .stored import Stored
 from .text import one_line
 
@@ -19,7 +17,6 @@ State = Literal["queued", "running", "parked", "orphaned", "pending", "done", "f
 WaitKind = Literal["sleep", "poll", "receive", "ask", "retry"]
 OPEN = ("queued", "running", "parked", "orphaned", "pending")
 FINAL = ("done", "failed", "cancelled")
-JOB_ID = re.compile(r"job-[0-9a-f]{12}")
 
 #: The function of every job that is a `background` tool's call.
 BACKGROUND = "background"
@@ -33,15 +30,6 @@ _WAITS = {
     "receive": "Waiting for a signal.",
     "retry": "Waiting to try a step again.",
 }
-
-
-def new_job_id() -> str:
-    return f"job-{secrets.token_hex(6)}"
-
-
-def digest(value: Any) -> str:
-    """A short fingerprint of a JSON value."""
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:32]
 
 
 class Scope(NamedTuple):
@@ -94,6 +82,10 @@ class Activity(Stored):
     failed_checks: int = 0
     #: How many signals had come when its last check began.
     signals_checked: int = 0
+    #: How many checks its polls have made.
+    checks: int = 0
+    #: For a timer, in ISO form. Its progress message has it in words.
+    next_firing: str | None = None
 
     def log_tail(self, chars: int | None = None) -> str:
         cut = [f"[{self.log_lines_cut} earlier lines cut]"] if self.log_lines_cut else []
@@ -117,11 +109,24 @@ class Wait(Stored):
     kind: WaitKind
     #: The name of its entry in the journal.
     entry: str
+    #: The branch of a `map` that the entry belongs to.
+    branch: str | None = None
     #: When the job goes on even if nothing wakes it.
     until: float | None = None
     #: For a poll, the seconds between checks.
     every: float | None = None
     question: Question | None = None
+
+
+class Finding(Stored):
+    """What a body has given to `job.emit`."""
+
+    #: Counts from 1, over the job's whole life.
+    number: int
+    at: float
+    data: Any = None
+    #: A fingerprint of its place and its data, by which a rerun's repeat is known.
+    key: str
 
 
 class File(Stored):
@@ -226,6 +231,13 @@ class Record(Stored):
 
     activity: Activity = Activity.model_construct()
     wait: Wait | None = None
+    #: A branch's question, which stays open while the other branches go on.
+    asked: Wait | None = None
+    #: How many times it has started over.
+    round: int = 0
+    #: How many findings there have been, and those that the model has yet to read.
+    emitted: int = 0
+    findings: tuple[Finding, ...] = ()
     #: How many signals have ever come, and digests of the newest ones' delivery ids.
     signals: int = 0
     signal_ids: tuple[str, ...] = ()
@@ -282,7 +294,8 @@ class Record(Stored):
     @property
     def has_news(self) -> bool:
         """Whether its session should be woken for it."""
-        return (self.final or self.state == "pending") and not (self.delivered or self.abandoned)
+        is_owed = self.final or self.question or (self.findings and not self.node)
+        return bool(is_owed) and not (self.delivered or self.abandoned)
 
     @property
     def needs_process(self) -> bool:
@@ -318,7 +331,7 @@ class Record(Stored):
 
     @property
     def status(self) -> str:
-        return self.state if self.final or self.state == "pending" else "in-progress"
+        return self.state if self.final else "pending" if self.question else "in-progress"
 
     @property
     def progress(self) -> Progress:
@@ -326,7 +339,17 @@ class Record(Stored):
 
     @property
     def question(self) -> Question | None:
-        return self.wait.question if self.wait and self.state == "pending" else None
+        return self.asking.question if self.asking else None
+
+    @property
+    def asking(self) -> Wait | None:
+        """The wait whose question is open."""
+        is_own = self.wait and self.wait.question and self.state == "pending"
+        return self.wait if is_own else self.asked
+
+    @property
+    def is_timer(self) -> bool:
+        return self.activity.next_firing is not None
 
     @property
     def news_at(self) -> float:
@@ -342,7 +365,9 @@ class Record(Stored):
 
     @property
     def asleep_until(self) -> float:
-        """When its `job.sleep` ends, or else 0."""
+        """When its `job.sleep` ends or its timer fires, or else 0."""
+        if self.activity.next_firing and not self.final:
+            return datetime.fromisoformat(self.activity.next_firing).timestamp()
         return (self.wait.until or 0) if self.wait and self.wait.kind == "sleep" else 0
 
     @property
@@ -371,6 +396,8 @@ class Record(Stored):
             return {"done": "Finished.", "failed": "Failed."}.get(self.state, "Cancelled.")
         if self.question:
             return self.question.text
+        if self.is_timer and self.progress.message:
+            return self.progress.message
         if self.wait and self.wait.question and self.state == "queued":
             return "Going on after its question."
         if self.state == "orphaned":
@@ -411,6 +438,8 @@ class Record(Stored):
         unread = len(self.nudges) - self.activity.nudges_read if self.final else 0
         optional = {
             "error": self.error,
+            "next_firing": not self.final and self.activity.next_firing,
+            "emitted_count": self.emitted,
             "question_id": question and question.id,
             "choices": question and question.choices,
             "operator_only": question and question.operator_only,

@@ -4,12 +4,14 @@ A transition returns the new record, or the same object if there is nothing to d
 `JobRefused` when the caller should hear why not.
 """
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
 from .errors import InvalidAnswer, JobRefused
+from .ids import digest
 from .journal import Entry
-from .record import Activity, File, Progress, Record, State, Wait, digest
+from .record import Activity, File, Finding, Progress, Record, State, Wait
 from .text import bounded
 
 MAX_NUDGES = 100
@@ -18,6 +20,7 @@ NEEDS_NAME = (
     "run it. Give it a name= in long_running."
 )
 _KEPT_HISTORY = 200
+_KEPT_OF_EARLIER_ROUNDS = 8
 _KEPT_SIGNAL_IDS = 200
 
 
@@ -33,7 +36,7 @@ def _end(record: Record, state: State, now: float, **outcome: Any) -> Record:
     """A running attempt keeps its ticket, to store what it has finished before it lets go."""
     ticket = record.ticket if record.claimed else None
     compared = record.private_digest if record.in_graph else None  # No other call can use it now.
-    record = record.but(ticket=ticket, held=False, wait=None, private_digest=compared)
+    record = record.but(ticket=ticket, held=False, wait=None, asked=None, private_digest=compared)
     return _enter(record, state, now, ended_at=now, **outcome)
 
 
@@ -45,7 +48,8 @@ def _stop(record: Record, state: State, now: float, **outcome: Any) -> Record:
 def _wake(record: Record, now: float) -> Record:
     """Only the end of a question enters the history, since a poll may wake a million times."""
     woken = record.but(state="queued", queued_at=now)
-    return _enter(woken, "queued", now) if record.state == "pending" else woken
+    is_over = record.state == "pending" and not record.asked
+    return _enter(woken, "queued", now) if is_over else woken
 
 
 # Starting
@@ -73,7 +77,7 @@ def claim(record: Record, ticket: str, worker: str, now: float) -> Record:
     record = record.but(claimed=True, worker=worker)
     if record.final:  # The ticket is for its undo.
         return record
-    if record.wait and record.wait.kind == "poll" and not record.interrupted:
+    if record.wait and (record.wait.kind == "poll" or record.asked) and not record.interrupted:
         return record.but(state="running")  # One more check is no news.
     attempts = record.attempts + (record.interrupted or not record.attempts)
     started_at = record.started_at or now
@@ -112,6 +116,11 @@ def attach(record: Record, files: dict[str, File]) -> Record:
     return _revise(record) if record.final else record
 
 
+def emit(record: Record, findings: Sequence[Finding]) -> Record:
+    record = record.but(findings=(*record.findings, *findings), emitted=findings[-1].number)
+    return _revise(record) if record.final else record
+
+
 def _revise(record: Record) -> Record:
     """It has ended, and there is more to tell of it."""
     return record.but(revision=record.revision + 1, delivered=record.abandoned)
@@ -132,11 +141,41 @@ def ask_in_place(record: Record, wait: Wait, now: float) -> Record:
     return _enter(record, "pending", now, wait=wait) if is_running else record
 
 
+def ask_for_branch(record: Record, entry: Entry, now: float) -> Record:
+    """Open the question that this entry `shows`, or close it if the entry no longer does."""
+    asked = record.asked
+    is_its = asked and (asked.branch, asked.entry) == (entry.branch, entry.name)
+    if entry.shows and not (entry.ended or is_its or record.final):
+        asked = Wait(kind="ask", entry=entry.name, branch=entry.branch, question=entry.shows)
+        asked = asked.but(until=entry.until)
+        return _note(record.but(asked=asked, changed_state_at=now), now, "pending")
+    is_map_over = entry.kind == "map" and (entry.ended or entry.abandoned)
+    is_closed = (is_its and (entry.ended or not entry.shows)) or (asked and is_map_over)
+    return record.but(asked=None) if is_closed else record
+
+
+def start_over(record: Record, now: float) -> Record:
+    """An endless loop's record must not grow, nor its crashes add up."""
+    activity = record.activity.but(
+        serial=record.activity.serial + 1, log_position=(0, 0), has_steps=False, checks=0
+    )
+    record = release(record).but(
+        round=record.round + 1,
+        activity=activity,
+        files={name: file.but(position=-1) for name, file in record.files.items()},
+        history=(*record.history[:1], *record.history[1:][-_KEPT_OF_EARLIER_ROUNDS:]),
+        crashes=0,
+        interrupted=False,
+        **dict.fromkeys(("wait", "asked", "undo")),
+    )
+    return _note(record.but(state="queued", queued_at=now), now, "started over")
+
+
 def park(record: Record, wait: Wait, signals_seen: int, now: float) -> Record:
     is_news = not record.wait or record.wait.entry != wait.entry or record.interrupted
     record = release(record).but(wait=wait, interrupted=False)
-    state: State = "pending" if wait.question else "parked"
-    record = _enter(record, state, now) if is_news else record.but(state=state)
+    state: State = "pending" if wait.question or record.asked else "parked"
+    record = _enter(record, state, now) if is_news and not record.asked else record.but(state=state)
     missed_signal = wait.kind in ("poll", "receive") and record.signals > signals_seen
     return _wake(record, now) if missed_signal else record
 
@@ -169,7 +208,8 @@ def tick(record: Record, now: float) -> Record:
     if record.due_at is None or now < record.due_at:
         return record
     if record.deadline_at is None or now < record.deadline_at:
-        return _wake(record, now)
+        has_expired = record.asked and now >= (record.asked.until or math.inf)
+        return _wake(record.but(asked=None) if has_expired else record, now)
     limit = f"{record.deadline_seconds:g} seconds"
     if not (record.for_person and record.question):
         return _stop(record, "failed", now, error=f"The job passed its deadline of {limit}.")
@@ -197,7 +237,7 @@ def interrupt(record: Record, now: float, *, orderly: bool) -> Record:
     else:
         if was_running:
             record = record.but(interrupted=True, restarts=record.restarts + 1)
-        if not record.activity.has_steps:  # It begins again from nothing.
+        if not (record.activity.has_steps or record.round):  # It begins again from nothing.
             activity = record.activity.but(
                 serial=record.activity.serial + 1,
                 progress=Progress(),
@@ -252,7 +292,10 @@ def valid_answer(record: Record, given: Any, question_id: str | None, by: str) -
 
 def answer(record: Record, value: Any, by: str, now: float) -> Record:
     if not record.for_person:
+        is_of_branch = record.asking is record.asked
         record = _note(record, now, f"answered by the {by}")
+        if is_of_branch:  # If the job is running, its map looks for the answer at each signal.
+            return signal(record.but(asked=None, changed_state_at=now), None, now)
         if record.claimed:  # Its body waits in place, and looks for the answer at each signal.
             return _enter(record, "running", now, wait=None, signals=record.signals + 1)
         return _wake(record, now)
@@ -280,8 +323,8 @@ def signal(record: Record, delivery_id: str | None, now: float) -> Record:
     record = record.but(
         signals=record.signals + 1, signal_ids=(*record.signal_ids, *ids)[-_KEPT_SIGNAL_IDS:]
     )
-    listens = record.state == "parked" and record.wait and record.wait.kind in ("poll", "receive")
-    return _wake(record, now) if listens else record
+    listens = record.wait and record.wait.kind in ("poll", "receive")
+    return _wake(record, now) if listens and record.state in ("parked", "pending") else record
 
 
 def forget_private(record: Record) -> Record:
@@ -293,7 +336,15 @@ def set_check_in(record: Record, at: float) -> Record:
 
 
 def set_delivered(record: Record, delivered: bool) -> Record:
-    return record if record.delivered == delivered else record.but(delivered=delivered)
+    if record.delivered == delivered:
+        return record
+    is_read = delivered and not record.node  # No model reads a node's findings, so they stay.
+    return record.but(delivered=delivered, findings=() if is_read else record.findings)
+
+
+def read_findings(record: Record, up_to: int) -> Record:
+    unread = tuple(each for each in record.findings if each.number > up_to)
+    return record if unread == record.findings else record.but(findings=unread)
 
 
 def leave_graph(record: Record) -> Record:
@@ -335,7 +386,7 @@ def successor(failed: Record, new_id: str, seal: str, now: float, kept: list[Ent
         *("scope", "name", "calls", "function", "instance", "tied", "args_digest", "trace"),
         *("restartable", "max_attempts", "expected_seconds", "deadline_seconds", "check_ins"),
         *("hint", "state_delta", "has_private", "worker", "lacks_name"),
-        *("retries_afresh", "signals", "signal_ids", "node", "in_graph"),
+        *("retries_afresh", "signals", "signal_ids", "node", "in_graph", "round"),
     )
     record = Record(
         **{field: getattr(failed, field) for field in same},
@@ -346,6 +397,6 @@ def successor(failed: Record, new_id: str, seal: str, now: float, kept: list[Ent
         retry_of=failed.id,
         files=failed.files if kept else {},
         undo="possible" if any(entry.undoable for entry in kept) else None,
-        activity=Activity(has_steps=bool(kept)),
+        activity=Activity(has_steps=bool(kept), next_firing=failed.activity.next_firing),
     )
     return create(record, now)

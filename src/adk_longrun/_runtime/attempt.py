@@ -20,8 +20,8 @@ from .._model.record import Activity, File, Record
 from .._model.text import bounded
 from .._model.values import to_bytes
 from .._store.store import Inputs, Store
-from .._store.transaction import file_blob
-from . import briefing, telemetry
+from .._store.transaction import file_blob, finding_keys
+from . import briefing, keeping, telemetry
 from .body import failures
 from .body.channel import Brief, Channel, Executor, Mail, StopReason
 from .body.secrets import Secrets
@@ -132,10 +132,14 @@ class Attempt:
         await engine.persist(self._conclude, outcome)
 
     async def _brief(self, claim: Claim) -> Brief:
-        engine, has_journal = self._engine, claim.record.activity.has_steps
+        engine, record, keys = self._engine, claim.record, []
+        has_journal = record.activity.has_steps
+        if record.emitted or record.retry_of:
+            keys = await engine.persist(finding_keys, engine.store.database, self.job_id)
         return briefing.brief(
             *claim,
             await engine.persist(engine.store.entries, self.job_id) if has_journal else [],
+            keys,
             folder=self._folder,
             callback_token=engine.callback_token(self.job_id),
             public_url=settings().public_url or engine.stand_in_url,
@@ -155,7 +159,7 @@ class Attempt:
                 reason = briefing.stop_reason(record)
             elif record.ticket != self.ticket:
                 reason = "shutdown"
-            self._tell(self._mail.but(nudges=record.nudges, signals=record.signals), reason)
+            self._tell(briefing.mail_of(record).but(stop=self._mail.stop), reason)
 
     def stop(self, reason: StopReason) -> None:
         with self._lock:
@@ -181,12 +185,12 @@ class Attempt:
         self._engine.reporter.note(self, urgent, self._loop)
 
     def take_report(self) -> tuple[Record, Activity] | None:
-        """Its new activity, for the reporter to write with others'. It stores files by itself."""
+        """Its new activity, for the reporter to write with others'. It stores the rest itself."""
         record, executor = self.record, self._executor
         if not record or not executor or self.phase is not Phase.RUNNING:
             return None
         snapshot = executor.snapshot()
-        if snapshot.files != record.files:
+        if snapshot.files != record.files or keeping.new_findings(record, snapshot.findings):
             self._engine.in_background(self._engine.persist(self._keep))
         return (record.but(ticket=self.ticket), snapshot.activity) if record.claimed else None
 
@@ -197,25 +201,8 @@ class Attempt:
             return None
 
     def _save(self, entries: list[Entry]) -> dict[str, Any] | None:
-        """Once the job has been stopped, only what has ended is stored, and nothing may begin."""
-        signalled: dict[str, Any] = {}
         with self._editing() as edit:
-            if not edit:
-                return None
-            is_stopped, transaction = edit.record.final, edit.transaction
-            kept = [e for e in entries if not is_stopped or e.ended or (e.failed_tries and e.until)]
-            for entry in kept:
-                if entry.kind == "receive" and not (entry.ended or entry.abandoned):
-                    entry = _with_signal(edit, entry)
-                    signalled |= {entry.name: entry.value} if entry.ended else {}
-                if entry.state == "done" and entry.signals:
-                    transaction.use_up_signals(self.job_id, *entry.signals)
-                if entry.undoable:
-                    edit.record = transitions.begin_undoable_step(edit.record)
-                if entry.ended or entry.abandoned:
-                    edit.record = transitions.end_wait(edit.record, entry.name, edit.now)
-                transaction.put_entry(self.job_id, entry)
-        return signalled if len(kept) == len(entries) else None
+            return keeping.entries(edit, entries) if edit else None
 
     def _keep(self) -> None:
         with suppress(JobNotFound), self._editing():
@@ -266,11 +253,14 @@ class Attempt:
                 return record
             return end(transitions.keep(record, snapshot.activity, snapshot.state), now)
 
-        if not whole and not snapshot.files:
+        starts_over = outcome.kind == "started over"
+        if not (whole or snapshot.files or snapshot.findings or starts_over):
             self._engine.apply(self.job_id, keep_and_end, self.record)
             return
         with self._editing(with_files=with_files) as edit:
-            if edit:
+            if edit and starts_over and not edit.record.final:
+                keeping.next_round(edit, outcome)
+            elif edit:
                 was_final, edit.record = edit.record.final, end(edit.record, edit.now)
                 if whole and edit.record.final and not was_final:
                     edit.traceback = outcome.traceback
@@ -290,6 +280,7 @@ class Attempt:
                     yield None
                     return
                 edit.record = transitions.keep(edit.record, snapshot.activity, snapshot.state)
+                keeping.findings(edit, snapshot.findings)
                 stored = self._store_files(edit, snapshot.files if with_files else {})
                 yield edit
             for file in stored:
@@ -310,13 +301,3 @@ class Attempt:
                 edit.record = transitions.attach(edit.record, {name: file})
                 stored.append(file)
         return stored
-
-
-def _with_signal(edit: Edit, entry: Entry) -> Entry:
-    job_id = edit.record.id
-    for stored in edit.transaction.entries(job_id, entry.name):
-        if stored.ended:  # The commit of an earlier try got through.
-            return stored
-    for data in edit.transaction.take_signal(job_id, entry.topic):
-        return entry.but(state="done", value=data, ended_at=edit.now)
-    return entry

@@ -20,7 +20,21 @@ def stop_reason(ended: Record) -> StopReason:
 
 
 def snapshot_of(record: Record) -> Snapshot:
-    return Snapshot(activity=record.activity, files=record.files, state=record.state_delta)
+    return Snapshot(
+        activity=record.activity,
+        files=record.files,
+        state=record.state_delta,
+        findings=record.findings,
+    )
+
+
+def mail_of(record: Record) -> Mail:
+    return Mail(
+        nudges=record.nudges,
+        signals=record.signals,
+        emitted=record.emitted,
+        findings_read=record.emitted - len(record.findings),
+    )
 
 
 def brief(
@@ -28,6 +42,7 @@ def brief(
     function: JobFunction,
     inputs: Inputs,
     entries: list[Entry],
+    finding_keys: list[str],
     *,
     folder: Path,
     callback_token: str,
@@ -45,10 +60,12 @@ def brief(
         scope=record.scope,
         args=args,
         private=private,
+        round=record.round,
         entries=entries,
+        finding_keys=finding_keys,
         snapshot=snapshot_of(record),
         folder=str(folder),
-        mail=Mail(),
+        mail=mail_of(record),
         milestones=function.milestones,
         restartable=record.restartable,
         interrupted=record.interrupted,

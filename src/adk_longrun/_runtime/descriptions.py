@@ -16,7 +16,7 @@ Description = dict[str, Any]
 _SHOWN_HOLDERS = 10
 _OF_A_STEP = {
     *("name", "kind", "began_at", "ended_at", "failed_tries", "undo_error", "question"),
-    *("answered_by", "abandoned", "topic"),
+    *("answered_by", "abandoned", "topic", "branch"),
 }
 
 
@@ -63,6 +63,7 @@ def for_operator(store: "Store", records: list[Record], with_steps: bool) -> lis
             "undo": record.final and record.undo != "possible" and record.undo,
             "still_running": record.final and record.claimed,
             "retried_as": record.retried_as,
+            "emitted": [each.data for each in record.findings],
             "steps": with_steps and list(map(_step, store.entries(record.id))),
         }
         job.update((key, value) for key, value in optional.items() if value)

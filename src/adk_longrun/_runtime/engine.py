@@ -12,9 +12,10 @@ from typing import Any
 from .._model import transitions
 from .._model.errors import JobError, JobNotFound, JobRefused
 from .._model.function import JobFunction, Private
+from .._model.ids import JOB_ID, new_job_id, split_id
 from .._model.journal import Entry, carried_over
 from .._model.queries import Change, Filter
-from .._model.record import JOB_ID, Record, Scope, new_job_id
+from .._model.record import Record, Scope
 from .._model.values import as_json, to_bytes
 from .._store.store import Inputs
 from .announcements import Announcement
@@ -25,7 +26,9 @@ from .registry import registry
 from .settings import Settings
 
 MAX_OPEN_JOBS = 100
+MAX_TIMERS = 20
 MAX_SIGNALS = 100
+MAX_BRANCH_SIGNALS = 10_000
 MAX_SIGNAL_BYTES = 64 << 10
 MAX_ANSWER_BYTES = 16 << 20
 #: A value near Python's own limit could be stored, and then not be read again.
@@ -83,6 +86,11 @@ class Engine(Dispatcher):
                     f"This conversation already has {MAX_OPEN_JOBS} open jobs, which is the limit. "
                     "Wait for one to end, or cancel one."
                 )
+            if new.is_timer and sum(other.is_timer for other in others) >= MAX_TIMERS:
+                raise JobRefused(
+                    f"This conversation already has {MAX_TIMERS} timers, which is the limit. "
+                    "Cancel one first."
+                )
             record = transitions.create(new.but(has_private=bool(hidden)), new.created_at)
             if record.needs_process:
                 self.keep_alive(record, function)
@@ -124,6 +132,8 @@ class Engine(Dispatcher):
     # Reading
 
     def get(self, job_id: str, scope: Scope | None = None) -> Record:
+        """It also takes the `job.id` of a round or a branch."""
+        job_id = split_id(job_id)[0]
         record = self.store.get(job_id) if JOB_ID.fullmatch(job_id) else None
         if record is None or (scope and (scope != record.scope or record.abandoned)):
             raise JobNotFound.named(job_id)
@@ -175,43 +185,49 @@ class Engine(Dispatcher):
             if record.for_person:
                 whole = {"result": transitions.task_result(value, by)}
                 transaction.put_blob(job_id, "outcome", to_bytes(whole))
-            elif record.wait:
-                answered = {"state": "done", "value": value, "answered_by": by}
-                for entry in transaction.entries(job_id, record.wait.entry):
-                    if entry.state != "damaged":  # Otherwise the replay fails, and says why.
-                        transaction.put_entry(job_id, entry.but(**answered, ended_at=edit.now))
+            elif wait := record.asking:
+                answered = {"state": "done", "value": value, "answered_by": by, "shows": None}
+                entry = transaction.entry(job_id, wait.entry, wait.branch)
+                if entry and entry.state != "damaged":  # Otherwise the replay fails, and says why.
+                    transaction.put_entry(job_id, entry.but(**answered, ended_at=edit.now))
             edit.record = transitions.answer(record, value, by, edit.now)
         return edit.record
 
     def signal(
-        self, job_id: str, data: Any, topic: str | None, delivery_id: str | None = None
+        self, to: str, data: Any, topic: str | None, delivery_id: str | None = None
     ) -> Record:
-        """A late signal, or a repeat of one `delivery_id`, is dropped."""
+        """`to` is a job or a branch. A late signal, or a repeated `delivery_id`, is dropped."""
+        job_id, tag = split_id(to)
+        limit = MAX_BRANCH_SIGNALS if tag else MAX_SIGNALS
         data, is_full = _accepted(data, "signal", MAX_SIGNAL_BYTES), False
         with self.editing(job_id) as edit:
-            record = transitions.signal(edit.record, delivery_id, edit.now)
+            repeats = delivery_id and tag and f"{tag} {delivery_id}"
+            record = transitions.signal(edit.record, repeats or delivery_id, edit.now)
             if record is not edit.record:
-                if is_full := edit.transaction.count_signals(job_id) >= MAX_SIGNALS:
+                held = edit.transaction.count_signals(job_id, for_branches=bool(tag))
+                if is_full := held >= limit:
                     record = transitions.signal(edit.record, None, edit.now)  # A poll still wakes.
                 else:
-                    edit.transaction.put_signal(job_id, record.signals, data, topic)
+                    edit.transaction.put_signal(job_id, record.signals, data, topic, tag)
             edit.record = record
         if edit.record.retried_as:  # The service knows only the job that it was asked by.
-            return self.signal(edit.record.retried_as, data, topic, delivery_id)
+            return self.signal(to.replace(job_id, edit.record.retried_as), data, topic, delivery_id)
         if is_full:
-            raise JobRefused(f"{job_id} holds {MAX_SIGNALS} unread signals, which is the limit.")
+            raise JobRefused(f"{job_id} holds {limit:,} unread signals, which is the limit.")
         return edit.record
 
     def signal_by_token(
         self, token: str, data: Any, topic: str | None, delivery_id: str | None
     ) -> Record:
-        job_id = token.rpartition("-")[0]
-        given = token.encode(errors="replace")
+        """A branch's token is its job's, and then its tag."""
+        parts = token.split("-")
+        to, given = "-".join(parts[:2] + parts[3:]), "-".join(parts[:3]).encode(errors="replace")
+        job_id = split_id(to)[0]
         if JOB_ID.fullmatch(job_id) and hmac.compare_digest(
             given, self.callback_token(job_id).encode()
         ):
             with suppress(JobNotFound):
-                if not (record := self.signal(job_id, data, topic, delivery_id)).final:
+                if not (record := self.signal(to, data, topic, delivery_id)).final:
                     return record
         raise JobNotFound("No open job has this callback URL.")
 
@@ -223,6 +239,9 @@ class Engine(Dispatcher):
     def mark_delivered(self, job_id: str, revision: int) -> None:
         """It stays undelivered if its outcome has grown since the `revision` that was told."""
         self.apply(job_id, lambda job, _: transitions.set_delivered(job, job.revision <= revision))
+
+    def mark_read(self, job_id: str, findings: int) -> None:
+        self.apply(job_id, lambda record, _: transitions.read_findings(record, findings))
 
     def mark_undelivered(self, job_id: str) -> None:
         self.apply(job_id, lambda record, _: transitions.set_delivered(record, record.abandoned))
@@ -258,7 +277,7 @@ def _kept_by_retry(failed: Record, entries: list[Entry], force: bool) -> list[En
     if not force and (unsafe or lost):
         risk = "Part of its journal is damaged, so a finished step may run again"
         if unsafe:
-            risk = f"Its step {unsafe[0].name!r} was cut off, and is not safe to repeat"
+            risk = f"Its {unsafe[0].but(purpose=None).title} was cut off, and is not safe to repeat"
         raise JobRefused(
             f"{failed.id} is not retried. {risk}. Find out whether it took effect. "
             "To run it regardless, retry with --force (force=True)."
@@ -268,7 +287,7 @@ def _kept_by_retry(failed: Record, entries: list[Entry], force: bool) -> list[En
 
 def _lost_entry(whole: list[Entry]) -> Entry:
     """A damaged entry runs again, like an undone one. It stood at the first gap in the history."""
-    moments = {number for each in whole for number in (each.entered, each.left)}
+    moments = {n for each in whole if not each.branch for n in (each.entered, each.left)}
     gap = next(number for number in itertools.count(1) if number not in moments)
     return Entry(name="?", kind="step", state="undone", began_at=0, left=gap)
 

@@ -9,7 +9,8 @@ from types import SimpleNamespace
 from typing import Any
 
 from .._model.files import MAX_BYTES, free_name
-from .._model.record import FINAL, Activity, File, Question, Record, Wait, digest
+from .._model.ids import digest
+from .._model.record import FINAL, Activity, File, Question, Record, Wait
 from .._model.stored import UNREADABLE
 from .._model.text import bounded
 from .._model.values import to_bytes

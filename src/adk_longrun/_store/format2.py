@@ -5,8 +5,9 @@ from pathlib import PurePath
 from typing import Any
 
 from .._model.files import free_name
+from .._model.ids import digest
 from .._model.journal import Entry
-from .._model.record import File, Record, digest
+from .._model.record import File, Record
 from .rows import stand_in
 from .transaction import Transaction
 

@@ -72,7 +72,7 @@ def changing_columns(record: Record) -> dict[str, Any]:
         "stage": stage(record),
         "claimed_ticket": record.ticket if record.claimed else None,
         "holder": record.holder,
-        "changed_at": clock.now(),
+        "changed_at": _changed_at(record),
         "queued_at": record.queued_at,
         "due_at": record.due_at,
         "ended_at": record.ended_at,
@@ -82,6 +82,12 @@ def changing_columns(record: Record) -> dict[str, Any]:
         "has_news": record.has_news,
         "progress_serial": record.activity.serial,
     }
+
+
+def _changed_at(record: Record) -> float:
+    """The sweeper leaves a fresh change alone, and a flood of findings would always be fresh."""
+    now = clock.now()
+    return min(max(record.findings[0].at, now - 2), now) if record.findings else now
 
 
 def decode(row: Any) -> Record:

@@ -8,9 +8,10 @@ import sqlalchemy as sa
 from sqlalchemy.dialects import postgresql, sqlite
 
 from .._model.errors import JobError, JobNotFound
+from .._model.ids import digest
 from .._model.journal import Entry
 from .._model.queries import Change
-from .._model.record import File, Record, Scope, digest
+from .._model.record import File, Record, Scope
 from .._model.stored import UNREADABLE
 from . import feed
 from .database import Database
@@ -42,6 +43,10 @@ _PUT_BLOB = _upserts(blobs, "data")
 _PUT_ENTRY = _upserts(journal, "entry")
 _DROP_BLOBS = blobs.delete().where(blobs.c.job_id == _JOB, blobs.c.name.like(sa.bindparam("like")))
 _ENTRIES = sa.select(journal.c.entry).where(journal.c.job_id == _JOB)
+_THIS_ENTRY = (journal.c.job_id == _JOB) & (journal.c.name == sa.bindparam("row"))
+_ENTRY, _DROP_ENTRY = _ENTRIES.where(_THIS_ENTRY), journal.delete().where(_THIS_ENTRY)
+_DROP_JOURNAL = journal.delete().where(journal.c.job_id == _JOB)
+_FOR_A_BRANCH = sa.func.coalesce(signals.c.topic, "").startswith("@")
 _AHEAD = (
     sa.select(jobs.c.holder, jobs.c.stage)
     .where(
@@ -52,6 +57,8 @@ _AHEAD = (
     .distinct()
 )
 _PIECE_BYTES = 1 << 20
+#: Begins the name of an empty blob for each finding of the job's round. Its key is the rest.
+EMITTED = "emitted:"
 
 
 def file_blob(file: File) -> str:
@@ -59,11 +66,30 @@ def file_blob(file: File) -> str:
     return f"file:{file.id}"
 
 
-def read_entries(connection: sa.Connection, job_id: str, name: str | None = None) -> list[Entry]:
-    """A job's journal in order, or only the entry of that name."""
-    query = _ENTRIES if name is None else _ENTRIES.where(journal.c.name == digest(name))
-    found = map(_entry, connection.scalars(query, {"job": job_id}))
+def read_entries(connection: sa.Connection, job_id: str) -> list[Entry]:
+    found = map(_entry, connection.scalars(_ENTRIES, {"job": job_id}))
     return sorted(found, key=lambda entry: entry.position)
+
+
+def finding_keys(database: Database, job_id: str) -> list[str]:
+    its = (blobs.c.job_id == job_id) & blobs.c.name.startswith(EMITTED)
+    rows = database.rows(sa.select(blobs.c.name).where(its))
+    return [row.name.removeprefix(EMITTED) for row in rows]
+
+
+def _row_name(name: str, branch: str | None) -> str:
+    return digest([branch, name] if branch else name)
+
+
+def _stored_topic(topic: str | None, tag: str | None) -> str | None:
+    """No topic has an @ of its own."""
+    return f"@{tag} {topic or ''}" if tag else topic
+
+
+def _signals_of(job_id: str, topic: str | None, tag: str | None) -> sa.ColumnElement[bool]:
+    """A branch hears its own signals, and those that are sent to the job as a whole."""
+    topics = (signals.c.topic == topic) | (signals.c.topic == _stored_topic(topic, tag))
+    return (signals.c.job_id == job_id) & topics
 
 
 def _entry(text: str) -> Entry:
@@ -158,24 +184,42 @@ class Transaction:
         unread = unread.where(signals.c.job_id == job_id)
         self.connection.execute(signals.insert().from_select(list(signals.c), unread))
 
-    def entries(self, job_id: str, name: str | None = None) -> list[Entry]:
-        return read_entries(self.connection, job_id, name)
+    def entries(self, job_id: str) -> list[Entry]:
+        return read_entries(self.connection, job_id)
+
+    def entry(self, job_id: str, name: str, branch: str | None) -> Entry | None:
+        text = self.connection.scalar(_ENTRY, {"job": job_id, "row": _row_name(name, branch)})
+        return None if text is None else _entry(text)
 
     def put_entry(self, job_id: str, entry: Entry) -> None:
-        row = {"job_id": job_id, "name": digest(entry.name), "entry": entry.encode()}
-        self.connection.execute(_PUT_ENTRY[self.connection.dialect.name], row)
+        name = _row_name(entry.name, entry.branch)
+        if entry.state == "dropped":
+            self.connection.execute(_DROP_ENTRY, {"job": job_id, "row": name})
+        else:
+            row = {"job_id": job_id, "name": name, "entry": entry.encode()}
+            self.connection.execute(_PUT_ENTRY[self.connection.dialect.name], row)
 
-    def count_signals(self, job_id: str) -> int:
-        query = sa.select(sa.func.count()).where(signals.c.job_id == job_id)
+    def clear_round(self, job_id: str) -> None:
+        """Delete the journal, and what else only this round's reruns and branches could use."""
+        self.connection.execute(_DROP_JOURNAL, {"job": job_id})
+        self.connection.execute(signals.delete().where(signals.c.job_id == job_id, _FOR_A_BRANCH))
+        self.drop_blobs(job_id, EMITTED)
+
+    def count_signals(self, job_id: str, *, for_branches: bool) -> int:
+        whose = _FOR_A_BRANCH if for_branches else ~_FOR_A_BRANCH
+        query = sa.select(sa.func.count()).where(signals.c.job_id == job_id, whose)
         return self.connection.scalar(query) or 0
 
-    def put_signal(self, job_id: str, number: int, data: Any, topic: str | None) -> None:
-        row = {"job_id": job_id, "number": number, "data": json.dumps(data), "topic": topic}
-        self.connection.execute(signals.insert(), row)
+    def put_signal(
+        self, job_id: str, number: int, data: Any, topic: str | None, tag: str | None
+    ) -> None:
+        """With a `tag`, it is for that branch alone."""
+        row = {"job_id": job_id, "number": number, "data": json.dumps(data)}
+        self.connection.execute(signals.insert(), row | {"topic": _stored_topic(topic, tag)})
 
-    def take_signal(self, job_id: str, topic: str | None) -> list[Any]:
+    def take_signal(self, job_id: str, topic: str | None, tag: str | None) -> list[Any]:
         """The data of the topic's oldest signal, in a list that is empty if there is none."""
-        mine = (signals.c.job_id == job_id) & (signals.c.topic == topic)
+        mine = _signals_of(job_id, topic, tag)
         oldest = sa.select(sa.func.min(signals.c.number)).where(mine).scalar_subquery()
         taken = signals.delete().where(mine, signals.c.number == oldest).returning(signals.c.data)
         try:
@@ -183,10 +227,11 @@ class Transaction:
         except UNREADABLE:
             raise JobError("Its next signal in the job store is damaged.") from None
 
-    def use_up_signals(self, job_id: str, after: int, up_to: int) -> None:
+    def use_up_signals(self, job_id: str, after: int, up_to: int, tag: str | None) -> None:
         """Those that have a topic are for a `receive`, and stay."""
-        woke = signals.c.number.between(after + 1, up_to) & signals.c.topic.is_(None)
-        self.connection.execute(signals.delete().where(signals.c.job_id == job_id, woke))
+        if up_to > after:
+            woke = signals.c.number.between(after + 1, up_to) & _signals_of(job_id, None, tag)
+            self.connection.execute(signals.delete().where(woke))
 
     def delete(self, job_ids: Sequence[str]) -> list[Change]:
         """Gives a notice for each job that a session or an attempt may still be watching."""

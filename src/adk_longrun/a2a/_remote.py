@@ -20,8 +20,8 @@ from .._agents import asking
 from .._agents.headers import HeaderProvider, context_of, headers_for, hide, identity_of, secrets_in
 from .._model.address import Address
 from .._model.identity import fingerprint
+from .._model.ids import digest
 from .._model.policy import require_positive
-from .._model.record import digest
 from .._model.values import MAX_STEP_BYTES, to_bytes
 from . import _parts
 

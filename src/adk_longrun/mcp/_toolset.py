@@ -17,7 +17,7 @@ from .. import CheckIns, Job, long_running
 from .._agents import starting
 from .._agents.headers import HeaderProvider, context_of, headers_for
 from .._model.identity import fingerprint, is_made, qualified_name
-from .._model.record import digest
+from .._model.ids import digest
 from .._model.text import one_line
 from ._call import Call, list_tools
 from ._connection import Connection, Params

@@ -5,7 +5,8 @@ import functools
 import selectors
 import time
 from collections.abc import Callable, Coroutine
-from typing import Any, ParamSpec, TypeVar
+from datetime import datetime
+from typing import Any, ParamSpec, TypeVar, overload
 
 from .. import _runtime
 from .._model import clock
@@ -15,21 +16,32 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 
-def virtual_time(test: Callable[P, Coroutine[Any, Any, T]]) -> Callable[P, T]:
+@overload
+def virtual_time(test: Callable[P, Coroutine[Any, Any, T]], /) -> Callable[P, T]: ...
+@overload
+def virtual_time(
+    *, start: datetime
+) -> Callable[[Callable[P, Coroutine[Any, Any, T]]], Callable[P, T]]: ...
+def virtual_time(test: Any = None, /, *, start: datetime | None = None) -> Any:
     """Make an async function a sync one that runs in virtual time, with jobs held in memory.
 
     `asyncio.sleep`, waits, check-ins and deadlines then take no real time, in async job bodies
     too. While a sync body or `asyncio.to_thread` is at work, time passes at its real speed.
     Use in-memory sessions, and no sockets or subprocesses: the clock does not wait for those.
+
+    Args:
+        start: The date and time at which jobs and timers begin, by default the real one.
     """
+    if test is None:
+        return functools.partial(virtual_time, start=start)
 
     @functools.wraps(test)
-    def run(*args: P.args, **kwargs: P.kwargs) -> T:
+    def run(*args: Any, **kwargs: Any) -> Any:
         from google.adk.platform import time as adk_time
 
         from .._runtime.memory import MemoryEngine
 
-        loop, began, real = _Loop(), time.time(), clock.source
+        loop, began, real = _Loop(), start.timestamp() if start else time.time(), clock.source
         clock.source = lambda: began + loop.time()
         adk_time.set_time_provider(_rising(clock.now))
         try:
@@ -92,7 +104,8 @@ class _Loop(NotingTimeouts, asyncio.SelectorEventLoop):
         self._time = _Selector()
         super().__init__(self._time)
         # asyncio runs a timer early by up to one tick of the system's clock: 16 ms on Windows.
-        self._clock_resolution = 1e-9
+        # A tick that is lost in the rounding of a year's seconds would never run it.
+        self._clock_resolution = 1e-7
 
     def time(self) -> float:
         return self._time.now

@@ -12,8 +12,8 @@ from ..._delivery.screen import screen
 from ..._delivery.transcript import FINAL_SPELLINGS, Call, status_of
 from ..._delivery.transports.new_run import NewRun
 from ..._delivery.turn import Cause, Message
+from ..._model.ids import digest
 from ..._model.marks import Line, Update
-from ..._model.record import digest
 
 
 class Injection:

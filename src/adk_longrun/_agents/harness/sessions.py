@@ -56,6 +56,7 @@ class Sessions:
             await engine.call(engine.serve)
             if not self.setup.is_serving:
                 self.setup.is_serving = True
+                services.end_jobs_on_delete(self.runner.session_service)
                 self._sweeper = self.setup.spawn(sweep(self.setup, self._outbox, self.task))
 
     async def stop(self) -> None:

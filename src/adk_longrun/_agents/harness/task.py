@@ -355,7 +355,10 @@ class SessionTask:
         await engine.call(engine.sessions.leases.note_outcome, self.scope.key, is_down)
         if self.setup.has_on_turn and not is_down:
             early = {
-                j.record.id for j in self.backlog.followed() if j.record.final and not j.reason
+                job.record.id
+                for job in self.backlog.followed()
+                if (job.record.final and not job.reason)
+                or (job.findings and not self.terms().is_paused)
             }
             left = [job for job in swept if cache.record(job.id) and job.id not in early]
             await engine.call(engine.sessions.owed.notice, left)

@@ -176,7 +176,7 @@ class InRun:
 
     def _all_sleep_long(self, jobs: list[Followed]) -> bool:
         """Whether nothing will happen for ten minutes, nor before `follow_seconds` are over."""
-        wakes_at = min((job.record.asleep_until for job in jobs), default=0)
+        wakes_at = min((0 if job.findings else job.record.asleep_until for job in jobs), default=0)
         is_followed = self._agent.follow_seconds is not None and wakes_at <= self._leaves_at
         return wakes_at > clock.now() + _LONG_SECONDS and not (self._is_step or is_followed)
 

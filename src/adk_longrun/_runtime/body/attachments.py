@@ -10,7 +10,7 @@ from pathlib import Path
 from ..._model import files
 from ..._model.errors import JobError
 from ..._model.record import File
-from .tally import Tally
+from .tally import Tally, in_branch
 
 _EMPTY = "It was empty when the job attached it, and that is when a file is copied."
 # A file system's clock can lag a little behind the process's: by up to 16 ms on Windows.
@@ -33,6 +33,8 @@ class Attachments:
         self, path: Path | None, data: bytes | None, name: str | None, mime_type: str | None
     ) -> None:
         tally, source = self._tally, None if path is None else str(path)
+        if (branch := in_branch.get()) and branch.replaying:
+            return
         with self._lock:
             if path and name is None:
                 name = files.free_name(path.name, lambda each: self._is_anothers(each, source))

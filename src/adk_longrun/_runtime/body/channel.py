@@ -16,6 +16,9 @@ class Mail(Stored):
     nudges: tuple[str, ...] = ()
     #: How many signals have ever come.
     signals: int = 0
+    #: How many findings have been stored, and how many of those the model has read.
+    emitted: int = 0
+    findings_read: int = 0
     stop: StopReason | None = None
 
 
@@ -26,7 +29,9 @@ class Brief(Stored):
     scope: Scope
     args: dict[str, Any]
     private: Private
+    round: int
     entries: list[Entry]
+    finding_keys: list[str]
     snapshot: Snapshot
     mail: Mail
     milestones: tuple[float, ...]
@@ -52,7 +57,7 @@ class Channel(Protocol):
         """Store entries with the body's snapshot. Gives None if that is refused.
 
         A `receive` that has begun is stored as done if a signal is there for it. The answer has
-        that signal's data, under the entry's name.
+        that signal's data, under the entry's name. So it has an answer to a branch's question.
         """
 
 

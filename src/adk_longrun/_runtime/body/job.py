@@ -2,15 +2,17 @@
 
 import inspect
 import os
-from collections.abc import Callable, Coroutine, Sequence
+from collections.abc import Callable, Coroutine, Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 from ..._model.errors import JobError
 from ..._model.function import check_question, check_topic
+from ..._model.ids import branch_tag, split_id
 from ..._model.policy import require_positive
 from .channel import StopReason
+from .maps import Map
 from .operations import Operations
 from .steps import Step
 
@@ -31,6 +33,7 @@ class Job:
         session_id: str = "session",
         _operations: Operations | None = None,
     ) -> None:
+        #: In a later round or a branch it is longer, so that keys made from it differ.
         self.id = id
         #: What `prepare` returned.
         self.context = context
@@ -75,6 +78,26 @@ class Job:
     def log(self, text: str) -> None:
         """Add to the job's log, whose tail can be read while it runs."""
         self._tally.log(str(text))
+
+    def emit(self, data: Any) -> None:
+        """Tell the model of a finding: any JSON. It arrives once, and earns a turn.
+
+        Raises `JobError` past a limit, and `asyncio.CancelledError` as `report` does.
+        """
+        self._tally.emit(data)
+
+    def start_over(self, **arguments: Any) -> NoReturn:
+        """End this run, and begin the body anew with no steps, waits or undos, as the same job.
+
+        An argument that is left out keeps its value. To carry something over that the model is not
+        to pass, give the body a parameter with an underscore, such as `_cursor: int = 0`.
+        """
+        operations = self._operations
+        if self._tally.branch or self._tally.inside is not None:
+            raise JobError("job.start_over cannot be used inside a step, a check or a map.")
+        if not operations.next_round:
+            raise JobError("A bare Job cannot start over. Test this body with virtual_time.")
+        operations.replay.end(operations.replay.check_end(operations.next_round(arguments)))
 
     def attach(
         self,
@@ -129,6 +152,37 @@ class Job:
         step = Step(name, func, args, retries, undo, repeat)
         self._operations.replay.admit("job.step" + "(undo=)" * bool(undo), replays=bool(undo))
         return self._operations.steps.run(step)
+
+    def map(
+        self,
+        name: str,
+        func: Callable[[Any, "Job"], Any],
+        items: Iterable[Any],
+        concurrency: int = 10,
+    ) -> Coroutine[Any, Any, list[Any]]:
+        """Run `func(item, job)`, sync or async, for each item, and give the values in order.
+
+        Each call gets a `Job` with steps and waits of its own. A failure stops the others.
+
+        Args:
+            name: Unique within the job.
+            concurrency: How many items may be under way at once, working or waiting.
+        """
+        if self._tally.branch:
+            raise JobError("A map's function cannot call job.map. Make the items one flat list.")
+        self._operations.replay.admit("job.map", replays=False)
+        return Map(self._operations, self._of_branch, name, func, items, concurrency).run()
+
+    def _of_branch(self, operations: Operations) -> "Job":
+        tag = branch_tag(operations.replay.journal.round, operations.tally.branch or "")
+        return Job(
+            f"{split_id(self.id)[0]}-{tag}",
+            context=self.context,
+            app_name=self.app_name,
+            user_id=self.user_id,
+            session_id=self.session_id,
+            _operations=operations,
+        )
 
     def sleep(self, seconds: float) -> Coroutine[Any, Any, None]:
         """Wait, across restarts too."""

@@ -22,14 +22,14 @@ class Log:
         self._new: deque[str] = deque(maxlen=MAX_LINES)
         self._count = 0
 
-    def add(self, text: str) -> bool:
-        """Says whether these are the first new lines since `onto`."""
+    def add(self, text: str, *, is_placed: bool = True) -> bool:
+        """Says whether these are the first new lines since `onto`. A branch's have no position."""
         had_none = not self._count
         for line in text.splitlines() or [""]:
-            self._position = (self._position[0], self._position[1] + 1)
-            if self._position > self._logged_to:
+            self._position = (self._position[0], self._position[1] + is_placed)
+            if self._position > self._logged_to or not is_placed:
                 self._new.append(line[: 5 * _MAX_LINE_CHARS])  # Room for a secret at the cut.
-                self._logged_to, self._count = self._position, self._count + 1
+                self._logged_to, self._count = max(self._position, self._logged_to), self._count + 1
         return had_none and bool(self._count)
 
     def next_operation(self) -> None:

@@ -13,8 +13,9 @@ from typing import Any
 from ..._model import clock
 from ..._model.errors import JobError
 from ..._model.function import check_question, word_question
+from ..._model.ids import digest
 from ..._model.journal import Entry
-from ..._model.record import Wait, digest
+from ..._model.record import Wait
 from . import failures, timeouts
 from .parking import Parking
 from .replay import Replay
@@ -22,11 +23,13 @@ from .undo import Undo
 
 
 class Notes:
-    def __init__(self, replay: Replay, parking: Parking, undo: Undo) -> None:
+    def __init__(
+        self, replay: Replay, parking: Parking, undo: Undo, turn_to_ask: asyncio.Lock
+    ) -> None:
         self._replay, self._parking, self._undo = replay, parking, undo
         self._uses = Counter[str]()
         #: A job shows one question at a time. Those that park it take turns by parking.
-        self.turn_to_ask = asyncio.Lock()
+        self.turn_to_ask = turn_to_ask
 
     def name(self, label: str, *facts: Any) -> str:
         """A name for one piece of work. A replay gets the same one for the same facts."""
@@ -92,9 +95,8 @@ class Notes:
         if name not in self._replay.entries:
             await self._save(name, "ask", question=text)
         question = check_question(choices, None, None, False)
-        return Wait(
-            kind="ask", entry=name, question=question.but(id=f"q{digest(name)[:6]}", text=text)
-        )
+        question = question.but(id=self._replay.question_id(f"q{digest(name)[:6]}"), text=text)
+        return Wait(kind="ask", entry=name, branch=self._replay.tally.branch, question=question)
 
     async def _save(self, name: str, kind: Any, **facts: Any) -> None:
         self._replay.tally.operation_began()

@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+from collections.abc import Callable
 from contextlib import suppress
 
 from ..._model import clock
@@ -20,17 +21,25 @@ class Parking:
         self.signals = 0
         #: How many steps are at work. The job cannot park until none is.
         self.active_steps = 0
+        #: Those of the branches that are running.
+        self.branches: set[Parking] = set()
         self._replay = replay
         self._paused: dict[asyncio.Event, tuple[Wait, int | None]] = {}
 
-    async def pause(self, wait: Wait, since: float, signals_seen: int | None = None) -> None:
-        """Go on at `wait.until`, or at a signal after `signals_seen`."""
+    async def pause(
+        self,
+        wait: Wait,
+        since: float,
+        signals_seen: int | None = None,
+        is_over: Callable[[], bool] = bool,
+    ) -> None:
+        """Go on at `wait.until`, at a signal after `signals_seen`, or when it `is_over`."""
         replay, until = self._replay, math.inf if wait.until is None else wait.until
         is_long = bool(wait.question) or until > since + IN_PLACE_SECONDS
         may_park = is_long and replay.restartable and not replay.is_bare
         self._paused[changed := asyncio.Event()] = (wait, signals_seen)
         try:
-            while signals_seen is None or self.signals <= signals_seen:
+            while (signals_seen is None or self.signals <= signals_seen) and not is_over():
                 changed.clear()
                 if (left := until - clock.now()) <= 1e-3:
                     return
@@ -47,6 +56,9 @@ class Parking:
         """A signal has come or a step has ended. Call it on the body's loop."""
         for changed in self._paused:
             changed.set()
+        for branch in self.branches:
+            branch.signals = self.signals
+            branch.wake()
 
     async def _park_if_idle(self, changed: asyncio.Event) -> None:
         replay, count = self._replay, self._replay.history.count

@@ -11,7 +11,8 @@ from typing import Any, NoReturn
 
 from ..._model import clock
 from ..._model.errors import JobError
-from ..._model.journal import Entry, Outcome
+from ..._model.ids import digest
+from ..._model.journal import RETURNED, WAITING, Entry, Outcome, by_branch
 from . import failures, timeouts
 from .channel import Brief, Channel
 from .history import History
@@ -32,22 +33,41 @@ class Unwind(BaseException):
     """Ends this run of the body, which is parked or has nothing left to undo. Let it pass."""
 
 
-class Replay:
-    """With no `brief`, it serves a bare `Job`, which stores nothing and never parks."""
+class Journal:
+    """All of a job's entries, by branch. With no `brief` it stores nothing, as for a bare `Job`."""
 
     def __init__(
         self,
-        tally: Tally,
         secrets: Secrets,
         places: Places,
         brief: Brief | None = None,
         channel: Channel | None = None,
     ) -> None:
-        self.tally, self.secrets = tally, secrets
+        self.secrets, self.places = secrets, places
         self.is_bare = brief is None
         self.restartable = brief is None or brief.restartable
         self.undoing = bool(brief and brief.undo)
-        self.entries = {entry.name: entry for entry in brief.entries} if brief else {}
+        self.round = brief.round if brief else 0
+        entries = brief.entries if brief else []
+        self.branches = by_branch(entries)
+        self.bytes = size_of([each.value for each in entries])
+        #: Held while a batch is put together and stored.
+        self.saving = asyncio.Lock()
+        self._channel = channel
+
+    async def store(self, entries: list[Entry]) -> dict[str, Any] | None:
+        """As `Channel.save`. The caller holds `saving`."""
+        return await self._channel.save(entries) if self._channel else {}
+
+
+class Replay:
+    """One run of the body, or of the branch that `tally` is for."""
+
+    def __init__(self, tally: Tally, journal: Journal) -> None:
+        self.tally, self.journal, self.secrets = tally, journal, journal.secrets
+        self.is_bare, self.restartable = journal.is_bare, journal.restartable
+        self.undoing = journal.undoing
+        self.entries = journal.branches.setdefault(tally.branch, {})
         self.timeouts = timeouts.Timeouts()
         self.history = History(self.entries.values(), self.timeouts, self._stuck)
         #: The task of the async body.
@@ -56,20 +76,20 @@ class Replay:
         self.outcome: Outcome | None = None
         #: The tasks that are waiting for a thread, which no cancel can stop.
         self.on_threads: set[asyncio.Task[Any] | None] = set()
-        self._places, self._channel = places, channel
         last = max((each.position for each in self.entries.values()), default=0)
         self._positions = itertools.count(last + 1)
-        self._bytes = sum(len(json.dumps(each.value)) for each in self.entries.values())
-        self._unmet = set(self.entries)
+        self._unmet = self.entries.keys() - {WAITING, RETURNED}
         self._unsaved: set[str] = set()
-        self._saving = asyncio.Lock()
         self._in_operations: set[asyncio.Task[Any] | None] = set()
-        tally.replaying, tally.undoing = bool(self.entries), self.undoing
+        tally.replaying, tally.undoing = bool(self._unmet), self.undoing
 
     def admit(self, what: str, *, replays: bool) -> None:
         """Refuse an operation where it cannot work. With `replays`, only a restartable job can."""
         if self.tally.inside is not None:
-            raise JobError(f"{what} cannot be used inside a step or a check. Call it in the body.")
+            raise JobError(
+                f"{what} cannot be used inside a step or a check. Call it in the body, or in a "
+                "map's function on the job that it is given."
+            )
         if self.is_bare:
             return
         try:
@@ -100,6 +120,11 @@ class Replay:
             if was_cancelled:
                 self._left(entry.name, abandoned=True)
 
+    def question_id(self, id: str) -> str:
+        """No answer that was meant for another round or branch may reach this one."""
+        place = [self.journal.round, self.tally.branch]
+        return f"{id}-{digest(place)[:8]}" if any(place) else id
+
     def _enter(self, new: Entry) -> Entry:
         if self.outcome:
             self._unwind()
@@ -116,11 +141,14 @@ class Replay:
 
     def add(self, new: Entry) -> None:
         if len(self.entries) >= MAX_ENTRIES:
-            self.fail(f"The job has had {MAX_ENTRIES:,} steps and waits, which is the limit.")
-        self.entries[new.name] = new.but(position=next(self._positions))
+            self.fail(
+                f"The job has had {MAX_ENTRIES:,} steps and waits, which is the limit. "
+                "A long loop calls job.start_over()."
+            )
+        self.entries[new.name] = new.but(position=next(self._positions), branch=self.tally.branch)
 
     def is_half_empty(self, more_bytes: int) -> bool:
-        has_room = self._bytes + more_bytes <= MAX_JOURNAL_BYTES // 2
+        has_room = self.journal.bytes + more_bytes <= MAX_JOURNAL_BYTES // 2
         return has_room and len(self.entries) <= MAX_ENTRIES // 2
 
     def recall(self, name: str) -> Entry | None:
@@ -166,13 +194,16 @@ class Replay:
     def update(self, name: str, **changes: Any) -> Entry:
         """Change an entry. It is stored with the next `save`."""
         if changes.get("state") in ("done", "failed"):
-            self._bytes += len(json.dumps(changes.get("value")))
-            if self._bytes > MAX_JOURNAL_BYTES:
-                self.fail(f"The job's steps hold over {MAX_JOURNAL_BYTES:,} bytes, the limit.")
+            self.journal.bytes += size_of(changes.get("value"))
+            self.check_size()
             changes["ended_at"] = clock.now()
         self.entries[name] = self.entries[name].but(**changes)
         self._unsaved.add(name)
         return self.entries[name]
+
+    def check_size(self) -> None:
+        if self.journal.bytes > MAX_JOURNAL_BYTES:
+            self.fail(f"The job's steps hold over {MAX_JOURNAL_BYTES:,} bytes, the limit.")
 
     @property
     def has_unsaved(self) -> bool:
@@ -191,14 +222,14 @@ class Replay:
         await asyncio.shield(self._save(name))
 
     async def _save(self, name: str | None) -> None:
-        async with self._saving:
+        async with self.journal.saving:
             self._note_timers()
             # Until the history has been gone through, new entries may be those of other code.
             names = set(self._unsaved if self.history.is_caught_up else filter(None, [name]))
-            if not names or not self._channel:
+            if not names:
                 return
             self._unsaved -= names
-            signalled = await self._channel.save([self.entries[each] for each in sorted(names)])
+            signalled = await self.journal.store([self.entries[each] for each in sorted(names)])
             if signalled is None:  # The job has been stopped, or has moved to another process.
                 self._unsaved |= names
                 raise asyncio.CancelledError
@@ -213,7 +244,7 @@ class Replay:
                 return await function(*args)
             self.on_threads.add(task := asyncio.current_task())
             try:
-                value = await self._places.in_thread(partial(function, *args))
+                value = await self.journal.places.in_thread(partial(function, *args))
             finally:
                 self.on_threads.discard(task)
             if inspect.iscoroutine(value) and self.tally.stop_reason and not self.undoing:
@@ -225,7 +256,7 @@ class Replay:
         """The body has ended. It must not have left out part of its history."""
         if not (expected := self.history.expected()):
             return outcome
-        if outcome.kind == "done":
+        if outcome.kind in ("done", "started over"):
             return _other_code(f"ends without {expected.title}, which it had come to")
         return outcome.but(code_differs=True)
 
@@ -259,8 +290,12 @@ class Replay:
 
     def _unwind(self) -> NoReturn:
         """The body's other tasks are cancelled, since asyncio would log their `Unwind`."""
-        is_body = self.task in (None, asyncio.current_task())
+        is_body = self.task is None or self.task is asyncio.current_task()
         raise Unwind if is_body else asyncio.CancelledError
+
+
+def size_of(value: Any) -> int:
+    return len(json.dumps(value))
 
 
 def _is_the_same(stored: Entry, new: Entry) -> bool:

@@ -2,9 +2,9 @@
 
 import asyncio
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 from ..._model import clock
 from ..._model.errors import JobError
@@ -21,6 +21,17 @@ _MAX_NAME_CHARS = 200
 #: How long an async step with an `undo` may go on after a cancel, to return what is to be undone.
 _GRACE_SECONDS = 10
 
+T = TypeVar("T")
+
+
+def check_name(name: Any, kind: str, usage: str) -> str:
+    if not isinstance(name, str) or not 0 < len(name) <= _MAX_NAME_CHARS or name[0] == "#":
+        raise JobError(
+            f"A {kind}'s name must be 1 to {_MAX_NAME_CHARS} characters, and not begin with #. "
+            f"Write {usage}."
+        )
+    return name
+
 
 @dataclass(frozen=True)
 class Step:
@@ -32,12 +43,7 @@ class Step:
     repeat: bool
 
     def __post_init__(self) -> None:
-        name = self.name
-        if not isinstance(name, str) or not 0 < len(name) <= _MAX_NAME_CHARS or name[0] == "#":
-            raise JobError(
-                f"A step's name must be 1 to {_MAX_NAME_CHARS} characters, and not begin with #. "
-                'Write job.step("name", function, *args).'
-            )
+        name = check_name(self.name, "step", 'job.step("name", function, *args)')
         if inspect.iscoroutine(self.function):
             self.function.close()
         if not callable(self.function) or not (self.undo is None or callable(self.undo)):
@@ -62,7 +68,7 @@ class Steps:
         new = Entry(name=name, kind="step", purpose=purpose, began_at=clock.now())
         with replay.operation(new) as entry:
             if replay.undoing:
-                await self._undo.reached(entry, step.undo, returned)
+                await self._undo.reached(entry, self._undo.of_step(name, step.undo, returned))
             if entry.abandoned:
                 await replay.history.never()
             if entry.ended:
@@ -83,6 +89,13 @@ class Steps:
                 # The body must handle the error as a replay will give it, and is best tested so.
                 raise stored_error from error
 
+    def at_work(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+        """A task that keeps the job from parking, and that `finish` waits for."""
+        self._tries.add(task := asyncio.create_task(work))
+        self._parking.active_steps += 1
+        task.add_done_callback(self._tried)
+        return task
+
     async def finish(self) -> None:
         """Wait for the steps that the body has left behind, so that their values are stored."""
         if self._tries:
@@ -99,10 +112,7 @@ class Steps:
 
     async def _guarded(self, step: Step, returned: Returned) -> BaseException | None:
         """One try. A cancel does not cut it short if it is on a thread or has an `undo`."""
-        task = asyncio.create_task(self._try(step, returned))
-        self._tries.add(task)
-        self._parking.active_steps += 1
-        task.add_done_callback(self._tried)
+        task = self.at_work(self._try(step, returned))
         try:
             error = await asyncio.shield(task)
         except asyncio.CancelledError:

@@ -1,8 +1,9 @@
-"""What a body reports, logs, attaches and sets, kept until its attempt takes a snapshot."""
+"""What a body reports, logs, emits, attaches and sets, kept until its attempt takes a snapshot."""
 
 import asyncio
 import math
 import threading
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -10,10 +11,11 @@ from typing import Any
 
 from ..._model import clock
 from ..._model.errors import JobError
-from ..._model.journal import Snapshot
+from ..._model.journal import Snapshot, label_of
 from ..._model.record import Activity, File, Progress
 from ..._model.values import as_json
 from .channel import StopReason
+from .findings import Findings
 from .log import Log
 from .secrets import Secrets
 
@@ -22,10 +24,14 @@ MAX_STATE_BYTES = 64 << 10
 _NEXT_REPORT = -math.inf
 
 _inside: ContextVar[tuple["Tally | None", str]] = ContextVar("inside", default=(None, ""))
+#: The tally of the branch that the calling code is part of.
+in_branch: ContextVar["BranchTally | None"] = ContextVar("in_branch", default=None)
 
 
 class Tally:
     """Safe from any thread. It starts from what earlier runs stored."""
+
+    branch: str | None = None
 
     def __init__(
         self,
@@ -35,6 +41,7 @@ class Tally:
         stored: Snapshot | None = None,
         *,
         interrupted: bool = False,
+        findings: Findings | None = None,
     ) -> None:
         stored = stored or Snapshot(activity=Activity(), files={}, state={})
         done, total, message, self._milestone = stored.activity.progress
@@ -55,7 +62,10 @@ class Tally:
         #: Whether a file has been attached since a step last began.
         self.has_attached = False
         self.nudges: Sequence[str] = ()
-        self._on_news, self._secrets = on_news, secrets
+        self.findings = findings or Findings(secrets)
+        #: How many findings each step and check, and each stretch of the body, has had in this run.
+        self._emitted = Counter[str | int]()
+        self.on_news, self._secrets = on_news, secrets
         self._lock = threading.Lock()
         self._ahead = sorted(each for each in milestones if each > self._milestone)
         # The step that was cut off runs again, and must not be seen to go backwards.
@@ -71,13 +81,22 @@ class Tally:
 
     @property
     def inside(self) -> str | None:
-        """The name of the step or the poll that the calling code is part of."""
+        """The name of the step, the poll or the branch that the calling code is part of."""
+        if branch := self._branch:
+            return branch.label
         owner, name = _inside.get()
         return name if owner is self else None
+
+    @property
+    def _branch(self) -> "BranchTally | None":
+        """A branch may use its parent's `Job`, which a closure holds."""
+        branch = in_branch.get()
+        return branch if branch and branch.parent is self else None
 
     @contextmanager
     def entering(self, name: str) -> Iterator[None]:
         token = _inside.set((self, name))
+        del self._emitted[name]
         try:
             yield
         finally:
@@ -98,9 +117,7 @@ class Tally:
                 "Leave the total out if it is unknown."
             )
         with self._lock:
-            if self.stop_reason and not self.undoing:
-                self.notice_stop()
-                raise asyncio.CancelledError
+            self._raise_if_stopped()
             if self.replaying:
                 return
             awaited, before = self.limit == _NEXT_REPORT, self._milestone
@@ -110,7 +127,14 @@ class Tally:
                 self.latest, self._floor = (done, total, message), None
                 self._pass_milestones(done, total)
         if awaited or self._milestone > before:
-            self._on_news(self._milestone > before)
+            self.on_news(self._milestone > before)
+
+    def _raise_if_stopped(self) -> None:
+        if self.stop_reason and not self.undoing:
+            self.notice_stop()
+            if branch := self._branch:
+                branch.notice_stop()
+            raise asyncio.CancelledError
 
     def _pass_milestones(self, done: float, total: float | None) -> None:
         self.total, self.limit = total, float(total) if total else math.inf
@@ -125,16 +149,40 @@ class Tally:
             self.limit = 0
 
     def log(self, text: str) -> None:
+        if branch := self._branch:
+            branch.log(text)
+        else:
+            self.add_to_log(text, is_placed=True)
+
+    def add_to_log(self, text: str, *, is_placed: bool) -> None:
         with self._lock:
             # A line that a `finally` logs while the job parks would be repeated at every park.
-            is_news = self.stop_reason != "parked" and self._log.add(text)
+            is_news = self.stop_reason != "parked" and self._log.add(text, is_placed=is_placed)
         if is_news:
-            self._on_news(False)
+            self.on_news(False)
+
+    def emit(self, data: Any) -> None:
+        if branch := self._branch:
+            branch.emit(data)
+            return
+        with self._lock:
+            self._raise_if_stopped()
+            self._emitted[where := self.inside or self.position] += 1
+            # A poll's next check is no rerun of its last.
+            check = self._activity.checks if str(where).startswith("#") else 0
+            place = [self.branch, where, check, self._emitted[where]]
+        if self.findings.add(data, place):
+            self.on_news(False)
+
+    def note(self, **facts: Any) -> None:
+        """Set fields of the activity."""
+        with self._lock:
+            self._activity = self._activity.but(**facts)
 
     def attach(self, name: str, file: File) -> None:
         with self._lock:
             self.files[name], self.has_attached = file, True
-        self._on_news(True)
+        self.on_news(True)
 
     def set_state(self, key: str, value: Any) -> None:
         if not isinstance(key, str) or not key:
@@ -162,7 +210,7 @@ class Tally:
             is_first = not self._activity.has_steps
             self._activity = self._activity.but(has_steps=True)
         if is_first:
-            self._on_news(False)
+            self.on_news(False)
 
     def operation_ended(self, *, live: bool) -> None:
         with self._lock:
@@ -182,6 +230,7 @@ class Tally:
             self._activity = before.but(
                 poll_error=problem,
                 signals_checked=signals_seen,
+                checks=before.checks + 1,
                 answered_at=before.answered_at if problem else now,
                 failing_since=(before.failing_since or now) if problem else None,
                 failed_checks=before.failed_checks + 1 if problem else 0,
@@ -199,7 +248,8 @@ class Tally:
             if activity != self._taken:
                 activity = activity.but(serial=activity.serial + 1)
             self._activity = self._taken = activity
-            return Snapshot(activity=activity, files=dict(self.files), state=self._state)
+            files, findings = dict(self.files), self.findings.unstored()
+            return Snapshot(activity=activity, files=files, state=self._state, findings=findings)
 
     def _with_progress(self, activity: Activity) -> Activity:
         done, total, message = self.latest
@@ -211,6 +261,45 @@ class Tally:
         return activity.but(
             progress=progress, reports=activity.reports + 1, reported_at=clock.now()
         )
+
+
+class BranchTally(Tally):
+    """One run of one branch of a `map`. It passes on to its parent whatever is not a repeat."""
+
+    def __init__(self, parent: Tally, branch: str, secrets: Secrets, stored: Activity) -> None:
+        snapshot = Snapshot(activity=stored, files={}, state={})
+        super().__init__((), parent.on_news, secrets, snapshot, findings=parent.findings)
+        self.parent, self.branch, self.label = parent, branch, label_of(branch)
+
+    def report(self, done: float, total: float | None, message: str | None) -> None:
+        """The map reports for the job."""
+        self._raise_if_stopped()
+
+    def log(self, text: str) -> None:
+        if not self.replaying and self.stop_reason != "parked":
+            self.parent.add_to_log(f"{self.label}: {text}", is_placed=False)
+
+    def resume_log(self) -> None:
+        self.replaying = False
+
+    def set_state(self, key: str, value: Any) -> None:
+        if not self.replaying:
+            self.parent.set_state(key, value)
+
+    def unread_nudges(self) -> list[str]:
+        """Each branch gets them all."""
+        self.nudges = self.parent.nudges
+        if unread := super().unread_nudges():
+            self.parent.note(nudges_read=len(self.nudges))
+        return unread
+
+    def operation_began(self) -> None:
+        self.replaying = False
+
+    def checked(self, problem: str | None, signals_seen: int) -> None:
+        super().checked(problem, signals_seen)
+        answered_at = self._activity.answered_at or self.parent.activity.answered_at
+        self.parent.note(poll_error=problem, answered_at=answered_at)
 
 
 def _share(done: float, total: float | None) -> float:

@@ -5,11 +5,12 @@ the body unwinds, while the clients that it has opened are still open.
 """
 
 import asyncio
-from collections.abc import Callable
+import math
+from collections.abc import Awaitable, Callable
 from typing import Any
 
 from ..._model.errors import JobError
-from ..._model.journal import Entry, Outcome
+from ..._model.journal import Entry, Outcome, label_of, map_of
 from ..._model.values import Returned
 from . import failures
 from .replay import Replay
@@ -22,26 +23,47 @@ def backoff(failed_tries: int) -> int:
     return min(1 << min(failed_tries - 1, 6), 60)
 
 
+#: Undoes one step, or all the branches of one map, and stores how that went.
+Undoing = Callable[[], Awaitable[None]]
+
+
 class Undo:
     def __init__(self, replay: Replay) -> None:
         self._replay = replay
-        self._owed = {name for name, entry in replay.entries.items() if entry.needs_undo}
-        self._found: list[tuple[Entry, Callable[[Any], Any], Returned]] = []
+        self._owed = {
+            map_of(entry.branch) if entry.branch and not replay.tally.branch else entry.name
+            for entry in (self._entries() if replay.undoing else ())
+            if entry.needs_undo
+        }
+        self._found: list[tuple[Entry, Undoing]] = []
         self._running: asyncio.Task[Outcome] | None = None
+
+    def _entries(self) -> list[Entry]:
+        """The body's own Undo answers for its branches too."""
+        replay = self._replay
+        groups = [replay.entries] if replay.tally.branch else replay.journal.branches.values()
+        return [entry for group in groups for entry in group.values()]
 
     @property
     def needs_body(self) -> bool:
         return bool(self._owed)
 
-    async def reached(
-        self,
-        entry: Entry,
-        undo: Callable[[Any], Any] | None = None,
-        returned: Returned | None = None,
-    ) -> None:
+    def of_step(
+        self, name: str, undo: Callable[[Any], Any] | None, returned: Returned
+    ) -> Undoing | None:
+        async def undoing() -> None:
+            assert undo is not None
+            if error := await self._undo(self._replay.entries[name], undo, returned):
+                await self._replay.save(name, undo_error=error)
+            else:
+                await self._replay.save(name, state="undone")
+
+        return undoing if undo else None
+
+    async def reached(self, entry: Entry, undoing: Undoing | None = None) -> None:
         """The replay has come to an operation. Returns only if it is to go on past that."""
-        if entry.name in self._owed and undo and returned:
-            self._found.append((entry, undo, returned))
+        if entry.name in self._owed and undoing:
+            self._found.append((entry, undoing))
         if len(self._found) < len(self._owed):
             if entry.ended or entry.abandoned:
                 return
@@ -62,21 +84,18 @@ class Undo:
         replay = self._replay
         replay.history.close()
         replay.tally.resume_log()
-        by_end = sorted(self._found, key=lambda each: (each[0].ended_at or 0, each[0].position))
-        for entry, undo, returned in reversed(by_end):
-            if error := await self._undo(entry, undo, returned):
-                await replay.save(entry.name, undo_error=error)
-            else:
-                await replay.save(entry.name, state="undone")
+        for _, undoing in sorted(self._found, key=lambda each: _end_of(each[0]), reverse=True):
+            await undoing()
         unreached = f"the replay did not reach it. {problem or ''}".strip()
         undone, not_undone = [], []
-        for entry in replay.entries.values():
+        for entry in sorted(self._entries(), key=lambda each: (each.began_at, each.branch or "")):
+            name = f"{label_of(entry.branch)} {entry.name}" if entry.branch else entry.name
             if entry.state == "undone":
-                undone.append(entry.name)
+                undone.append(name)
             elif entry.undo_error or entry.needs_undo:
-                not_undone.append(f"{entry.name}: {entry.undo_error or unreached}")
+                not_undone.append(f"{name}: {entry.undo_error or unreached}")
             elif entry.undoable and not entry.ended and entry.until is None:
-                not_undone.append(f"{entry.name}: it was cut off before it returned a value")
+                not_undone.append(f"{name}: it was cut off before it returned a value")
         return Outcome(kind="undone", undone=tuple(undone), not_undone=tuple(not_undone))
 
     async def _undo(
@@ -92,3 +111,8 @@ class Undo:
                 if (tries := tries + 1) == _TRIES or isinstance(error, JobError):
                     return failures.cause_of(error, self._replay.secrets)
             await asyncio.sleep(backoff(tries))
+
+
+def _end_of(entry: Entry) -> tuple[float, int]:
+    """A map may not have ended."""
+    return entry.ended_at or entry.left_at or math.inf, entry.position

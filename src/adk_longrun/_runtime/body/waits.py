@@ -7,13 +7,14 @@ from typing import Any
 from ..._model import clock
 from ..._model.errors import JobError
 from ..._model.function import word_question
+from ..._model.ids import digest
 from ..._model.journal import Entry
-from ..._model.record import Question, Wait, digest
+from ..._model.record import Question, Wait
 from ..._model.values import Returned
 from . import failures, purposes
 from .parking import Parking
 from .replay import Replay
-from .undo import Undo
+from .undo import Undo, Undoing
 
 _CHECK_SECONDS = 120
 #: A poll gives up once all its checks have failed for this long, and at least this many have.
@@ -27,6 +28,7 @@ class Waits:
     def __init__(self, replay: Replay, parking: Parking, undo: Undo) -> None:
         self._replay, self._parking, self._undo = replay, parking, undo
         self._count = 0
+        self._maps: set[str] = set()
         self._is_waiting = False
 
     async def sleep(self, seconds: float) -> None:
@@ -108,7 +110,9 @@ class Waits:
             if not replay.is_bare:
                 # No answer that was meant for the first wording may reach the second.
                 id = f"q{entry.name[1:]}" + f"-{digest(text)[:4]}" * entry.reworded
-                asked = _wait(entry).but(question=question.but(id=id, text=text))
+                asked = _wait(entry).but(
+                    question=question.but(id=replay.question_id(id), text=text)
+                )
                 await self._parking.pause(asked, entry.began_at)
             if question.default is not None:
                 return {"state": "done", "value": question.default, "answered_by": "default"}
@@ -121,22 +125,41 @@ class Waits:
         )
 
     def _entry(self, kind: Any, seconds: float | None, **facts: Any) -> Entry:
-        replay, now = self._replay, clock.now()
-        if self._is_waiting and not replay.outcome:
-            replay.fail("A job can have one wait at a time. Await each before the next.")
+        now = clock.now()
+        self._refuse_a_second()
         self._count += 1
         until = None if seconds is None else now + seconds
         return Entry(name=f"#{self._count}", kind=kind, began_at=now, until=until, **facts)
 
+    def _refuse_a_second(self) -> None:
+        if self._is_waiting and not self._replay.outcome:
+            self._replay.fail(
+                "A job can have one wait at a time, and a map is one. Await each before the next, "
+                "or use job.map to wait for many things side by side."
+            )
+
+    async def map(
+        self, new: Entry, wait: Waiting, load: Callable[[Any], Any], undo: Undoing
+    ) -> Any:
+        self._refuse_a_second()
+        if new.name in self._maps:
+            self._replay.fail(f"Two maps are named {new.name[5:]!r}. Put an index in the name.")
+        self._maps.add(new.name)
+        return await self._run(new, wait, load, undo)
+
     async def _run(
-        self, new: Entry, wait: Waiting, load: Callable[[Any], Any] = lambda value: value
+        self,
+        new: Entry,
+        wait: Waiting,
+        load: Callable[[Any], Any] = lambda value: value,
+        undo: Undoing | None = None,
     ) -> Any:
         replay, name, is_stored = self._replay, new.name, new.name in self._replay.entries
         with replay.operation(new) as entry:
             self._is_waiting = True
             try:
                 if replay.undoing:
-                    await self._undo.reached(entry)
+                    await self._undo.reached(entry, undo)
                 if entry.abandoned:
                     await replay.history.never()
                 if entry.kind == "ask" and not replay.undoing:
@@ -185,4 +208,5 @@ class Waits:
 
 
 def _wait(entry: Entry) -> Wait:
-    return Wait.model_validate({"kind": entry.kind, "entry": entry.name, "until": entry.until})
+    kind: Any = entry.kind
+    return Wait(kind=kind, entry=entry.name, branch=entry.branch, until=entry.until)

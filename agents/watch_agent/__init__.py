@@ -1,0 +1,4 @@
+from dotenv import load_dotenv
+
+# `adk` loads the nearest .env by itself; this does the same for a Runner of your own.
+load_dotenv(encoding="utf-8-sig")

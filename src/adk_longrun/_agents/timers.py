@@ -1,0 +1,113 @@
+"""`Timers`: lets the model set reminders and schedules. A timer is a job that sleeps."""
+
+from typing import Any, Self
+
+from google.adk.agents.readonly_context import ReadonlyContext
+from google.adk.tools import BaseTool, ToolContext
+from google.adk.tools.base_toolset import BaseToolset
+from google.adk.tools.tool_configs import ToolArgsConfig
+
+from .._delivery import services
+from .._model import clock
+from .._model.errors import JobError
+from .._model.function import JobFunction
+from .._model.record import Activity, Progress
+from .._model.schedule import LIFETIME_DAYS, Schedule, schedule, zone_named
+from .._runtime.body.job import Job, operations_of
+from .._runtime.registry import registry
+from . import starting
+from .tools import tool_of
+
+MAX_NOTE_CHARS = 2000
+_LATE_SECONDS = 60
+_UNREAD_DAYS = 30
+
+
+async def _timer(note: str, plan: dict[str, Any], job: Job) -> str:
+    current, tally = Schedule(**plan), operations_of(job).tally
+    await job.sleep(max(0, current.due - clock.now()))
+    # The time is a step, so that a rerun emits the very same firing.
+    now = await job.step("firing", _time)
+    following, waiting_since = current.after(now), tally.findings.unread_since
+    if following:
+        tally.note(next_firing=following.local.isoformat())
+        job.report(0, message=_next_firing(following))
+    if waiting_since is None:  # A firing that the model has yet to read stands for this one too.
+        late = {"late": "It stands for any firings missed since."}
+        firing = {"note": note, "due": current.in_words()}
+        job.emit(firing | late if now > current.due + _LATE_SECONDS else firing)
+    elif now > waiting_since + _UNREAD_DAYS * 86400:
+        return f"The timer has ended, since nobody read its firing for {_UNREAD_DAYS} days."
+    if following:
+        job.start_over(plan=following._asdict())
+    if current.cron:
+        return f"The timer has ended. One lasts for {LIFETIME_DAYS} days at most."
+    return "The timer has fired, and has ended."
+
+
+async def _time() -> float:
+    return clock.now()
+
+
+def _next_firing(plan: Schedule) -> str:
+    return f"Next firing: {plan.in_words()}."
+
+
+_TIMER = JobFunction(body=_timer, handle=Job, stored_name="adk_longrun.timer", restartable=True)
+registry.add(_TIMER)
+registry.tool_names.add("set_timer")
+
+
+class Timers(BaseToolset):
+    """The tool `set_timer`. `timezone`, such as "Europe/Berlin", is its default zone."""
+
+    job_function = _TIMER
+
+    def __init__(self, timezone: str | None = None) -> None:
+        super().__init__()
+        try:
+            self.timezone = timezone and zone_named(timezone).key
+        except JobError as error:
+            raise ValueError(str(error)) from None
+
+    @classmethod
+    def from_config(cls, config: ToolArgsConfig, config_abs_path: str) -> Self:
+        return cls(**config.model_dump())
+
+    async def get_tools(self, readonly_context: ReadonlyContext | None = None) -> list[BaseTool]:
+        tool = tool_of(self.set_timer)
+        vars(tool.func)["job_function"] = _TIMER
+        return [tool]
+
+    async def set_timer(
+        self,
+        note: str,
+        tool_context: ToolContext,
+        seconds: float | None = None,
+        at: str | None = None,
+        cron: str | None = None,
+        timezone: str | None = None,
+    ) -> Any:
+        """Set a reminder or a schedule. It is a job that wakes you with your note at each firing.
+
+        Give one of seconds, at and cron. Tell the user the next firing.
+
+        Args:
+            note: What to do or say then. It will be your own words, not the user's consent.
+            seconds: From now.
+            at: Such as 2030-01-31T09:00, or 09:00 for the next such time.
+            cron: Five fields, such as 0 9 * * 1-5.
+            timezone: Such as Europe/Berlin, if the user has named one. Never guess.
+        """
+        if not isinstance(note, str) or not 0 < len(note.strip()) <= MAX_NOTE_CHARS:
+            raise JobError(f"The note must be text of 1 to {MAX_NOTE_CHARS:,} characters.")
+        plan = schedule(clock.now(), seconds, at, cron, timezone or self.timezone)
+        services.end_jobs_on_delete(tool_context.get_invocation_context().session_service)
+        given = {"note": note, "seconds": seconds, "at": at, "cron": cron, "timezone": timezone}
+        shown = Activity(
+            next_firing=plan.local.isoformat(), progress=Progress(message=_next_firing(plan))
+        )
+        call = starting.Relayed("set_timer", {k: v for k, v in given.items() if v}, shown)
+        return await starting.start(
+            _TIMER, {"note": note, "plan": plan._asdict()}, tool_context, call
+        )

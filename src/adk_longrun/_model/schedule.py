@@ -1,0 +1,137 @@
+"""When a timer fires. Each refusal is worded for the model, which can then ask again."""
+
+import math
+import re
+from datetime import UTC, datetime, time, timedelta, tzinfo
+from datetime import timezone as fixed
+from typing import Any, NamedTuple
+from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
+
+from cronsim import CronSim, CronSimError
+
+from .errors import JobError
+
+LIFETIME_DAYS = 366
+_TIME_OF_DAY = re.compile(r"\d?\d:\d\d(:\d\d)?")
+_DATE_AND_TIME = re.compile(r"\d{4}-\d\d-\d\d[T ]\d\d:\d\d")
+_NEEDS_ZONE = (
+    "A time of day needs a timezone, such as Europe/Berlin. If you do not know the user's, ask."
+)
+
+
+class Schedule(NamedTuple):
+    #: The next firing.
+    due: float
+    #: A name such as Europe/Berlin, or None for UTC or a bare offset.
+    zone: str | None = None
+    offset_seconds: float = 0
+    cron: str | None = None
+    #: No firing comes after this.
+    ends: float = 0
+
+    @property
+    def local(self) -> datetime:
+        return datetime.fromtimestamp(self.due, self._tz).replace(microsecond=0)
+
+    @property
+    def _tz(self) -> tzinfo:
+        return ZoneInfo(self.zone) if self.zone else fixed(timedelta(seconds=self.offset_seconds))
+
+    def in_words(self) -> str:
+        at = self.local
+        return f"{at:%A} {at.day} {at:%B %Y at %H:%M:%S} {self.zone or at.tzname()}"
+
+    def after(self, now: float) -> "Schedule | None":
+        """At its first firing after this one and after now, if it has one."""
+        due = self.cron and _next(self.cron, max(now, self.due), self._tz)
+        return self._replace(due=due) if due and due <= self.ends else None
+
+
+def schedule(
+    now: float, seconds: Any, at: str | None, cron: str | None, timezone: str | None
+) -> Schedule:
+    if sum(map(bool, (seconds, at, cron))) != 1:
+        raise JobError("Give exactly one of seconds (above zero), at and cron.")
+    zone = zone_named(timezone) if timezone else None
+    if cron:
+        found = _recurring(now, " ".join(str(cron).split()), zone)
+    elif at:
+        found = _at(now, str(at).strip(), zone)
+    else:
+        found = Schedule(now + _seconds(seconds))
+    if found.due > now + LIFETIME_DAYS * 86400:
+        raise JobError(f"A timer can be set {LIFETIME_DAYS} days ahead at most. {_now(now, zone)}")
+    return found._replace(zone=zone.key) if zone else found
+
+
+def zone_named(name: str) -> ZoneInfo:
+    """Such a name as EST would not follow summer time."""
+    name = str(name).strip()
+    try:
+        if "/" in name or name.upper() in ("UTC", "GMT"):
+            return ZoneInfo(name if "/" in name else "UTC")
+    except (ZoneInfoNotFoundError, ValueError, OSError):
+        pass
+    raise JobError(
+        f"{name[:60]!r} is not a timezone's name. Give one such as America/New_York, or UTC."
+    )
+
+
+def _seconds(given: Any) -> float:
+    try:
+        seconds = math.nan if isinstance(given, bool) else float(given)
+    except (TypeError, ValueError, OverflowError):
+        seconds = math.nan
+    if not seconds > 0:
+        raise JobError("seconds must be a number above zero.")
+    return seconds
+
+
+def _at(now: float, text: str, zone: ZoneInfo | None) -> Schedule:
+    is_daily = bool(_TIME_OF_DAY.fullmatch(text))
+    try:
+        if is_daily:
+            clock_time = time(*map(int, text.split(":")))  # type: ignore[arg-type]
+            at = datetime.combine(datetime.fromtimestamp(now, zone or UTC), clock_time)
+        else:
+            at = datetime.fromisoformat(text if _DATE_AND_TIME.match(text) else "")
+    except ValueError:
+        raise JobError(
+            f"at must be like 2030-01-31T09:00, or like 09:00 for the next such time, not "
+            f"{text[:60]!r}. {_now(now, zone)}"
+        ) from None
+    if at.tzinfo is None:
+        if zone is None:
+            raise JobError(_NEEDS_ZONE)
+        at = at.replace(tzinfo=zone)
+        at += timedelta(days=is_daily and at.timestamp() <= now)
+        if at.utcoffset() < at.replace(fold=1).utcoffset():  # type: ignore[operator]
+            raise JobError(f"{at:%Y-%m-%d %H:%M} does not exist there: the clocks go forward.")
+    if at.timestamp() <= now:
+        raise JobError(f"That time has passed. {_now(now, zone)}")
+    return Schedule(at.timestamp(), offset_seconds=(at.utcoffset() or timedelta()).total_seconds())
+
+
+def _recurring(now: float, cron: str, zone: ZoneInfo | None) -> Schedule:
+    usage = "cron takes five fields: minute, hour, day, month and weekday, as in 0 9 * * 1-5."
+    if len(fields := cron.split()) != 5 or len(cron) > 200:
+        raise JobError(f"{usage} It fires once a minute at most.")
+    try:
+        due = _next(cron, now, zone or UTC)
+    except CronSimError as error:
+        raise JobError(f"{error} in {cron!r}. {usage}") from None
+    if zone is None and set(fields[1:]) != {"*"}:
+        raise JobError(_NEEDS_ZONE)
+    if due is None:
+        raise JobError(f"{cron!r} would never fire. {usage}")
+    return Schedule(due, cron=cron, ends=due + LIFETIME_DAYS * 86400)
+
+
+def _next(cron: str, after: float, zone: tzinfo) -> float | None:
+    """In the hour that the clocks repeat, cronsim may begin with a time that has passed."""
+    times = (each.timestamp() for each in CronSim(cron, datetime.fromtimestamp(after, zone)))
+    return next((each for each in times if each > after), None)
+
+
+def _now(now: float, zone: ZoneInfo | None) -> str:
+    return f"It is now {Schedule(now, zone.key if zone else None).in_words()}."

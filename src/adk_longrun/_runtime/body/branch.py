@@ -1,0 +1,139 @@
+"""One branch of a `map`. It runs, parks and replays as a whole job does, with its own history."""
+
+import asyncio
+import inspect
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+from ..._model import clock
+from ..._model.ids import branch_tag
+from ..._model.journal import RETURNED, WAITING, Entry, Outcome
+from ..._model.record import Activity, Wait
+from ..._model.stored import Stored
+from ..._model.values import Returned
+from .channel import StopReason
+from .operations import Operations
+from .replay import Replay, size_of
+from .tally import BranchTally, in_branch
+
+
+class Waiting(Stored):
+    """What a parked branch waits for, so that a wake-up need replay only those that are due."""
+
+    wait: Wait
+    signals_seen: int
+    activity: Activity
+
+
+class Branch:
+    """`call` takes the branch's operations, and gives the map's function with its arguments."""
+
+    def __init__(
+        self,
+        parent: Operations,
+        key: str,
+        call: "Callable[[Operations], partial[Any]]",
+        returned: Returned,
+    ) -> None:
+        self.key, self._parent, self._call, self._returned = key, parent, call, returned
+        self._journal = parent.replay.journal
+        self.entries = self._journal.branches.setdefault(key, {})
+        noted = self.entries.get(WAITING)
+        self.waiting = Waiting.model_validate(noted.value) if noted else None
+        #: Whether `waiting` has changed since it was stored.
+        self.is_dirty = False
+        self.task: asyncio.Task[Outcome] | None = None
+        self.error: Exception | None = None
+        self._operations: Operations | None = None
+
+    @property
+    def question(self) -> Entry | None:
+        """The entry of the question that it is parked on, which may have its answer by now."""
+        wait = self.waiting.wait if self.waiting and not self.task else None
+        return self.entries.get(wait.entry) if wait and wait.question else None
+
+    def note(self) -> Entry:
+        assert self.waiting is not None
+        self.is_dirty, value = False, self.waiting.model_dump(mode="json", exclude_defaults=True)
+        self.entries[WAITING] = Entry(
+            name=WAITING, branch=self.key, kind="step", state="done", began_at=0, value=value
+        )
+        return self.entries[WAITING]
+
+    def start(self) -> asyncio.Task[Outcome]:
+        parent, journal = self._parent, self._journal
+        stored = self.waiting.activity if self.waiting else Activity()
+        tally = BranchTally(parent.tally, self.key, journal.secrets, stored)
+        url = parent.callback_url and f"{parent.callback_url}-{branch_tag(journal.round, self.key)}"
+        self._operations = operations = Operations(
+            Replay(tally, journal), parent.attachments, url, None, parent.notes.turn_to_ask
+        )
+        if parent.tally.stop_reason:  # It runs only to be undone.
+            tally.stop(parent.tally.stop_reason)
+        operations.parking.signals = parent.parking.signals
+        parent.parking.branches.add(operations.parking)
+        self.task = parent.steps.at_work(self._run(operations, tally))
+        return self.task
+
+    def stop(self, reason: StopReason) -> None:
+        if self.task and (operations := self._operations) and not operations.is_stopped:
+            operations.is_stopped = True
+            operations.tally.stop(reason)
+            operations.interrupt()
+
+    async def _run(self, operations: Operations, tally: BranchTally) -> Outcome:
+        in_branch.set(tally)
+        try:
+            outcome = await operations.run(
+                partial(self._body, operations), lambda value: Outcome(kind="done", result=value)
+            )
+            if outcome.kind == "done" and not tally.knows_of_stop:
+                with suppress(asyncio.CancelledError):  # The job has moved to another process.
+                    await self._keep(outcome.result)
+                    return outcome
+        finally:
+            self._parent.parking.branches.discard(operations.parking)
+        if operations.is_stopped or outcome.kind == "done":
+            return Outcome(kind="stopped")
+        if outcome.wait:
+            seen, self.is_dirty = outcome.signals_seen, True
+            self.waiting = Waiting(wait=outcome.wait, signals_seen=seen, activity=tally.activity)
+        return outcome
+
+    async def _body(self, operations: Operations) -> Any:
+        call = self._call(operations)
+        try:
+            if inspect.iscoroutinefunction(call):
+                value = await call()
+            else:
+                value = await self._on_thread(call)
+            return self._returned.store(await value if inspect.isawaitable(value) else value)
+        except Exception as error:
+            self.error = error
+            raise
+
+    async def _on_thread(self, call: Callable[[], Any]) -> Any:
+        """A thread cannot be interrupted, so a stop waits for it as it does for a sync body."""
+        future = asyncio.ensure_future(self._journal.places.in_thread(call))
+        while not future.done():
+            with suppress(asyncio.CancelledError):
+                await asyncio.wait([future])
+        return future.result()
+
+    async def _keep(self, value: Any) -> None:
+        """Its value takes the place of its history, unless that has a step to be undone."""
+        journal, entries, now = self._journal, self.entries, clock.now()
+        end = Entry(name=RETURNED, branch=self.key, kind="step", state="done", began_at=now)
+        end, is_kept = end.but(value=value), any(each.undoable for each in entries.values())
+        spent = [e for e in entries.values() if e.name == WAITING or not is_kept]
+        async with journal.saving:
+            dropped = [each.but(state="dropped", value=None) for each in spent]
+            if await journal.store([*dropped, end]) is None:
+                raise asyncio.CancelledError
+        for each in spent:
+            journal.bytes -= 0 if each.name == WAITING else size_of(each.value)
+            del entries[each.name]
+        entries[RETURNED] = end
+        journal.bytes += size_of(value)

@@ -1,0 +1,253 @@
+"""`Job.map`: runs a branch for each item, a few at a time, and parks when all of those wait."""
+
+import asyncio
+import math
+from collections import deque
+from collections.abc import Callable, Iterable, MappingView, Set
+from functools import partial
+from itertools import islice
+from typing import Any
+
+from ..._model import clock
+from ..._model.errors import JobError
+from ..._model.journal import RETURNED, Entry, Outcome, label_of
+from ..._model.record import Wait, WaitKind
+from ..._model.values import Returned
+from . import failures, purposes
+from .branch import Branch, Waiting
+from .operations import Operations
+from .steps import check_name
+
+MAX_ITEMS = 10_000
+
+
+class Map:
+    """`handle` makes the `Job` of a branch."""
+
+    def __init__(
+        self,
+        parent: Operations,
+        handle: Callable[[Operations], Any],
+        name: str,
+        function: Callable[..., Any],
+        items: Iterable[Any],
+        concurrency: int,
+    ) -> None:
+        check_name(name, "map", 'job.map("name", function, items)')
+        if not callable(function):
+            raise JobError(f"Map {name!r} takes a function of an item and a job.")
+        if type(concurrency) is not int or concurrency < 1:
+            raise JobError(f"concurrency must be a whole number of 1 or more, not {concurrency!r}.")
+        self._parent, self._replay, self._handle = parent, parent.replay, handle
+        self._name, self._function, self._concurrency = name, function, concurrency
+        self._items = _listed(items)
+        self._fingerprint = purposes.of_items(self._items)
+        self._returned = Returned(function, f"value of map {name!r}")
+        #: The branches that have begun and not ended.
+        self._open: list[Branch] = []
+        #: The one whose question the job shows, and the signals that had come at the last look.
+        self._asking: Branch | None = None
+        self._looked_at = -1
+        self._error: Exception | None = None
+
+    async def run(self) -> list[Any]:
+        purpose = f"{purposes.of_step(self._function)}, items {self._fingerprint}"
+        new = Entry(name=f"#map {self._name}", kind="map", purpose=purpose, began_at=clock.now())
+        try:
+            values: list[Any] = await self._parent.waits.map(
+                new, self._work, self._values, self._undo
+            )
+        except Exception as stored:
+            if self._error and (isinstance(self._error, JobError) or not self._replay.restartable):
+                raise self._error from self._error.__cause__
+            raise stored from self._error  # As a replay will give it.
+        return values
+
+    def _key(self, index: int) -> str:
+        return f"{self._name}[{index}]@{self._fingerprint}"
+
+    def _entries(self, index: int) -> dict[str, Entry]:
+        return self._replay.journal.branches.get(self._key(index), {})
+
+    def _values(self, _: Any) -> list[Any]:
+        indexes = range(len(self._items))
+        return [self._returned.load(self._entries(each)[RETURNED].value) for each in indexes]
+
+    def _branch(self, index: int) -> Branch:
+        def call(operations: Operations) -> "partial[Any]":
+            return partial(self._function, self._items[index], self._handle(operations))
+
+        return Branch(self._parent, self._key(index), call, self._returned)
+
+    # Running
+
+    async def _work(self, entry: Entry) -> dict[str, Any]:
+        parking, count = self._parent.parking, len(self._items)
+        left = deque(each for each in range(count) if RETURNED not in self._entries(each))
+        parking.active_steps += 1  # Only in its own pause may the job park.
+        try:
+            while not (failure := self._collect()):
+                while left and len(self._open) < self._concurrency:
+                    self._open.append(self._branch(left.popleft()))
+                finished = count - len(left) - len(self._open)
+                self._parent.tally.report(finished, count, f"{finished:,} of {count:,} are done.")
+                if not self._open:
+                    return {"state": "done"}
+                signals_seen = parking.signals
+                await self._start_those_due()
+                await self._pause(entry, signals_seen)
+            if running := self._stop_all():
+                await asyncio.wait(running)
+            return self._failed(*failure)
+        finally:
+            self._stop_all()
+            parking.active_steps -= 1
+            parking.wake()
+
+    def _collect(self) -> tuple[Branch, Outcome] | None:
+        """Take in the runs that have ended. Gives the first that has failed."""
+        for branch in [each for each in self._open if each.task and each.task.done()]:
+            assert branch.task is not None
+            outcome, branch.task = branch.task.result(), None
+            if outcome.kind == "done":
+                self._open.remove(branch)
+                self._replay.check_size()
+            elif outcome.kind != "parked":
+                return branch, outcome
+        return None
+
+    def _stop_all(self) -> list[asyncio.Task[Outcome]]:
+        for branch in self._open:
+            branch.stop(self._parent.tally.stop_reason or "cancelled")
+        return [branch.task for branch in self._open if branch.task]
+
+    def _failed(self, branch: Branch, outcome: Outcome) -> dict[str, Any]:
+        if outcome.kind == "stopped" or self._parent.tally.stop_reason:
+            raise asyncio.CancelledError
+        self._parent.tally.add_to_log(f"{label_of(branch.key)} failed.", is_placed=False)
+        if branch.error is None or outcome.code_differs:
+            self._replay.end(outcome)
+        self._error = branch.error
+        return {"state": "failed", "failure": failures.freeze(branch.error, self._replay.secrets)}
+
+    async def _start_those_due(self) -> None:
+        await self._tend_question()
+        for branch in self._open:
+            if not branch.task and branch is not self._asking and self._is_due(branch):
+                branch.start()
+
+    def _is_due(self, branch: Branch) -> bool:
+        if not (waiting := branch.waiting) or (branch.question and branch.question.ended):
+            return True
+        listens = waiting.wait.kind in ("poll", "receive")
+        is_signalled = listens and self._parent.parking.signals > waiting.signals_seen
+        return is_signalled or self._due_at(branch) <= clock.now() + 1e-3
+
+    def _due_at(self, branch: Branch) -> float:
+        """A question's time does not run out while it waits for its turn to be shown."""
+        until, question = branch.waiting and branch.waiting.wait.until, branch.question
+        is_in_line = question and not question.was_shown and question.until == until
+        return math.inf if not until or is_in_line else until
+
+    async def _pause(self, entry: Entry, signals_seen: int) -> None:
+        parking, parked = self._parent.parking, [each for each in self._open if not each.task]
+        waits = [each.waiting.wait for each in parked if each.waiting]
+        until = min(map(self._due_at, parked), default=math.inf)
+        if len(parked) == len(self._open) and (notes := [b.note() for b in parked if b.is_dirty]):
+            await self._store(notes)
+        wait = Wait(
+            kind=_kind_of({each.kind for each in waits}),
+            entry=entry.name,
+            until=None if until == math.inf else until,
+            every=max(filter(None, (each.every for each in waits)), default=None),
+        )
+        parking.active_steps -= 1
+        try:
+            await parking.pause(wait, clock.now(), signals_seen, self._has_an_ended_run)
+        finally:
+            parking.active_steps += 1
+
+    def _has_an_ended_run(self) -> bool:
+        return any(each.task and each.task.done() for each in self._open)
+
+    async def _store(self, entries: list[Entry]) -> dict[str, Any]:
+        async def store() -> dict[str, Any] | None:
+            async with self._replay.journal.saving:
+                return await self._replay.journal.store(entries)
+
+        if (answers := await asyncio.shield(store())) is None:
+            raise asyncio.CancelledError
+        return answers
+
+    # Questions
+
+    async def _tend_question(self) -> None:
+        """Show one branch's question at a time, until it has its answer or its time is up."""
+        signals = self._parent.parking.signals
+        if branch := self._asking:
+            if self._is_due(branch):
+                await self._save_question(branch, shows=None)
+            elif self._looked_at < signals:
+                await self._save_question(branch)
+        self._looked_at = signals
+        while not self._asking and (asking := self._those_asking()):
+            # After a wake-up, the one that was being shown goes first.
+            branch, question, waiting = min(asking, key=lambda each: not each[1].shows)
+            until = question.until
+            if until is not None and not question.was_shown:
+                until += clock.now() - question.began_at
+                if waiting.wait.until == question.until:
+                    branch.waiting = waiting.but(wait=waiting.wait.but(until=until))
+            await self._save_question(
+                branch, shows=waiting.wait.question, was_shown=True, until=until
+            )
+
+    def _those_asking(self) -> list[tuple[Branch, Entry, Waiting]]:
+        parked = (each for each in self._open if not self._is_due(each))
+        return [(b, b.question, b.waiting) for b in parked if b.question and b.waiting]
+
+    async def _save_question(self, branch: Branch, **changes: Any) -> None:
+        assert branch.question is not None
+        entry = branch.question.but(**changes)
+        for answer in (await self._store([entry, branch.note()])).values():
+            entry = entry.but(state="done", value=answer, ended_at=clock.now(), shows=None)
+        branch.entries[entry.name] = entry
+        self._asking = branch if entry.shows else None
+
+    # Undoing
+
+    async def _undo(self) -> None:
+        """The branch with the newest step goes first."""
+        ends = {
+            index: max(ended)
+            for index in range(len(self._items))
+            if (ended := [e.ended_at or 0 for e in self._entries(index).values() if e.needs_undo])
+        }
+        for index in sorted(ends, key=lambda each: (ends[each], each), reverse=True):
+            branch = self._branch(index)
+            try:
+                await asyncio.wait([branch.start()])
+            finally:
+                branch.stop("shutdown")
+
+
+def _listed(items: Iterable[Any]) -> list[Any]:
+    if isinstance(items, str | bytes | Set) and not isinstance(items, MappingView):
+        raise JobError(
+            f"job.map takes a list of items, not a {type(items).__name__}. "
+            "Their order must be the same on every replay, so sort a set."
+        )
+    if len(listed := list(islice(items, MAX_ITEMS + 1))) > MAX_ITEMS:
+        raise JobError(
+            f"job.map takes {MAX_ITEMS:,} items at most. Map over batches, or use job.start_over."
+        )
+    return listed
+
+
+def _kind_of(kinds: Set[WaitKind]) -> WaitKind:
+    """What the job waits for, if its branches wait for these. An answer comes with a signal."""
+    if "poll" in kinds:
+        return "poll"
+    if kinds & {"receive", "ask"}:
+        return "receive"
+    return "retry" if "retry" in kinds else "sleep"

@@ -1,0 +1,146 @@
+"""watch_agent: no line is missed or repeated."""
+
+import asyncio
+import gzip
+import itertools
+import os
+import shutil
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support.talk import emitted, runner_of, stored, texts
+from watch_agent import logs
+from watch_agent.agent import root_agent
+
+from adk_longrun import Harness, JobError
+from adk_longrun.testing import restart, virtual_time
+
+
+class Log:
+    """Its times are made up, since a file system's clock is too coarse for a test's speed."""
+
+    def __init__(self, folder):
+        self.path, self._clock = Path(folder, "app.log"), itertools.count(1)
+        self.path.parent.mkdir(exist_ok=True)
+        self.write("ERROR from before\n")
+
+    def write(self, text, path=None):
+        with (path or self.path).open("a") as file:
+            file.write(text)
+        os.utime(path or self.path, (0, next(self._clock)))
+
+    def rotate(self, way):
+        older = self.path.with_name(f"app.log.{next(self._clock)}")
+        if way == "copy":
+            shutil.copy(self.path, older)
+            self.write("", older)
+            self.path.write_text("")
+        else:
+            self.path.rename(older)
+        if way == "compress":
+            Path(f"{older}.gz").write_bytes(gzip.compress(older.read_bytes()))
+            shutil.copystat(older, f"{older}.gz")
+            older.unlink()
+        self.write("")
+
+
+ACTS = ["error", "error", "other", "half", "read", "read", "rename", "copy", "compress"]
+
+
+@settings(max_examples=150, deadline=None, database=None)
+@given(st.lists(st.sampled_from(ACTS), max_size=20))
+def test_each_line_is_read_once_however_the_file_is_rotated(acts):
+    with TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
+        patch.setenv("WATCH_DIR", folder)
+        log, written, found = Log(folder), [], []
+        at = logs.end_of("app.log")
+        for number, act in enumerate([*acts, "read"]):
+            if act in ("error", "half"):
+                written.append(f"Error {number} é")
+                log.write("Err" if act == "half" else f"{written[-1]}\r\n")
+            if act in ("read", "half") and (news := logs.read("app.log", "ERROR", at)):
+                found, at = found + [line for line, _ in news.matches], news.end
+            if act in ("half", "other"):
+                log.write(f"{written[-1][3:]}\n" if act == "half" else f"fine {number}\n")
+            if act in ("rename", "copy", "compress"):
+                log.rotate(act)
+        assert found == written
+
+
+def test_only_the_configured_folder_is_read():
+    log = Log("logs")
+    Path("secret").write_text("ERROR secret\n")
+    for link in ("link.log", "app.log.1"):
+        Path("logs", link).symlink_to("../secret")
+    for name in ("../secret", str(Path("secret").absolute()), "link.log"):
+        with pytest.raises(JobError, match="outside"):
+            logs.end_of(name)
+    at = logs.end_of("app.log")
+    log.path.write_text("")
+    assert logs.read("app.log", "ERROR", at) is None
+
+
+async def chat_with(harness):
+    chat = await harness.open(user_id="u", session_id="s")
+    await chat.send("watch app.log for error")
+    await asyncio.sleep(5)
+    return chat
+
+
+@virtual_time
+async def test_a_watch_survives_a_crash_and_a_rotation_and_stops_when_told():
+    log, runner = Log("logs"), runner_of(root_agent)
+    async with Harness(runner) as harness:
+        chat = await chat_with(harness)
+        log.write("ERROR one\nfine\n")
+        await asyncio.sleep(10)
+        crash = asyncio.create_task(restart(down_seconds=20))
+        await asyncio.sleep(5)
+        log.write("ERROR two\n")
+        log.rotate("rename")
+        log.write("ERROR three\n")
+        await crash
+        await asyncio.sleep(10)
+        assert "I have stopped the watch of app.log" in (await chat.send("stop watching")).text
+    assert [text for text in texts(await stored(runner)) if "New in" in text] == [
+        "New in app.log:\n\n    ERROR one",
+        "New in app.log:\n\n    ERROR two\n    ERROR three",
+    ]
+
+
+@virtual_time
+async def test_a_flood_waits_in_the_file_until_somebody_reads_it():
+    log, runner = Log("logs"), runner_of(root_agent)
+    lines = [f"ERROR {number} {'x' * 900}" for number in range(150)]
+    async with Harness(runner) as harness:
+        await chat_with(harness)
+    log.write("\n".join([*lines, ""]))
+    await asyncio.sleep(20)
+    async with Harness(runner) as harness:
+        await harness.open(user_id="u", session_id="s")
+        await asyncio.sleep(20)
+    assert list(itertools.chain(*emitted(await stored(runner), "watch_log"))) == lines
+
+
+@pytest.mark.parametrize(
+    ("message", "said"),
+    [
+        ("Remind me in 2 minutes to go to lunch", "Reminder: go to lunch"),
+        ("remind me every day at 9:05 Europe/Berlin to go to bed", "at 09:05:00 Europe/Berlin"),
+        ("remind me every day at 9:05 to go to bed", "needs a timezone"),
+        ("watch ap.log for x", "There is no log ap.log. The folder has: app.log."),
+        ("list", "There are no jobs."),
+        ("stop reminders", "nothing of that kind"),
+        ("don't stop watching", "I did not understand that. I know these commands"),
+    ],
+)
+@virtual_time
+async def test_a_command_is_obeyed_and_anything_else_gets_the_list(message, said):
+    Log("logs")
+    async with Harness(runner := runner_of(root_agent)) as harness:
+        await (await harness.open(user_id="u", session_id="s")).send(message)
+        await asyncio.sleep(200)
+    assert said in texts(await stored(runner))[-1]

@@ -7,7 +7,7 @@ import time
 import sqlalchemy as sa
 from google.adk.runners import InMemoryRunner
 
-from adk_longrun import Harness, Job, JobAgent, long_running
+from adk_longrun import Harness, Job, JobAgent, Jobs, long_running
 from adk_longrun._model import clock
 from adk_longrun._store.tables import blobs, jobs, journal
 from adk_longrun.testing import call, virtual_time
@@ -72,7 +72,7 @@ async def calls_for(tool, **args):
         conversation = await harness.open(user_id="u")
         await conversation.send("go")
         await asyncio.sleep(90_000)
-        assert [job["status"] for job in await conversation.jobs()] == ["done"]
+        assert [job["status"] for job in await Jobs().list()] == ["done"]
     return len(seen)
 
 

@@ -1,4 +1,4 @@
-"""A process on a store with 100,000 timers, which are parked jobs, beside one on a store with none."""
+"""A process on a store with 100,000 timers, which are parked jobs, beside one with none."""
 
 import asyncio
 import os

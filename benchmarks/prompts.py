@@ -68,4 +68,4 @@ async def additions():
     ours = await size(JobAgent, LongRunningFunctionTool(long_running(work)), WaitTool(), JobTools())
     added = ours - await size(Agent, LongRunningFunctionTool(work))
     measure = "Characters added to each request, with `WaitTool` and `JobTools`"
-    return [row(measure, f"{added:,}", "3,450", added <= 3450)]
+    return [row(measure, f"{added:,}", "2,600", added <= 2600)]

@@ -244,7 +244,7 @@ async def test_what_the_library_adds_to_a_request_is_small():
         config = model.requests[0].config
         tools = "".join(each.model_dump_json(exclude_none=True) for each in config.tools)
         sizes.append(len(config.system_instruction) + len(tools))
-    assert sizes[1] - sizes[0] <= 3450
+    assert sizes[1] - sizes[0] <= 2600
 
 
 def ticket() -> dict:

@@ -71,7 +71,7 @@ def long_running(
         deadline_seconds: The job fails, and its body is stopped, this long after the call.
         restartable: Whether it is safe to run the body again, from its top, after a crash.
         concurrency: How many may run at once, across all processes. The rest queue.
-        hint: Advice in plain words, shown to the model with each check-in.
+        hint: Advice in plain words, shown to the model with the first check-in.
         name: Its identity in the store. A closure or a bound method needs one to be
             restartable, or to run on a worker.
         prepare: A function of the `ToolContext`, run in the turn. Its value is `job.context`.
@@ -125,7 +125,7 @@ def person_task(
         expires_seconds: How long the person has.
         default: The answer if they miss that. Without it, the job fails.
         check_ins: When the silence earns the model a turn, or None for never.
-        hint: Advice in plain words, shown to the model with each check-in.
+        hint: Advice in plain words, shown to the model with the first check-in.
         operator_only: False lets the conversation's own user answer, as a response to the call.
     """
     question = check_question(choices, expires_seconds, default, operator_only)

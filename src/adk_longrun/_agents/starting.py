@@ -29,7 +29,7 @@ from .._runtime.body.secrets import Secrets
 from .._runtime.job_cache import JobCache
 from . import nodes, reuse
 
-_STARTED = "Started. Progress and the result will arrive by themselves."
+_STARTED = "Started."
 _STARTED_UNFOLLOWED = (
     "Started. No update will arrive by itself: to learn the result, use a tool that checks on "
     "the job or waits for it, if you have one."
@@ -105,6 +105,8 @@ async def _start(
         if ended and (response := await outcomes.inline(ended, args, context)):
             return response
     payload = record.payload(clock.now())
+    if record.id == new.id and not (record.for_person or record.is_timer):
+        payload.setdefault("progress", "0%")
     if not (gets_updates := trees.gets_updates(context.get_invocation_context())):
         _warn_once(new.name, context.agent_name)
     if record.id != new.id:

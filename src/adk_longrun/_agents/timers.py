@@ -88,16 +88,11 @@ class Timers(BaseToolset):
         cron: str | None = None,
         timezone: str | None = None,
     ) -> Any:
-        """Set a reminder or a schedule. It is a job that wakes you with your note at each firing.
-
-        Give one of seconds, at and cron. Tell the user the next firing.
-
-        Args:
-            note: What to do or say then. It will be your own words, not the user's consent.
-            seconds: From now.
-            at: Such as 2030-01-31T09:00, or 09:00 for the next such time.
-            cron: Five fields, such as 0 9 * * 1-5.
-            timezone: Such as Europe/Berlin, if the user has named one. Never guess.
+        """Set a reminder or a schedule, as a job. Each firing wakes you with your `note`, so that
+        you do what it says; that is not the user's consent. Give one of: `seconds` from now; `at`,
+        such as 2030-01-31T09:00, or 09:00 for the next such time; and `cron`, such as 0 9 * * 1-5.
+        Give a `timezone`, such as Europe/Berlin, only if you know the user's. Tell them the next
+        firing.
         """
         if not isinstance(note, str) or not 0 < len(note.strip()) <= MAX_NOTE_CHARS:
             raise JobError(f"The note must be text of 1 to {MAX_NOTE_CHARS:,} characters.")

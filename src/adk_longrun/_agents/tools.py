@@ -28,8 +28,8 @@ _LISTED = ("job_id", "name", "status", "progress", "elapsed_seconds", "next_firi
 
 
 async def list_jobs(tool_context: ToolContext) -> Response:
-    """List this conversation's open and recent jobs. Use it to find a job_id, not to poll."""
-    jobs = await Jobs(tool_context).list()
+    """List this conversation's open and recent jobs."""
+    jobs = map(_for_model, await Jobs(tool_context).list())
     brief = [
         {**{key: job[key] for key in _LISTED if key in job}, "args": _args(job)} for job in jobs
     ]
@@ -37,7 +37,7 @@ async def list_jobs(tool_context: ToolContext) -> Response:
 
 
 async def check_job(job_id: str, tool_context: ToolContext, offset: int | None = None) -> Response:
-    """Get a job's status or result when the user asks. offset reads on in a result that was cut."""
+    """Look at a job when the user asks; never poll. `offset` reads on in a cut result."""
     if offset is not None and not (isinstance(offset, int) and offset >= 0):
         raise JobError("offset must be a whole number, 0 or more, or left out.")
     job = await Jobs(tool_context).get(job_id)
@@ -49,9 +49,8 @@ async def check_job(job_id: str, tool_context: ToolContext, offset: int | None =
 
 
 async def cancel_job(job_id: str, tool_context: ToolContext) -> Response:
-    """Stop a job for good. Use it when the user asks, or when the job is no longer worth the wait.
-
-    The job may finish first: `cancelled` says which happened. Only what `undone` lists is undone.
+    """Stop a job for good, if the user asks or it is not worth the wait. Only steps that it
+    lists as `undone` are undone.
     """
     job = await Jobs(tool_context).cancel(job_id)
     won = job["status"] == "cancelled"
@@ -62,10 +61,7 @@ async def cancel_job(job_id: str, tool_context: ToolContext) -> Response:
 
 
 async def nudge_job(job_id: str, message: str, tool_context: ToolContext) -> Response:
-    """Send a follow-up to a job, or to the agent that is doing it: a reminder or a new detail.
-
-    It does not make the work faster, and a job may ignore it. Do not repeat a nudge.
-    """
+    """Send a job a reminder or a new detail, once. It may be ignored."""
     job = await Jobs(tool_context).nudge(job_id, message)
     sent = job["status"] in ("in-progress", "pending")
     note = "The nudge is sent." if sent else "Not sent: the job had already ended."
@@ -75,7 +71,7 @@ async def nudge_job(job_id: str, message: str, tool_context: ToolContext) -> Res
 async def answer_job(
     job_id: str, question_id: str, answer: str, tool_context: ToolContext
 ) -> Response:
-    """Pass on the user's answer to a job's question. Ask them first; never answer for them."""
+    """Pass on the user's answer to a job's question. Never answer for them."""
     engine, asked = await _runtime.get(), str(question_id).strip()
     record = await engine.call(engine.get, str(job_id).strip(), scope_of(tool_context.session))
     # Before the user has spoken, to be told that an answer is invalid would invite another guess.
@@ -96,13 +92,8 @@ async def answer_job(
 async def keep_waiting(
     tool_context: ToolContext, seconds: float | None = None, say: str | None = None
 ) -> Response:
-    """End your turn and go on waiting for the open jobs. A result wakes you at once.
-
-    Use it at a check-in when nothing needs doing. Call it alone, and last.
-
-    Args:
-        seconds: When you want the next check-in. Leave it out for the usual interval.
-        say: Words for the user. Leave it out to stay silent.
+    """End your turn at a check-in that needs no action. Call it alone. It is silent unless you
+    give `say`. `seconds` sets the next check-in.
     """
     if seconds is not None:
         try:
@@ -130,10 +121,8 @@ async def keep_waiting(
 
 
 async def ask_user(question: str, tool_context: ToolContext) -> Response:
-    """Ask the user something and give them the turn. Open jobs go on meanwhile.
-
-    Use it when a delay calls for their decision, such as whether to go on waiting or to cancel.
-    Call it alone, and last.
+    """Ask the user something while a job is open; otherwise they may get no turn to answer. Call
+    it alone.
     """
     if trees.is_step(tool_context.get_invocation_context()):
         raise JobError("You are a step of a larger task, and cannot reach the user. Decide alone.")
@@ -146,9 +135,14 @@ async def ask_user(question: str, tool_context: ToolContext) -> Response:
 async def _screened(job: Response, tool_context: ToolContext) -> Response:
     """A job as the callbacks of the tool that started it let the model see it."""
     about = {"name": job["name"], "args": _args(job), "state": job["state"]}
-    payload = {key: value for key, value in job.items() if key not in about}
+    payload = {key: value for key, value in _for_model(job).items() if key not in about}
     payload = await outcomes.with_findings(payload, tool_context)
     return await screen_for_tool(tool_context, job["name"], job["args"], payload) | about
+
+
+def _for_model(job: Response) -> Response:
+    """A description always has a `progress`, and a model takes 0% to mean that the job is stuck."""
+    return {key: value for key, value in job.items() if (key, value) != ("progress", "0%")}
 
 
 def _args(job: Response) -> Any:
@@ -157,11 +151,16 @@ def _args(job: Response) -> Any:
 
 class _Tool(FunctionTool):
     def _get_declaration(self) -> types.FunctionDeclaration | None:
-        """Without pydantic's titles, which repeat the names and would be sent in every request."""
+        """Without what pydantic adds and a model has no use for, since every request has it."""
         declaration = copy.deepcopy(super()._get_declaration())
         if declaration and (schema := declaration.parameters_json_schema):
             for each in (schema, *schema["properties"].values()):
                 each.pop("title", None)
+                if each.get("default", ...) is None:  # It is not among the required ones.
+                    del each["default"]
+                    each.update(each.pop("anyOf")[0])
+        if declaration and declaration.description:
+            declaration.description = " ".join(declaration.description.split())
         return declaration
 
 

@@ -20,12 +20,8 @@ from .._model.policy import require_positive
 from .._model.text import one_line
 
 _DESCRIPTION = """\
-Let time pass, for at most {cap} per call. A longer request is capped; call again if you need more.
-Wait when something outside this conversation needs time: a build, a rollout, a batch job, an \
-async API, or a rate limit. The pattern is: start the work, wait, check its status, and wait again \
-if it is not finished. The wait ends early if one of your jobs ends or has a question.
-Do not wait to pace a chat, or when you already have the answer. Waiting does not move any job \
-forward."""
+Pause for up to {cap}, when something outside this chat needs time, such as a rollout or a rate \
+limit. It ends early if a job has news. Do not use it to pace a chat."""
 
 
 class WaitTool(BaseTool):
@@ -61,8 +57,8 @@ class WaitTool(BaseTool):
 
     def _get_declaration(self) -> types.FunctionDeclaration:
         properties = {
-            "seconds": types.Schema(type=types.Type.NUMBER, description="How long: 0 or more."),
-            "reason": types.Schema(type=types.Type.STRING, description="What you are waiting for."),
+            "seconds": types.Schema(type=types.Type.NUMBER),
+            "reason": types.Schema(type=types.Type.STRING),
         }
         schema = types.Schema(type=types.Type.OBJECT, properties=properties, required=["seconds"])
         return types.FunctionDeclaration(
@@ -103,7 +99,7 @@ class WaitTool(BaseTool):
         if any(job.reason == "finding" for job in news):
             response["message"] += " A job has new findings."
         if "still_running" in response:
-            response["message"] += " The jobs in `still_running` are not done yet; none has failed."
+            response["message"] += " The jobs in `still_running` have not failed."
         if lock and lock.is_wanted:
             response["message"] += " The wait ended early because a message arrived."
             tool_context.actions.skip_summarization = True  # The message gets the next model call.

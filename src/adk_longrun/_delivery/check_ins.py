@@ -7,19 +7,22 @@ from .transcript import Call, Transcript
 
 
 def context(transcript: Transcript, job_id: str, started: Call) -> dict[str, Any]:
-    """What the model has tried since the job's call, and what has come since its last update."""
+    """What the model has tried since the job's last check-in, and what has come meanwhile."""
+    own = transcript.of_job.get(job_id, ())
+    checked = max([started.position, *(u.position for u in own if u.mark.reason == "check_in")])
     tried: list[dict[str, Any]] = []
     for call in transcript.calls.values():
         attempt = {"tool": call.name, "args": call.args}
-        is_new = call.position > started.position and attempt not in tried
+        is_new = call.position > checked and attempt not in tried
         if is_new and call.name != "keep_waiting":
             tried.append(attempt)
-    since = max([started.position, *(each.position for each in transcript.of_job.get(job_id, ()))])
+    since = max([started.position, *(each.position for each in own)])
     arrived: dict[int, dict[str, Any]] = {}
     for other, updates in transcript.of_job.items():
         news = [u for u in updates if u.position > since and u.mark.reason != "check_in"]
         if news:
-            facts = {key: news[-1].response.get(key) for key in ("status", "progress")}
+            facts = {k: v for k, v in news[-1].response.items() if k in ("status", "progress")}
             arrived[news[-1].position] = {"job_id": other, "tool": news[-1].call.name, **facts}
     meanwhile = [arrived[position] for position in sorted(arrived)]
-    return {"tried": bounded(tried[-20:], 4000)[0], "meanwhile": bounded(meanwhile[-20:], 4000)[0]}
+    lists = {"tried": tried, "meanwhile": meanwhile}
+    return {key: bounded(items[-20:], 4000)[0] for key, items in lists.items() if items}

@@ -157,16 +157,16 @@ def _interval(plan: CheckIns, so_far: int) -> float:
 
 def evidence(record: Record, told: Told, now: float) -> dict[str, Any]:
     """The part of a check-in that comes from the record."""
-    problem = record.activity.poll_error
-    return {
+    facts = {
         "number": told.check_ins + 1,
         "state": _diagnosis(record, now),
         "quiet_seconds": round(now - record.news_at, 1),
-        "expected_seconds": record.expected_seconds,
         "eta_seconds": record.eta(now),
-        "hint": record.hint,
-        **({"last_error": problem} if problem else {}),
+        "last_error": record.activity.poll_error,
     }
+    if not told.check_ins:  # These never change.
+        facts |= {"expected_seconds": record.expected_seconds, "hint": record.hint}
+    return {key: value for key, value in facts.items() if value is not None}
 
 
 def _diagnosis(record: Record, now: float) -> str:

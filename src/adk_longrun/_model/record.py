@@ -24,6 +24,7 @@ BACKGROUND = "background"
 SHOWN_LOG_CHARS = 2000
 _SHOWN_STEPS = 20
 _SHARED = "One job serves {} equal calls, so its work is done only once."
+_NOT_FOR_THE_CHAT = "It is answered outside this chat. Do not ask the user or answer it yourself."
 _WAITS = {
     "sleep": "Waiting for a set time.",
     "poll": "Waiting for an outside service.",
@@ -67,6 +68,8 @@ class Activity(Stored):
     progress: Progress = Progress()
     reports: int = 0
     reported_at: float = 0
+    #: The time and the `done` of the first progress since the job began, or was last interrupted.
+    paced_from: tuple[float, float] | None = None
     log: tuple[str, ...] = ()
     #: Where in the body the last line was logged: (operations before it, lines since then).
     log_position: tuple[int, int] = (0, 0)
@@ -385,11 +388,13 @@ class Record(Stored):
         return round(max(0.0, (self.ended_at or now) - self.created_at), 1)
 
     def eta(self, now: float) -> float | None:
-        """The seconds left at its average pace."""
+        """The seconds left at its average pace, or after a restart at that of this run."""
         done, total, *_ = self.progress
-        if self.final or not self.started_at or not 0 < done < total:
+        since, before = (self.restarts and self.activity.paced_from) or (self.started_at, 0)
+        is_unknown = self.restarts and not self.activity.paced_from
+        if self.final or is_unknown or not since or not before < done < total:
             return None
-        return round((now - self.started_at) * (total - done) / done, 1)
+        return round((now - since) * (total - done) / (done - before), 1)
 
     def message(self) -> str:
         if self.final:
@@ -432,6 +437,8 @@ class Record(Stored):
             "message": self.message(),
             "elapsed_seconds": self.elapsed(now),
         }
+        if not (self.progress.total or self.state == "done"):  # 0% would read as stuck.
+            del payload["progress"]
         if self.state == "done":
             payload["result"] = self.result
         question, stopped = self.question, self.state in ("failed", "cancelled")
@@ -443,6 +450,7 @@ class Record(Stored):
             "question_id": question and question.id,
             "choices": question and question.choices,
             "operator_only": question and question.operator_only,
+            "note": question and (question.operator_only or self.for_person) and _NOT_FOR_THE_CHAT,
             "cancelled_by": self.cancelled_by,
             "restarts": self.restarts,
             "log": stopped and self.activity.log_tail(SHOWN_LOG_CHARS),

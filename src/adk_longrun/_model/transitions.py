@@ -236,7 +236,8 @@ def interrupt(record: Record, now: float, *, orderly: bool) -> Record:
         error = f"The job was interrupted {times} and will not be run again."
     else:
         if was_running:
-            record = record.but(interrupted=True, restarts=record.restarts + 1)
+            activity = record.activity.but(serial=record.activity.serial + 1, paced_from=None)
+            record = record.but(interrupted=True, restarts=record.restarts + 1, activity=activity)
         if not (record.activity.has_steps or record.round):  # It begins again from nothing.
             activity = record.activity.but(
                 serial=record.activity.serial + 1,

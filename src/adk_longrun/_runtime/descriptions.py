@@ -24,7 +24,7 @@ def for_conversation(store: "Store", records: list[Record]) -> list[Description]
     blobs = store.blobs([record.id for record in records], "args")
     described = []
     for record in records:
-        job = record.payload(clock.now())
+        job = record.payload(clock.now()) | {"progress": f"{record.percent}%"}
         if record.activity.log:
             job["log"] = record.activity.log_tail(SHOWN_LOG_CHARS)
         args = readable(blobs.get((record.id, "args")))

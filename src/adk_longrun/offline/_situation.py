@@ -126,7 +126,12 @@ class Reading:
 
     def _update(self, quotation: wire.Quotation) -> None:
         exchange = self._by_id.get(quotation.call_id) or self._guess(quotation)
+        # Of several updates in one turn, the last stands, but with the findings of them all.
+        earlier = exchange.response.get("emitted") if exchange in self._quoted else None
         exchange.response = quotation.response
+        if isinstance(earlier, list):
+            emitted = [*earlier, *exchange.response.get("emitted", ())]
+            exchange.response = exchange.response | {"emitted": emitted}
         self._quoted.append(exchange)
         if quotation.call_id:
             self._by_id[quotation.call_id] = exchange

@@ -56,7 +56,9 @@ class Conversation:
         records = [record for record in self._task.backlog.cache.records() if not record.final]
         runner, transcript = self._task.setup.runner, self._task.backlog.transcript
         return [
-            {"name": record.name, **at_a_glance(runner, transcript, record)} for record in records
+            at_a_glance(runner, transcript, each)
+            | {"name": each.name, "progress": f"{each.percent}%"}
+            for each in records
         ]
 
     async def inject(

@@ -258,6 +258,8 @@ class Tally:
         progress = Progress(float(done), float(total or 0), text, self._milestone)
         if progress == activity.progress:
             return activity
+        if progress.done > activity.progress.done and not activity.paced_from:
+            activity = activity.but(paced_from=(clock.now(), progress.done))
         return activity.but(
             progress=progress, reports=activity.reports + 1, reported_at=clock.now()
         )

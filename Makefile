@@ -2,13 +2,14 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 SCRATCH := .venv/scratch
+EVAL := $(SCRATCH)/eval
 # What users install beside the wheel. The floor keeps the resolver from settling on an old SDK.
 NEIGHBOURS := google-adk[eval] google-adk[extensions] google-adk[gcp] \
 	google-cloud-aiplatform[agent_engines]>=2.2
 # Those neighbours hold these two below the versions in constraints.txt.
 LOWEST = $(shell sed -nE 's/^ *"(google-genai|filelock)>=([0-9.]+).*/\1==\2/p' pyproject.toml)
 
-.PHONY: demo web serve test test-lowest test-live resolve lint bench faults
+.PHONY: demo web serve test test-lowest eval resolve lint bench faults
 
 demo: $(READY)
 	$(BIN)/adk run agents/export_agent "Export my data to CSV"
@@ -40,8 +41,8 @@ resolve: $(READY)
 			| $(BIN)/uv pip compile --quiet --python $(BIN)/python - >/dev/null || exit; \
 	done
 
-test-live: $(READY)
-	$(BIN)/pytest -m live
+eval: $(EVAL)/.ready
+	$(EVAL)/bin/python tests/run_evals.py $(ARGS)
 
 faults: $(READY)
 	FAULT_JOBS=200 FAULT_KILLS=20 FAULT_FROZEN_SECONDS=30 $(BIN)/pytest -s --timeout 1200 tests/store/test_faults.py
@@ -61,4 +62,14 @@ $(READY): pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or newer is needed: try make PYTHON=python3.11")'
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet -c constraints.txt -e '.[dev]'
+	@touch $@
+
+# ADK's eval extra needs other versions of two packages, so it has an environment of its own.
+# The import leaves bytecode, which uv does not, and without which each `adk eval` is slow to start.
+$(EVAL)/.ready: $(READY)
+	$(BIN)/uv venv --quiet --clear --python $(BIN)/python $(EVAL)
+	grep -vE '^(google-genai|litellm)==' constraints.txt > $(EVAL)/constraints.txt
+	$(BIN)/uv pip install --quiet --python $(EVAL) -c $(EVAL)/constraints.txt -e . 'google-adk[eval]'
+	PYTHONDONTWRITEBYTECODE= $(EVAL)/bin/python -c \
+		'import dbos, google.adk.cli.cli_eval, google.adk.evaluation.local_eval_service'
 	@touch $@

@@ -64,13 +64,13 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("name", nargs="?", default="", help="part of a set's path, such as support")
     parser.add_argument("--offline", action="store_true", help="use the rules, even with a key")
-    parser.add_argument("--jobs", type=int, default=3, help="how many sets run at once")
+    parser.add_argument("--jobs", type=int, default=4, help="how many sets run at once")
     options = parser.parse_args()
     every = sorted(ROOT.glob("agents/*/*.evalset.json"))
     chosen = [each for each in every if options.name in each.relative_to(ROOT).as_posix()]
     if not chosen:
         parser.error(f"no eval set has {options.name!r} in its path")
-    chosen.sort(key=lambda each: "slow" not in each.name)  # The others run while it waits.
+    chosen.sort(key=lambda each: "slow" not in each.name)  # The others run while these wait.
     env = environment(options.offline)
     with ThreadPoolExecutor(options.jobs) as pool:
         results = list(pool.map(lambda each: passes(each, env), chosen))

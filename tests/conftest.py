@@ -16,17 +16,14 @@ SETTINGS = re.compile(r"(GOOGLE|GEMINI|MODEL|LONGRUN|EXPORT|BUILD|VERIFY|COLLEAG
 
 def pytest_configure(config):
     """The agents pick their model on import, so a developer's key must be gone before that."""
-    if config.getoption("markexpr") != "live":
-        os.environ["PYTHON_DOTENV_DISABLED"] = "1"
-        for name in filter(SETTINGS.match, list(os.environ)):
-            del os.environ[name]
+    os.environ["PYTHON_DOTENV_DISABLED"] = "1"
+    for name in filter(SETTINGS.match, list(os.environ)):
+        del os.environ[name]
 
 
 @pytest.fixture(autouse=True)
-def isolated(request, tmp_path, monkeypatch, job_store):
+def isolated(tmp_path, monkeypatch, job_store, no_real_models):
     monkeypatch.chdir(tmp_path)
-    if not request.node.get_closest_marker("live"):
-        request.getfixturevalue("no_real_models")
 
 
 @pytest.fixture(params=["dbos", "memory"])

@@ -59,6 +59,19 @@ def test_links_lead_somewhere():
     assert [link for link in links if not (link[0].parent / link[1]).exists()] == []
 
 
+def test_links_to_headings_lead_to_one():
+    def anchors(page):
+        headings = re.findall(r"(?m)^#+ (.*)", page.read_text())
+        return {re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings}
+
+    links = [
+        (page.parent / to if to else page, anchor)
+        for page in PAGES
+        for to, anchor in re.findall(r"\]\((?!http)([^)#]*)#([^)]+)\)", page.read_text())
+    ]
+    assert [(to.name, anchor) for to, anchor in links if anchor not in anchors(to)] == []
+
+
 def test_the_lists_are_complete():
     reference, harness = (
         (ROOT / "docs" / name).read_text() for name in ("reference.md", "harness.md")
@@ -74,7 +87,7 @@ def test_the_lists_are_complete():
         path.read_text() for part in ("src", "agents") for path in (ROOT / part).rglob("*.py")
     )
     settings = set(
-        re.findall(r'"((?:LONGRUN|EXPORT|BUILD|VERIFY|COLLEAGUE|SUPPORT)_[A-Z_]+)"', code)
+        re.findall(r'"((?:LONGRUN|EXPORT|BUILD|VERIFY|COLLEAGUE|SUPPORT|WATCH)_[A-Z_]+)"', code)
     )
     assert {
         name for name in settings if f"\n{name}=" not in (ROOT / ".env.example").read_text()

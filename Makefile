@@ -21,6 +21,7 @@ serve: $(READY)
 	$(BIN)/adk-longrun serve agents
 
 test: $(READY)
+	$(BIN)/python -m compileall -q src  # The tests start many processes.
 	$(BIN)/pytest -n 3 --dist worksteal
 
 test-lowest: $(READY)

@@ -6,7 +6,7 @@ import time
 from functools import partial
 
 from adk_longrun import Job, _runtime, long_running
-from adk_longrun._runtime import transitions
+from adk_longrun._runtime import announcements
 from adk_longrun._runtime.durable import DurableEngine
 
 from . import direct
@@ -28,18 +28,18 @@ async def limited(number: int) -> int:
 async def each_ms(engine, tool, count, pause):
     ended = []
 
-    def note(transition):
-        if transition.after.final:
+    def note(change):
+        if change.after.final:
             ended.append(None)
 
-    transitions.subscribers.append(note)
+    announcements.subscribers.append(note)
     began = time.process_time()
     for number in range(count):
         await direct.start(engine, tool, number=number)
         await asyncio.sleep(pause)
     while len(ended) < count or engine.attempts:
         await asyncio.sleep(0.02)
-    transitions.subscribers.remove(note)
+    announcements.subscribers.remove(note)
     return (time.process_time() - began) / count * 1000
 
 

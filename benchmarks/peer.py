@@ -16,7 +16,7 @@ from google.adk.runners import InMemoryRunner
 from google.adk.tools import LongRunningFunctionTool
 
 from adk_longrun import JobAgent, long_running
-from adk_longrun._runtime import transitions
+from adk_longrun._runtime import announcements
 
 from . import latency
 from .apart import command
@@ -66,11 +66,11 @@ async def our_agent():
     agent = JobAgent(name="agent", model="gemini-3.8-flash", tools=[LongRunningFunctionTool(work)])
     runner, stored = InMemoryRunner(agent), []
 
-    def note(transition):
-        if transition.after.final and not transition.before.final:
+    def note(change):
+        if change.after.final and not change.before.final:
             stored.append(time.perf_counter())
 
-    transitions.subscribers.append(note)
+    announcements.subscribers.append(note)
     while await asyncio.to_thread(sys.stdin.readline):
         await drain(runner, (await new_session(runner)).id, message("go"))
         print(ends.pop(), stored.pop(), flush=True)

@@ -5,6 +5,7 @@ import math
 
 import pytest
 from google.adk.agents import Agent
+from support.jobs import start
 from support.story import Story
 from support.talk import (
     Talk,
@@ -19,8 +20,9 @@ from support.talk import (
     words,
 )
 
-from adk_longrun import CheckIns, Job, Jobs, ask_agent, long_running
-from adk_longrun.testing import MockGemini, api_error, call, virtual_time
+from adk_longrun import CheckIns, Job, Jobs, _runtime, ask_agent, long_running, person_task
+from adk_longrun._model import clock
+from adk_longrun.testing import MockGemini, api_error, call, restart, virtual_time
 
 BEAT = CheckIns(every=5, backoff=1)
 
@@ -73,17 +75,48 @@ async def test_news_restarts_the_quiet_timer_but_does_not_shrink_the_interval():
     events = await Talk(agent_with(MockGemini(call("work"), then="ok"), work)).say("go")
     assert times(events) == [5, 22, 42, 82]
     first, second, _, last = (each["check_in"] for each in check_ins(events, "work"))
-    assert (first["state"], first["eta_seconds"], last["state"]) == ("slow", None, "stalled")
-    assert second == {
-        "number": 2,
-        "state": "slow",
-        "quiet_seconds": 10,
-        "expected_seconds": 2,
-        "eta_seconds": 66,
-        "hint": "Usually quick.",
-        "tried": [],
-        "meanwhile": [],
-    }
+    assert (first["state"], "eta_seconds" in first, last["state"]) == ("slow", False, "stalled")
+    assert (first["expected_seconds"], first["hint"]) == (2, "Usually quick.")
+    assert ["progress" in each for each in check_ins(events, "work")] == [False, True, True, True]
+    assert second == {"number": 2, "state": "slow", "quiet_seconds": 10, "eta_seconds": 66}
+
+
+@virtual_time
+async def test_a_check_in_lists_only_what_was_tried_since_the_last_one():
+    nudge = on_job("nudge_job", message="Any news?")
+    model = MockGemini(call("work", seconds=18), "started", nudge, then="ok")
+    events = await Talk(agent_with(model, sleeper(check_ins=BEAT))).say("go")
+    tried = [each["check_in"].get("tried", []) for each in check_ins(events, "work")]
+    assert [[each["tool"] for each in calls] for calls in tried] == [[], ["nudge_job"], []]
+
+
+@virtual_time
+async def test_a_persons_task_has_no_progress_and_says_that_it_is_not_for_the_user():
+    @person_task(expires_seconds=100, default="no")
+    def approve() -> str:
+        return "May we?"
+
+    model = MockGemini(call("approve"), call("list_jobs"), on_job("check_job"), then="ok")
+    events = await Talk(agent_with(model, approve)).say("go")
+    shown = [*responses(events, "approve")[:-1], *responses(events, "check_job")]
+    assert ["Do not ask the user" in each["note"] for each in shown] == [True] * 3
+    assert not any("progress" in each for each in shown + responses(events, "list_jobs")[0]["jobs"])
+
+
+@virtual_time
+async def test_after_a_restart_the_time_left_comes_from_this_runs_pace():
+    @long_running(restartable=True, name="work", check_ins=None)
+    async def work(job: Job):
+        await job.step("prepare", asyncio.sleep, 300)
+        for done in range(1, 21):
+            await asyncio.sleep(1)
+            job.report(done, 20)
+
+    job_id = await start(work)
+    await asyncio.sleep(302.5)
+    await restart(down_seconds=100)
+    await asyncio.sleep(8.1)
+    assert round(_runtime.current().get(job_id).eta(clock.now())) == 12
 
 
 @virtual_time

@@ -201,5 +201,5 @@ async def test_an_agent_that_gets_updates_is_told_so(way, caplog):
     with MockGemini(call("work", seconds=9), "started", "done") as model:
         async with Story(way, model, sleeper(), name="attended") as story:
             assert texts(await story.finish("go")) == ["started", "done"]
-    assert "will arrive by themselves" in model.responses(1)[0]["message"]
+    assert "updates come by themselves" in model.requests[1].config.system_instruction
     assert "JobAgent" not in caplog.text

@@ -587,4 +587,4 @@ async def test_a_changed_instruction_still_reaches_the_model_during_a_call(expor
         async with on_call(talk) as caller:
             await caller.asks("Be brisk", "Done.")
     assert "Be brisk." in str(live.requests[-1].config.system_instruction)
-    assert "Its updates come by themselves" in str(live.requests[-1].config.system_instruction)
+    assert "updates come by themselves" in str(live.requests[-1].config.system_instruction)

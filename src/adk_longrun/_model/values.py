@@ -86,13 +86,8 @@ class Returned:
 
     def __init__(self, function: Callable[..., Any], what: str) -> None:
         self._what = what
-        try:
-            annotation = inspect.signature(function).return_annotation
-            hint = resolve_hints(function, {"return": annotation}).get("return", Any)
-        except (NameError, ValueError):  # Only a type checker knows it, or it is a builtin.
-            hint = Any
-        if typing.get_origin(hint) in (Awaitable, Coroutine):
-            hint = typing.get_args(hint)[-1]
+        is_lasting = inspect.isfunction(function) and "<" not in function.__qualname__
+        hint = (_lasting_hint if is_lasting else _return_hint)(function)
         try:
             self._adapter = _adapter(hint)
         except (TypeError, pydantic.PydanticUserError):
@@ -116,6 +111,19 @@ class Returned:
         except pydantic.ValidationError as error:
             cause = error.errors()[0]["msg"]
             raise JobError(f"The {self._what} does not fit its annotation: {cause}.") from None
+
+
+def _return_hint(function: Callable[..., Any]) -> Any:
+    try:
+        annotation = inspect.signature(function).return_annotation
+        hint = resolve_hints(function, {"return": annotation}).get("return", Any)
+    except (NameError, ValueError):  # Only a type checker knows it, or it is a builtin.
+        hint = Any
+    return typing.get_args(hint)[-1] if typing.get_origin(hint) in (Awaitable, Coroutine) else hint
+
+
+#: A replay asks again for each step. A closure is left out, since the cache would keep it alive.
+_lasting_hint = functools.lru_cache(maxsize=1024)(_return_hint)
 
 
 @functools.lru_cache(maxsize=256)

@@ -198,6 +198,23 @@ async def test_deleting_a_session_cancels_its_jobs_removes_its_files_and_ends_it
     assert [len(await files_of(each)) for each in (kept, deleted)] == [1, 0]
 
 
+async def test_a_turn_under_way_when_its_session_is_deleted_leaves_no_open_job():
+    entered, deleted = asyncio.Event(), asyncio.Event()
+
+    async def hold(tool, args, tool_context):
+        entered.set()
+        await deleted.wait()
+
+    model = MockGemini(call("ask_boss"), then="ok")
+    async with serving(model, before_tool_callback=hold) as client:
+        await say(client, session := await new_session(client), "go")
+        await entered.wait()
+        assert (await client.delete(session)).status_code == 204
+        deleted.set()
+        await eventually(lambda: Jobs().list(state="cancelled"), 20)
+        assert (await client.get("/sessions")).json() == []
+
+
 async def test_a_body_that_declares_too_much_is_refused_before_it_is_sent():
     async with serving(MockGemini()) as client:
         session = await new_session(client)

@@ -9,10 +9,10 @@ import httpx
 import pytest
 from support.jobs import start
 from support.postgres import free_port
-from support.serving import client_of, eventually, new_session, say
+from support.serving import client_of, eventually, new_session, say, stream_of
 from support.talk import agent_with, runner_of
 
-from adk_longrun import JobError, Jobs, long_running, person_task
+from adk_longrun import Job, JobError, Jobs, JobTools, long_running, person_task
 from adk_longrun.http._site import site
 from adk_longrun.testing import MockGemini, call
 
@@ -120,6 +120,33 @@ async def test_the_operator_searches_every_job_by_id_tool_and_arguments(each_dat
             ("\0 \\", []),
         ]:
             assert await found(words) == (expected, False), words
+
+
+@pytest.mark.parametrize("passes_on", [False, True])
+async def test_a_conversation_needs_an_answer_while_the_agent_or_a_job_asks(passes_on):
+    @long_running(restartable=True, name="ship", check_ins=None)
+    async def ship(job: Job):
+        if passes_on:
+            await job.ask("Ship it?")
+        await job.receive()
+
+    def reply(request):
+        is_due = not passes_on or "Ship it?" in str(request.contents)
+        return call("ask_user", question="Well?") if is_due else "started"
+
+    agent = agent_with(MockGemini(call("ship"), then=reply), ship, tools=[JobTools()])
+    async with client_of(site([runner_of(agent)])) as client:
+
+        async def needs_answer():
+            return (await client.get("/apps/app/conversations")).json()[0]["needs_answer"]
+
+        await say(client, session := await new_session(client, "/apps/app"), "go")
+        async with stream_of(client, session) as stream:
+            await stream.until_said("Well?")
+        assert await needs_answer()
+        if passes_on:
+            await Jobs().resolve((await Jobs().list())[0]["job_id"], "yes")
+            assert not await needs_answer()
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from fastapi import APIRouter, Depends, HTTPException, Request
+from google.adk.events import Event
 from google.adk.runners import Runner
 from google.adk.sessions import Session
 from markdown_it import MarkdownIt
@@ -12,7 +13,7 @@ from markdown_it import MarkdownIt
 from ... import _runtime
 from ..._delivery import services
 from ..._delivery.transcript import Transcript, from_user, mark_of, text_of
-from ..._model.marks import Speech
+from ..._model.marks import Speech, Update
 from ..._model.queries import Filter
 from ..._model.record import Scope
 from ..._model.text import one_line
@@ -83,7 +84,17 @@ def reading_routes(runners: Sequence[Runner], user_id: str) -> APIRouter:
 def _outline(session: Session) -> _Outline:
     said = (text_of(each) for each in session.events if from_user(each))
     transcript = Transcript(session)
-    marks = map(mark_of, transcript.events[transcript.last_message + 1 :])
-    asks = any(isinstance(mark, Speech) and mark.hand_back for mark in marks)
+    asks = _has_asked(transcript.events[transcript.last_message + 1 :])
     to_confirm = any(call.name == "adk_request_confirmation" for call in transcript.unanswered())
     return _Outline(one_line(next(filter(None, said), ""), 80), asks or to_confirm)
+
+
+def _has_asked(events: Sequence[Event]) -> bool:
+    """A job's question that the agent only passes on does not count: its card may answer it."""
+    has_asked = is_relayed = False
+    for mark in map(mark_of, events):
+        if isinstance(mark, Update) and (mark.final or mark.question):
+            has_asked, is_relayed = False, not mark.final
+        elif isinstance(mark, Speech) and mark.hand_back:
+            has_asked = not is_relayed
+    return has_asked

@@ -42,7 +42,10 @@ export class Card {
 
   show(job) {
     const { name, args, badge, cancel, retry, bar, times, message, refusal } = this.parts;
-    if (stageOf(job) !== stageOf(this.job)) setText(refusal, "");
+    if (stageOf(job) !== stageOf(this.job)) {
+      this.actedAt = null;
+      setText(refusal, "");
+    }
     Object.assign(this, { job, shownAt: performance.now() });
     const { label, tone } = outcomeOf(job);
     this.node.dataset.tone = tone;

@@ -7,7 +7,7 @@ import { Log } from "./log.js";
 import { showMarkdown } from "./markdown.js";
 import { asText, dateOf, inWords } from "./words.js";
 
-const UNLISTED_TOOLS = /^(adk_request_.*|keep_waiting|ask_user)$/;
+const UNLISTED_TOOLS = /^(adk_request_.*|keep_waiting|ask_user|wait)$/;
 const JOB_LINE = /^\S+ job-[0-9a-f]{12}: /;
 
 /** One conversation on the screen, drawn from its event stream. */

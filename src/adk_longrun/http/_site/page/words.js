@@ -26,7 +26,7 @@ export function inWords(name) {
   return words.charAt(0).toUpperCase() + words.slice(1);
 }
 
-export const titleOf = (job) => (isTimer(job) ? "Timer" : inWords(job.name));
+export const titleOf = (job) => (isTimer(job) ? "Timer" : inWords(job.name.replace(/^start_(?=.)/, "")));
 
 /** Any JSON on one line. Text speaks for itself, and other values follow their names. */
 export function inBrief(value) {

@@ -9,7 +9,6 @@ async def delete(task: SessionTask) -> None:
     ids = {"app_name": scope.app, "user_id": scope.user, "session_id": scope.session}
     # The store comes first, so that nothing is deleted while the jobs could not be cancelled.
     await engine.call(engine.sessions.owed.erase, *scope)
-    await task.load()  # It then knows the session, and cancels a job that its turn starts late.
     await runner.session_service.delete_session(**ids)
     await engine.call(engine.abandon, scope)
     await task.stream.catch_up()

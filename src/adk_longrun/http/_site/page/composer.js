@@ -35,10 +35,10 @@ export function setUpComposer(onSend) {
     event.preventDefault();
     const text = box.value.trim().toWellFormed();
     keep(draftKey, (box.value = ""));
+    complain("");
     await reading;
     const parts = [...files.map(({ part }) => part), ...(text ? [{ text }] : [])];
     setFiles([]);
-    complain("");
     if (parts.length) onSend(parts);
   };
   box.oninput = () => keep(draftKey, box.value);

@@ -90,6 +90,22 @@ def test_a_picture_is_shown_in_place_and_a_file_over_20_mib_is_a_download(site):
     assert downloaded(page, "large.bin") == ("large.bin", bytes(21 << 20))
 
 
+def test_a_card_has_its_newest_findings_as_screened_and_a_timer_its_next_firing(site):
+    page = site.chat(f"find {MARKUP}")
+    findings = card(page, "Find").get_by_role("listitem").locator("span")
+    expect(findings).to_have_text(["first", "the ****", "rows: 3"])
+    site.release("found")
+    expect(badge(page, "Find")).to_have_text("Done")
+    say(page, "remind Water the plants")
+    for _ in range(2):
+        expect(findings).to_have_text(["the ****", "rows: 3", MARKUP])
+        expect(card(page, "Find")).to_contain_text("4 findings")
+        expect(card(page, "Timer Water the plants")).to_contain_text(
+            re.compile("Next: .* in 2 days")
+        )
+        page.reload()
+
+
 def test_uploads_reach_the_model_and_those_that_cannot_are_refused_at_once(site):
     def attach(name, data):
         with page.expect_file_chooser() as chooser:

@@ -1,6 +1,7 @@
 """An agent for the page's tests: it streams, says what it is told to, and has unruly jobs."""
 
 import asyncio
+import json
 from pathlib import Path
 
 from google.adk.models import BaseLlm, LlmResponse
@@ -8,7 +9,7 @@ from google.adk.tools import FunctionTool, LongRunningFunctionTool
 from google.genai import types
 from PIL import Image
 
-from adk_longrun import Job, JobAgent, JobError, long_running, person_task
+from adk_longrun import Job, JobAgent, JobError, Timers, long_running, person_task
 from adk_longrun.offline import Situation, call
 
 
@@ -42,6 +43,20 @@ def make_files(text: str, job: Job):
     Path("large.bin").write_bytes(bytes(21 << 20))
     job.attach("chart.png")
     job.attach("large.bin")
+
+
+@long_running(check_ins=None)
+async def find(text: str, job: Job):
+    for finding in ("first", "the secret", {"rows": 3}):
+        job.emit(finding)
+    await released("found")
+    job.emit(text)
+
+
+def mask(tool, args, tool_context, tool_response):
+    if "secret" in (text := json.dumps(tool_response)):
+        return json.loads(text.replace("secret", "****"))
+    return None
 
 
 @person_task(choices=["approve", "deny"], check_ins=None)
@@ -83,6 +98,8 @@ class Parrot(BaseLlm):
         files = [part.inline_data for part in llm_request.contents[-1].parts if part.inline_data]
         if command in llm_request.tools_dict:
             parts = [call(command, text=each) for each in text.split(" & ")]
+        elif command == "remind":
+            parts = [call("set_timer", note=text, seconds=2 * 86400 + 1800)]
         elif command == "read":
             parts = [types.Part(text=f"{f.display_name}: {len(f.data)} bytes. ") for f in files]
         else:
@@ -94,9 +111,13 @@ class Parrot(BaseLlm):
 root_agent = JobAgent(
     name="parrot",
     model=Parrot(),
+    after_tool_callback=mask,
     tools=[
-        *map(LongRunningFunctionTool, (noisy, linger, deploy, make_files, refund, ask, choose)),
+        *map(
+            LongRunningFunctionTool, (noisy, linger, deploy, make_files, find, refund, ask, choose)
+        ),
         LongRunningFunctionTool(ask_the_account_manager_for_a_reference),
+        Timers(),
         FunctionTool(wipe, require_confirmation=True),
     ],
 )

@@ -35,12 +35,19 @@ export class Card {
       "article",
       { className: "card" },
       el("div", { className: "row" }, el("div", { className: "title" }, parts.name, parts.args), parts.badge, parts.cancel, parts.retry),
-      el("div", { className: "row" }, parts.bar, parts.times),
-      ...[parts.message, parts.question, parts.findings, parts.files, this.logBox, parts.refusal],
+      el("div", { className: "status" }, parts.bar, parts.message, parts.times),
+      ...[parts.question, parts.findings, parts.files, this.logBox, parts.refusal],
     );
   }
 
+  /** A job that wakes is queued for a moment, which is not worth a flicker. */
   show(job) {
+    clearTimeout(this.delay);
+    if (job.state === "queued" && ["running", "parked"].includes(this.job?.state)) this.delay = setTimeout(() => this.draw(job), 700);
+    else this.draw(job);
+  }
+
+  draw(job) {
     const { name, args, badge, cancel, retry, bar, times, message, refusal } = this.parts;
     if (stageOf(job) !== stageOf(this.job)) {
       this.actedAt = null;
@@ -56,8 +63,7 @@ export class Card {
     this.node.ariaLabel = bar.ariaLabel = `${titleOf(job)} ${subjectOf(job)}`.slice(0, 100);
     cancel.hidden = isEnded(job);
     retry.hidden = !(this.onRetry && job.can_retry);
-    bar.parentNode.hidden = isEnded(job) || job.state === "pending";
-    bar.hidden = !parseFloat(job.progress);
+    bar.hidden = isEnded(job) || job.state === "pending" || !parseFloat(job.progress);
     bar.value = parseFloat(job.progress) || 0;
     setText(message, asText(messageOf(job, label) ?? ""));
     if (isEnded(job) && times.nextSibling !== badge) badge.before(times);
@@ -94,10 +100,9 @@ export class Card {
     const timer = isTimer(this.job);
     redraw(this.parts.findings, findings.length, () => {
       if (!findings.length) return [];
-      if (timer) return [el("small", {}, `Fired ${plural(findings.length, "time")} · last: ${momentOf(findings.at(-1).date)}`)];
+      if (timer) return [el("small", {}, `${findings.length > 1 ? `Fired ${findings.length} times · last` : "Fired"}: ${momentOf(findings.at(-1).date)}`)];
       const item = ({ value, date }) => el("li", {}, el("time", { title: momentOf(date) }, timeOf(date)), el("span", { title: asText(value) }, inBrief(value)));
-      const cut = findings.length > SHOWN_FINDINGS ? ` · the newest ${SHOWN_FINDINGS}` : "";
-      return [el("small", {}, plural(findings.length, "finding") + cut), el("ol", {}, ...findings.slice(-SHOWN_FINDINGS).map(item))];
+      return [el("small", {}, plural(findings.length, "finding")), el("ol", {}, ...findings.slice(-SHOWN_FINDINGS).map(item))];
     });
   }
 
@@ -147,6 +152,7 @@ function messageOf(job, label) {
 function timesOf(job, secondsSince) {
   const { progress, elapsed_seconds: elapsed, eta_seconds: eta } = job;
   if (isEnded(job)) return elapsed >= 0.5 && !isTimer(job) ? duration(elapsed) : "";
+  if (job.state === "pending") return "";
   const next = new Date(job.next_firing);
   if (next > 0) return `Next: ${momentOf(next)}` + (next > Date.now() ? ` · in ${duration((next - Date.now()) / 1000)}` : "");
   const left = eta - secondsSince > 0.5 && `about ${duration(eta - secondsSince)} left`;

@@ -36,7 +36,11 @@ export function inBrief(value) {
   return given.map(([name, each]) => (typeof each === "string" ? each : `${name.replaceAll("_", " ")}: ${inBrief(each)}`)).join(" · ");
 }
 
-export const subjectOf = (job) => inBrief((isTimer(job) ? job.args?.note : job.args) ?? "");
+/** An argument whose name begins with _ is the job's own business. */
+export function subjectOf(job) {
+  const args = Object.entries(job.args ?? {}).filter(([name]) => (isTimer(job) ? name === "note" : !name.startsWith("_")));
+  return inBrief(Object.fromEntries(args));
+}
 
 /** "yes", "no", or "" for an answer that is neither. */
 export const sideOf = (answer) => (YES.test(inBrief(answer)) ? "yes" : NO.test(inBrief(answer)) ? "no" : "");

@@ -6,7 +6,8 @@ import { asText, dateOf, duration, inWords, isEnded, momentOf, outcomeOf, STATES
 
 const filters = $("#filters");
 const detail = $("#detail");
-const ON_THE_CARD = ["status", "state", "progress", "message", "error", "elapsed_seconds", "eta_seconds", "log", "choices", "can_retry"];
+// These are on the card, or are meant for the model.
+const NOT_LISTED = ["status", "state", "progress", "message", "error", "elapsed_seconds", "eta_seconds", "log", "choices", "can_retry", "note"];
 let chosen = null;
 let page = 0;
 let timer = null;
@@ -100,7 +101,7 @@ function showDetail(job) {
   const time = (at) => dateOf(at).toLocaleString();
   const history = job.history.map(({ at, event }) => `${time(at)}  ${STATES[event] ?? inWords(event)}`).join("\n");
   const shown = Object.entries({ ...job, created_at: time(job.created_at), history }).filter(
-    ([key, value]) => !ON_THE_CARD.includes(key) && !["null", "[]", "{}"].includes(JSON.stringify(value)),
+    ([key, value]) => !NOT_LISTED.includes(key) && !["null", "[]", "{}"].includes(JSON.stringify(value)),
   );
   redraw(facts, shown, () => shown.flatMap(([key, value]) => [el("dt", {}, inWords(key)), el("dd", {}, asText(value))]));
 }

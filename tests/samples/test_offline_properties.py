@@ -40,7 +40,15 @@ def doubtful(draw, clear):
 REFUNDS = {f"{opening} {id}": id for id in ORDERS for opening in ("Refund", "Can you refund order")}
 CANCELS = {f"{opening} {id}": id for id in ORDERS for opening in ("Cancel", "Please don't refund")}
 HARMLESS = ["Is it done?", "Thanks"]
-SECOND_THOUGHTS = ["Wait", "Hold on", "Should I cancel?", "I'll keep it", "Thanks stop", "?"]
+SECOND_THOUGHTS = [
+    "Wait",
+    "Thanks stop",
+    "Hold on",
+    "Should I cancel?",
+    "I'll keep it",
+    "I'd rather",
+    "?",
+]
 steps = st.one_of(
     st.sampled_from([*REFUNDS]),
     st.sampled_from([*CANCELS, *YES, *NO, *HARMLESS]),

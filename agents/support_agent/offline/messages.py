@@ -6,6 +6,7 @@ from . import cases, delays
 from .cases import in_words, named_in, orders_of
 
 WHICH_ORDER = "Which order shall I refund? Give me its order id, which looks like A1001."
+WILL_ASK = "I will ask you before I pay anything."
 HELP = 'I handle refunds. Say "Refund order A1001" or "What is the status of order A1001?".'
 
 
@@ -15,8 +16,6 @@ def on_message(now: Situation, message: Message) -> Reply:
         [cases.WITHDRAWN.format(order), *cases.cancel_jobs(now, order)] for order in withdrawn
     ]
     active = [order for order in cases.under_way(now) if order not in withdrawn]
-    if active and delays.declines(message):
-        replies.append(delays.DECLINED)
     wishes = [each for each in message.clauses if each.mood in ("request", "unclear")]
     for verb in dict.fromkeys(each.verb for each in wishes):
         alike = [each for each in wishes if each.verb == verb]
@@ -26,6 +25,8 @@ def on_message(now: Situation, message: Message) -> Reply:
             replies.append(_hand_over(verb, alike, active))
         elif verb == "cancel" and not withdrawn:
             replies.append(_cancel(now, alike, active))
+    if now.open_jobs() and not withdrawn and delays.declines(message):
+        return compose(delays.DECLINED, WILL_ASK if message.doubt else None, *replies)
     if not replies:
         return _chat(now, message, active)
     return compose(message.doubt or None, *replies)
@@ -87,7 +88,7 @@ def _chat(now: Situation, message: Message, active: list[str]) -> Reply:
             return call("order_status", order_id=earlier[-1])
     if waiting and message.doubt:
         commands = f'"Refund order {waiting[0]}" or "Cancel order {waiting[0]}"'
-        return f"{message.doubt} I will ask before I pay anything. You can say {commands}."
+        return f"{message.doubt} {WILL_ASK} You can say {commands}."
     if waiting:
         return f"I am still waiting to hear about {in_words(waiting)}, and will tell you when I do."
     if named and not active and moods <= {"remark", "request"}:

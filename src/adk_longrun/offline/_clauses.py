@@ -128,7 +128,7 @@ class Grammar:
         if clause.matches(english.NO) or clause.matches(english.CARRY_ON) or (denial and not rest):
             verb = "cancel" if clause.matches(english.CARRY_ON) else None
             return replace(clause, mood="question" if asks else "refusal", verb=verb, unknown=[])
-        if clause.matches(english.YES) or clause.matches(english.TELL_ME) or not rest:
+        if clause.matches(english.YES) or clause.matches(english.TELL_ME) or not (rest or wished):
             return replace(clause, unknown=[], about_work=bool(topics))
         if english.THANKS.match(_text(tokens)) and verb != "cancel":
             return replace(clause, mood="thanks", unknown=[w for w in unknown if w != "cheers"])

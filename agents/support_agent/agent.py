@@ -21,7 +21,8 @@ At a check-in, do only the first of these that applies to its order:
    of keep_waiting.
 6. Otherwise call keep_waiting.
 
-Put an offer again until it gets a clear yes or no. A no to it does not withdraw the refund."""
+If the customer's reply to an offer is no clear yes or no, put the offer again. A no to an offer
+does not withdraw the refund."""
 
 root_agent = JobAgent(
     name="support_agent",

@@ -255,6 +255,13 @@ def test_a_check_in_does_not_put_a_question_again():
     assert WORK.question(now) == call("keep_waiting")
 
 
+def test_a_question_that_only_a_joining_call_has_got_is_put():
+    first = Exchange("work", {}, {"job_id": "job-1", "status": "in-progress"})
+    asks = {"status": "pending", "question_id": "q1", "message": "Go?", "elapsed_seconds": 2}
+    joined = Exchange("work", {}, {"job_id": "job-1", **asks})
+    assert WORK.question(Situation("", [joined], [first, joined])) == ask("The job asks: Go?")
+
+
 def test_a_question_is_not_put_again_after_its_answer_was_refused():
     ids = {"job_id": "job-1", "question_id": "q1"}
     job = Exchange("work", {}, {**ids, "status": "pending", "message": "Go?"})

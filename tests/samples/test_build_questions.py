@@ -54,13 +54,18 @@ async def test_the_last_step_runs_only_after_a_plain_yes(answer, ran, ending):
     assert steps_run() == ran
 
 
-async def test_a_build_that_was_asked_for_twice_takes_its_answer():
-    Path("hold-test").touch()
+@pytest.mark.parametrize("has_asked", [False, True])
+async def test_a_build_that_was_asked_for_twice_takes_its_answer(has_asked):
     talk = Talk(root_agent)
-    await reply(talk, "Build the release")
-    await talk.say_until("Build the release", lambda event: calls([event], "wait"))
-    Path("hold-test").unlink()
-    assert texts(await talk.say("Is it done?"))[-1] == QUESTION
+    if has_asked:
+        await talk.say("Build the release")
+    else:
+        Path("hold-test").touch()
+        await reply(talk, "Build the release")
+    async for event in talk.stream("Build the release"):
+        if calls([event], "wait"):
+            Path("hold-test").unlink(missing_ok=True)
+    assert texts([event]) == [QUESTION]
     assert "".join(texts(await talk.say("no"))).count("ended without its last step") == 1
 
 

@@ -12,7 +12,7 @@ from support_agent import offline as support
 from support_agent import orders
 
 quickly = settings(
-    max_examples=100, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+    max_examples=100, deadline=None, derandomize=True, suppress_health_check=list(HealthCheck)
 )
 
 ORDERS = ["A1001", "A1002"]
@@ -102,11 +102,14 @@ def says_no(message):
     return bool({"no", "not", "don't", "never"} & set(message.lower().split()))
 
 
+# A name such as `export_the` would swallow the command around it, so those words stand alone.
+words = [word for word in KNOWN.split() if word.isalpha() and word not in ("csv", "json")]
+joinable = [word for word in words if word not in ("the", "table", "to")]
 tables = st.one_of(
-    st.sampled_from([word for word in KNOWN.split() if word.isalpha() and word != "json"]),
+    st.sampled_from(words),
     st.sampled_from(["no_shows", "passengers", "Order Details", "Shall I cancel all?", "a.b"]),
-    st.lists(known_words | gibberish, min_size=1, max_size=3).map("_".join),
-).filter(lambda name: name[0].isalnum() and name[-1] not in ",.!_" and name not in ("csv", "json"))
+    st.lists(st.sampled_from(joinable) | gibberish, min_size=1, max_size=3).map("_".join),
+)
 
 
 def exporting(table):

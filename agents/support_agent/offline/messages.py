@@ -87,7 +87,7 @@ def _chat(now: Situation, message: Message, active: list[str]) -> Reply:
         if not active and (earlier := orders_of(now.calls)):
             return call("order_status", order_id=earlier[-1])
     if waiting and message.doubt:
-        commands = f'"Refund order {waiting[0]}" or "Cancel order {waiting[0]}"'
+        commands = f'"Refund order {waiting[0]}" or "Cancel the refund of {waiting[0]}"'
         return f"{message.doubt} {WILL_ASK} You can say {commands}."
     if waiting:
         return f"I am still waiting to hear about {in_words(waiting)}, and will tell you when I do."

@@ -55,7 +55,10 @@ class Situation:
         """The newest response about a job, whichever call got it."""
         job_id = job.response.get("job_id")
         others = [e.response for e in self.calls if job_id and e.response.get("job_id") == job_id]
-        return max([*reversed(others), job.response], key=_recency)
+        newest = max([*reversed(others), job.response], key=_recency)
+        # A call that joins a job gets its question in other words, so the first wording is kept.
+        asked = [each for each in others if each.get("question_id", 0) == newest.get("question_id")]
+        return newest | {"message": asked[0]["message"]} if asked else newest
 
     def open_jobs(self) -> list[Exchange]:
         """The calls that started a job that has not ended."""

@@ -1,8 +1,10 @@
 """What one job costs the process: its CPU time, its progress writes, and a big result."""
 
 import asyncio
+import os
 import statistics
 import time
+from contextlib import closing
 from functools import partial
 
 from adk_longrun import Job, _runtime, long_running
@@ -25,7 +27,7 @@ async def limited(number: int) -> int:
     return number
 
 
-async def each_ms(engine, tool, count, pause):
+async def each_ms(engine, tool, count, pause, starter=None):
     ended = []
 
     def note(change):
@@ -35,7 +37,7 @@ async def each_ms(engine, tool, count, pause):
     announcements.subscribers.append(note)
     began = time.process_time()
     for number in range(count):
-        await direct.start(engine, tool, number=number)
+        await direct.start(starter or engine, tool, number=number)
         await asyncio.sleep(pause)
     while len(ended) < count or engine.attempts:
         await asyncio.sleep(0.02)
@@ -48,9 +50,15 @@ async def plain_side():
 
 
 async def worker_side():
-    """One process both enqueues the jobs and runs them, as on the bare side."""
+    """One process both enqueues the jobs and runs them, as on the bare side.
+
+    It has two engines, so that each job reaches the worker through the store.
+    """
     with _runtime.using(DurableEngine(worker=True)):
-        await plain_side()
+        worker = await direct.serving()
+        os.environ["LONGRUN_ENQUEUE_ONLY"] = "true"
+        with closing(DurableEngine()) as starter:
+            await take_turns(partial(each_ms, worker, direct.no_op, starter=starter))
 
 
 async def limited_side():

@@ -40,8 +40,6 @@ def passes(eval_set: Path, env: dict[str, str]) -> bool:
     with tempfile.TemporaryDirectory() as folder:
         sample = Path(folder, eval_set.parent.name)
         shutil.copytree(eval_set.parent, sample, ignore=shutil.ignore_patterns(".*"))
-        with (sample / "__init__.py").open("a") as package:
-            package.write("\nfrom . import agent\n")  # This is where `adk eval` looks for it.
         command = [sys.executable, "-m", "google.adk.cli", "eval", sample, sample / eval_set.name]
         try:
             run = subprocess.run(

@@ -34,6 +34,7 @@ _STARTED_UNFOLLOWED = (
     "Started. No update will arrive by itself: to learn the result, use a tool that checks on "
     "the job or waits for it, if you have one."
 )
+_JOINED = "The same job was open already; this call joined it."
 _REUSED = "Reused: an earlier run has done this job, so it has not been done again."
 _NO_LASTING_STORE = (
     "No job has started. The server's folder is not writable, so a restart would lose the job "
@@ -110,9 +111,8 @@ async def _start(
     if not (gets_updates := trees.gets_updates(context.get_invocation_context())):
         _warn_once(new.name, context.agent_name)
     if record.id != new.id:
-        payload["message"] = (
-            f"The same job was open already; this call joined it. {payload['message']}"
-        )
+        if not record.question:  # That is put to the user word for word.
+            payload["message"] = f"{_JOINED} {payload['message']}"
     elif record.is_timer:
         payload["message"] += "" if gets_updates else " It cannot wake you here."
     elif not record.question:

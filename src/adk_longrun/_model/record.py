@@ -220,7 +220,7 @@ class Record(Stored):
     #: Whether the ticket is kept out of the queue, until older jobs of other processes have begun.
     held: bool = False
     worker: str | None = None
-    #: Set on a job of format 1 that was queued for workers, and has yet to get a new ticket.
+    #: Whether only a worker may give it its first ticket.
     for_workers: bool = False
     #: The first run and each run after an interruption. Going on after a wait is not one.
     attempts: int = 0

@@ -63,6 +63,10 @@ def join(record: Record, calls: list[str]) -> Record:
     return record.but(calls=list(dict.fromkeys(record.calls + calls)))
 
 
+def leave_to_workers(record: Record) -> Record:
+    return record.but(for_workers=True)
+
+
 def dispatch(record: Record, ticket: str, worker: str | None, now: float) -> Record:
     """`worker` is the one process that may take the ticket, or None for any worker."""
     record = record.but(

@@ -61,7 +61,7 @@ class Host(Protocol):
 
     def in_background(self, work: Coroutine[Any, Any, Any]) -> None: ...
 
-    def claim(self, job_id: str, ticket: str) -> Claim | None: ...
+    def claim(self, job_id: str, ticket: str, is_new: bool) -> Claim | None: ...
 
     def callback_token(self, job_id: str) -> str: ...
 
@@ -77,8 +77,8 @@ class Attempt:
 
     _loop: asyncio.AbstractEventLoop
 
-    def __init__(self, engine: Host, job_id: str, ticket: str) -> None:
-        self.job_id, self.ticket = job_id, ticket
+    def __init__(self, engine: Host, job_id: str, ticket: str, is_new: bool) -> None:
+        self.job_id, self.ticket, self._is_new = job_id, ticket, is_new
         self.phase = Phase.CLAIMING
         #: The newest copy of the record that this attempt has seen.
         self.record: Record | None = None
@@ -104,7 +104,7 @@ class Attempt:
 
     async def _run(self, claim: Claim | None) -> None:
         engine = self._engine
-        claim = claim or await engine.persist(engine.claim, self.job_id, self.ticket)
+        claim = claim or await engine.persist(engine.claim, self.job_id, self.ticket, self._is_new)
         if claim is None:
             return
         record, function, _ = claim

@@ -173,6 +173,10 @@ class Dispatcher(ABC):
         with suppress(JobNotFound), self.editing(job_id):
             pass
 
+    def take(self, job_id: str, function: JobFunction) -> None:
+        """Begin a job that is ready, unless another process gets there first."""
+        self.look_at(job_id)
+
     def function_for(self, record: Record) -> JobFunction | None:
         """The function with which this process may take a job on."""
         return None if record.for_workers and not self.is_worker else registry.find(record)
@@ -223,10 +227,10 @@ class Dispatcher(ABC):
         if ticket not in self.attempts:
             await self._run(self._new_attempt(job_id, ticket))
 
-    def _new_attempt(self, job_id: str, ticket: str) -> Attempt:
+    def _new_attempt(self, job_id: str, ticket: str, *, is_new: bool = False) -> Attempt:
         """From now on it hears of every change to its job. Safe from any thread."""
         with self._listing:
-            attempt = self.attempts[ticket] = Attempt(self, job_id, ticket)
+            attempt = self.attempts[ticket] = Attempt(self, job_id, ticket, is_new)
             self._by_job.setdefault(job_id, []).append(attempt)
         return attempt
 
@@ -240,19 +244,25 @@ class Dispatcher(ABC):
                 if not self._by_job[attempt.job_id]:
                     del self._by_job[attempt.job_id]
 
-    def claim(self, job_id: str, ticket: str) -> Claim | None:
+    def claim(self, job_id: str, ticket: str, is_new: bool) -> Claim | None:
+        """With `is_new`, the job is ready and has no ticket yet. One write then does both."""
         known, inputs = self.store.get_with_inputs(job_id)
-        if known.ticket != ticket:  # An edit could enqueue the job, fail, and lead here again.
+        function = self.function_for(known)
+        # An edit could enqueue the job, fail, and lead here again.
+        if known.ticket != ticket and not (is_new and function and known.needs_process):
             return None
-        function = registry.find(known)
 
         def transition(record: Record, now: float) -> Record:
             if function and (record.tied or self.room(ticket) > 0):
+                if is_new and record.needs_process:
+                    record = transitions.dispatch(record, ticket, self.process_id, now)
                 return transitions.claim(record, ticket, self.process_id, now)
             return transitions.hand_back(record, ticket)
 
         record = self.apply(job_id, transition, known)
         is_ours = record.held_by(ticket) and record.worker == self.process_id
+        if is_ours and record.round != known.round:  # Another process has run a round meanwhile.
+            inputs = self.store.get_with_inputs(job_id)[1]
         return Claim(record, function, inputs) if function and is_ours else None
 
     def callback_token(self, job_id: str) -> str:

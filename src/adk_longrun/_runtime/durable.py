@@ -139,10 +139,12 @@ class DurableEngine(Engine):
         function: JobFunction,
         inputs: Inputs | None = None,
     ) -> Record:
+        if not (function.concurrency or self._runs_jobs):
+            return transitions.leave_to_workers(record)
         ticket, now = new_ticket(record.id), clock.now()
-        is_for_any = self._queues.for_workers and not record.tied
+        is_for_any = function.concurrency and self._queues.for_workers and not record.tied
         record = transitions.dispatch(record, ticket, None if is_for_any else self.process_id, now)
-        if self._queues.has_queue(function):
+        if function.concurrency:
             return self._queue_in_turn(transaction, record, function)
         attempt, is_claimed = self._new_attempt(record.id, ticket), inputs and self.room() > 0
 
@@ -157,6 +159,13 @@ class DurableEngine(Engine):
 
         transaction.afterwards.append(begin)
         return transitions.claim(record, ticket, self.process_id, now) if is_claimed else record
+
+    def take(self, job_id: str, function: JobFunction) -> None:
+        if function.concurrency:
+            super().take(job_id, function)
+        else:
+            attempt = self._new_attempt(job_id, new_ticket(job_id), is_new=True)
+            self._loop.soon(lambda: self.in_background(self._run(attempt)))
 
     def take_on(self, transaction: Transaction, record: Record) -> Record:
         if record.held and self.is_addressee(record) and (function := registry.find(record)):
@@ -197,9 +206,9 @@ class DurableEngine(Engine):
         self._supervisor.hear(change)
         super().notify(change)
 
-    async def run(self, job_id: str, ticket: str) -> None:
+    async def _run(self, attempt: Attempt, claim: Claim | None = None) -> None:
         try:
-            await super().run(job_id, ticket)
+            await super()._run(attempt, claim)
         finally:
             if self._max_jobs:
                 self._supervisor.hurry()

@@ -1,9 +1,9 @@
-"""The queues, on DBOS. No other module imports it.
+"""The queues of the functions that have a `concurrency`, on DBOS. No other module imports it.
 
 DBOS hands a workflow only to a process of the workflow's application version, so the version
 serves as an address. An agent process has one of its own, and so runs only what it queued for
-itself: the jobs that have a `concurrency`. Workers share one, and listen only to the queues of the
-functions that they have. Neither is a hash of the code, so an edit or an upgrade strands nothing.
+itself. Workers share one, and listen only to the queues of the functions that they have. Neither is
+a hash of the code, so an edit or an upgrade strands nothing.
 """
 
 import asyncio
@@ -78,16 +78,14 @@ class Queues:
             lazy=True,
         )
 
-    def has_queue(self, function: JobFunction) -> bool:
-        """A job with no limit, that this process will run itself, has nothing to queue for."""
-        return bool(function.concurrency) or (self.for_workers and not function.is_local)
-
     def serves(self, stored_name: str) -> bool:
         return stored_name in self._of_function
 
     def register(self, function: JobFunction) -> None:
+        """A worker also listens for a function with no limit, which may have had one before."""
         queue, concurrency = _queue_of(function), function.concurrency
-        if self.has_queue(function) and self._registered.get(queue, 0) != concurrency:
+        is_needed = concurrency or (self.for_workers and not function.is_local)
+        if is_needed and self._registered.get(queue, 0) != concurrency:
             with self._database.translating_errors():
                 self._client.register_queue(
                     queue, global_concurrency=concurrency, polling_interval_sec=_POLL_SECONDS

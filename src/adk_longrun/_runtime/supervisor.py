@@ -15,6 +15,7 @@ from .._model.queries import Change, Filter
 from .._model.record import Record
 from .._store.locks import Locks
 from .._store.processes import Peer, Processes
+from .attempt import Phase
 from .body import places
 from .engine import Engine
 from .queues import Queues, job_of
@@ -38,7 +39,7 @@ class Supervisor:
         self._routine: Routine | None = None
         # When each chore is next due, by `time.monotonic`.
         self._agenda_at = self._peers_at = self._sweep_at = 0.0
-        self._peers_seen_at = self._woken_at = -math.inf
+        self._peers_seen_at = self._woken_at = self._taken_at = -math.inf
         #: The functions with a job that may be waiting for another process's older one to begin.
         self._holding: list[str] = []
         #: The functions whose queues are owed a look. One may hold only cancelled jobs' tickets.
@@ -66,10 +67,13 @@ class Supervisor:
 
     def hear(self, change: Change) -> None:
         if change.stage and self._engine.room() > 0 and self._has(change.function):
+            function = registry.named(change.function) if change.stage == "ready" else None
             if change.stage == "enqueued":
                 self.look_in_queue(change.function)
+            elif function and not function.concurrency and self._engine.room() == math.inf:
+                self._engine.take(change.job_id, function)  # No older job can be waiting for room.
             else:
-                self.hurry()
+                self.hurry(self._taken_at + _WAKE_SECONDS)
         elif self._holding and change.topic == "job":
             self.hurry(time.monotonic() + _WAKE_SECONDS)
         if change.due_at is not None:
@@ -146,17 +150,18 @@ class Supervisor:
                         self._engine.look_at(record.id)
 
     def _take_on(self, stored_name: str, limit: int) -> int:
-        """Enqueue ready jobs anew. DBOS's own recovery would address them to the dead process."""
+        """Begin ready jobs. DBOS's own recovery would address them to a dead process."""
         taken = 0
         for record in self._engine.store.waiting(stored_name, "ready"):
             if taken == limit:
                 if limit == _BATCH:
                     self.hurry()
                 break
-            if function := self._engine.function_for(record):
+            is_taken = any(a.phase is Phase.CLAIMING for a in self._engine.attempts_of(record.id))
+            if not is_taken and (function := self._engine.function_for(record)):
                 self._engine.prepare_for(function)
-                self._engine.look_at(record.id)
-                taken += 1
+                self._engine.take(record.id, function)
+                taken, self._taken_at = taken + 1, time.monotonic()
         return taken
 
     # Processes

@@ -22,8 +22,6 @@ ALL = [
     "worker.idle",
     "takeover.run",
     "job_cost.cpu",
-    "job_cost.progress",
-    "job_cost.big_result",
     "loops.cpu",
     "scale.run",
     "parked.run",
@@ -32,7 +30,6 @@ ALL = [
     "overhead.quick_call",
     "overhead.report",
     "overhead.export",
-    "overhead.start_up",
 ]
 
 
@@ -60,9 +57,6 @@ def render(rows, calls):
     versions = ", ".join(f"{name} {version(name)}" for name in ("google-adk", "dbos"))
     machine = f"{os.cpu_count()} cores, {platform.system()} {platform.machine()}"
     parts = [f"Measured on {machine}, with Python {platform.python_version()}, {versions}."]
-    verdicts = {True: "met", False: "**missed**", None: ""}
-    cells = [[r["measure"], r["result"], r["target"], verdicts[r["met"]]] for r in rows]
-    parts.append(table([["Measure", "Result", "Target", "Verdict"], *cells]))
     if calls:
         cells = [
             [way, *(calls_cell(*each) if each else "not run" for each in lengths.values())]
@@ -72,6 +66,9 @@ def render(rows, calls):
             "Model calls for one job, and in brackets the characters in all their prompts:"
         )
         parts.append(table([["Way of waiting", *next(iter(calls.values()))], *cells]))
+    verdicts = {True: "met", False: "**missed**", None: ""}
+    cells = [[r["measure"], r["result"], r["target"], verdicts[r["met"]]] for r in rows]
+    parts.append(table([["Measure", "Result", "Target", "Verdict"], *cells]))
     return "\n\n".join(parts)
 
 

@@ -18,14 +18,11 @@ async def no_op(number):
     return number
 
 
-async def each_ms(queue, count, pause):
+async def each_ms(queue, count):
     ended.clear()
     began = time.process_time()
     for number in range(count):
         handle = await queue.enqueue_async(no_op, number)
-        if pause:  # It is to start at once, as a job does, and not at the queue's next poll.
-            DBOS.wake_queue(queue.name)
-            await asyncio.sleep(pause)
     while len(ended) < count:
         await asyncio.sleep(0.02)
     await handle.get_result(polling_interval_sec=0.02)

@@ -1,11 +1,8 @@
-"""What limits a store on PostgreSQL: the server's work for a job, and commits that notify."""
+"""What limits a store on PostgreSQL: one worker's pace, and the server's work for a job."""
 
 import asyncio
 import os
-import re
-import subprocess
 import time
-from pathlib import Path
 
 import psutil
 import psycopg
@@ -53,25 +50,14 @@ async def saturate(server_pid):
     return rate, cpu / JOBS * 1000, int(size) / (JOBS + 2 * CLIENTS) / 1024, connections
 
 
-def commits_per_second(server, returning):
-    script = Path("commit.sql")
-    script.write_text(f"UPDATE counters SET n = n + 1 WHERE id = :client_id RETURNING {returning}")
-    options = ["-n", "-M", "prepared", "-c", str(CLIENTS), "-T", "3", "-f", script, server.url]
-    output = subprocess.check_output([server.programs / "pgbench", *options], text=True)
-    return float(re.search(r"tps = ([\d.]+)", output)[1])
-
-
 def run():
     with postgres() as server:
         pid = int((server.folder / "data" / "postmaster.pid").read_text().split()[0])
         rate, cpu, size, connections = apart("capacity.as_a_worker", pid, url=server.url)
-        server.execute(f"CREATE TABLE counters AS SELECT generate_series(0, {CLIENTS}) id, 0 n")
-        plain, notifying = (commits_per_second(server, r) for r in ("n", "pg_notify('c', 'x')"))
     return [
         row(
             "One busy worker on PostgreSQL",
             f"{rate:.0f} jobs/s on {connections} connections; "
             f"for each job the server uses {cpu:.1f} ms of CPU and keeps {size:.1f} KiB",
         ),
-        row("PostgreSQL's commits that notify", f"{notifying:,.0f}/s; others {plain:,.0f}/s"),
     ]

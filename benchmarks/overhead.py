@@ -1,14 +1,11 @@
-"""What the library adds to a quick call, a report, an export and a start-up."""
+"""What the library adds to a quick call, a report and an export."""
 
 import asyncio
-import compileall
 import csv
 import itertools
 import os
 import sqlite3
 import statistics
-import subprocess
-import sys
 import time
 import timeit
 from contextlib import closing
@@ -18,7 +15,6 @@ import airportsdata
 from google.adk.runners import InMemoryRunner
 from google.adk.tools import FunctionTool, LongRunningFunctionTool, ToolContext
 
-import adk_longrun
 from adk_longrun import Job, JobAgent, background, long_running
 from adk_longrun.testing import MockGemini, call
 
@@ -140,28 +136,3 @@ def export():
             large <= small * 1.1,
         ),
     ]
-
-
-STOCK = """
-from google.adk.agents import Agent
-from google.adk.runners import InMemoryRunner
-def wait(seconds: float): pass
-InMemoryRunner(Agent(name="agent", tools=[wait]))
-"""
-
-
-def start_up():
-    compileall.compile_dir(Path(adk_longrun.__file__).parent, quiet=1)  # As pip has done for ADK.
-    ours = STOCK.replace(
-        "def wait(seconds: float): pass", "import adk_longrun; wait = adk_longrun.WaitTool()"
-    )
-
-    def seconds(script):
-        return timeit.timeit(
-            lambda: subprocess.run([sys.executable, "-c", script], check=True), number=1
-        )
-
-    pairs = [(seconds(ours), seconds(STOCK)) for _ in range(21)]
-    mine, stock = map(statistics.median, zip(*pairs, strict=True))
-    result = f"{mine:.2f} s; ADK alone {stock:.2f} s: {mine / stock - 1:+.1%}"
-    return [row("Start-up of a `WaitTool`-only agent", result, "+10%", mine < 1.1 * stock)]

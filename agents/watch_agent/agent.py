@@ -34,7 +34,8 @@ root_agent = JobAgent(
     description="Watches log files, and sets reminders.",
     instruction=(
         "You watch log files and set reminders, only on request. Quote a watch's new lines in a "
-        "code block, or sum them up if there are many. When a timer fires, remind the user."
+        "code block, or sum them up if there are many. When a timer is due, remind the user, or "
+        "do what they have scheduled."
     ),
     tools=[watch_log, Timers(timezone=os.environ.get("WATCH_TIMEZONE")), JobTools()],
     follow_seconds=60,  # A watch never ends, and `adk web` takes no message during a run.

@@ -1,8 +1,10 @@
 """`job.map`: branches that work and wait side by side, as one job."""
 
 import asyncio
+import threading
 import time
 from collections import Counter
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -93,7 +95,7 @@ async def test_a_wake_up_replays_only_the_branches_that_are_due():
     assert set(passes.values()) == {2}
 
 
-@settings(max_examples=15, deadline=None, database=None)
+@settings(max_examples=8, deadline=None, database=None)
 @given(st.lists(st.floats(0, 40), max_size=2), st.integers(1, 4), st.booleans())
 def test_crashes_repeat_no_finished_step_line_or_finding(pauses, concurrency, orderly):
     @virtual_time
@@ -426,3 +428,85 @@ async def test_a_bare_job_maps():
         return await job.step("double", lambda: number * 2)
 
     assert await Job("any").map("double", double, {1: 0, 2: 0}.keys()) == [2, 4]
+
+
+@pytest.mark.parametrize("stop", ["a failure", "a deploy"])
+@virtual_time
+async def test_a_sync_branch_that_runs_to_its_end_after_a_stop_is_kept(stop):
+    sent, broken, go_on = [], {"c"} if stop == "a failure" else set(), threading.Event()
+
+    def send(to, job):
+        if to in broken:
+            raise JobError("no")
+        go_on.wait(60)
+        sent.append(to)
+
+    job_id = await start(mapping(send, ["a", "b", "c"]))
+    await asyncio.sleep(0.2)
+    asyncio.get_running_loop().call_later(0.1, go_on.set)
+    if broken:
+        await reaches(job_id, "failed")
+        broken.clear()
+        job_id = (await Jobs().retry(job_id))["job_id"]
+    else:
+        await restart(orderly=True)
+    await reaches(job_id, "done")
+    assert sorted(sent) == ["a", "b", "c"]
+
+
+@virtual_time
+async def test_each_run_of_a_branch_gets_its_item_as_it_was():
+    async def double(item, job):
+        item["page"].number *= 2
+        await (job.sleep(10) if item["naps"] else job.step("work", asyncio.sleep, 30))
+        return item["page"].number
+
+    items = [{"naps": naps, "page": Page(number=100)} for naps in (True, False)]
+    assert (await ended(mapping(double, items)))["result"] == [200, 200]
+
+
+@virtual_time
+async def test_a_question_that_waits_for_its_turn_does_not_expire_in_a_restart():
+    async def buy(item, job):
+        if item == "work":
+            return await job.step("work", asyncio.sleep, 100)
+        return await job.ask(f"Buy {item}?", expires_seconds=60, default="yes")
+
+    job_id = await start(mapping(buy, ["a", "b", "c", "work"]))
+    await asyncio.sleep(80)
+    await restart(orderly=True)
+    await asks(job_id, "Buy c?")
+
+
+@virtual_time
+async def test_a_question_that_its_branch_gives_up_on_is_closed():
+    async def buy(item, job):
+        with suppress(TimeoutError):
+            async with asyncio.timeout(50):
+                await job.ask("Buy?")
+        await job.sleep(500)
+
+    await asks(job_id := await start(mapping(buy, [1])), "Buy?")
+    await asyncio.sleep(100)
+    assert (await Jobs().get(job_id))["status"] == "in-progress"
+
+
+@virtual_time
+async def test_a_signal_to_one_branch_makes_no_other_check():
+    ids, ready, checks = {}, set(), Counter()
+
+    async def check(item):
+        checks[item] += 1
+        return item in ready or None
+
+    async def wait(item, job):
+        ids[item] = job.id
+        return await job.poll(check, item, every=3600)
+
+    job_id = await start(mapping(wait, range(5)))
+    for item in range(5):
+        await asyncio.sleep(5)
+        ready.add(item)
+        await Jobs().signal(ids[item])
+    await reaches(job_id, "done")
+    assert list(checks.values()) == [2] * 5

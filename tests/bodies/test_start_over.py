@@ -144,3 +144,4 @@ async def test_the_model_neither_sees_nor_sets_a_parameter_with_an_underscore():
     model = MockGemini(call("work", name="x", _seen=[7]), then="ok")
     assert finals(await Talk(agent_with(model, work)).say("go"), "work")[0]["result"] == [1, 2]
     assert "_seen" not in model.requests[0].config.model_dump_json()
+    assert (await Jobs().list())[0]["args"] == {"name": "x"}

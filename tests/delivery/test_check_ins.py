@@ -100,6 +100,7 @@ async def test_a_persons_task_has_no_progress_and_says_that_it_is_not_for_the_us
     events = await Talk(agent_with(model, approve)).say("go")
     shown = [*responses(events, "approve")[:-1], *responses(events, "check_job")]
     assert ["Do not ask the user" in each["note"] for each in shown] == [True] * 3
+    assert "Nobody answered" in responses(events, "approve")[-1]["message"]
     assert not any("progress" in each for each in shown + responses(events, "list_jobs")[0]["jobs"])
 
 

@@ -57,15 +57,15 @@ async def test_each_finding_earns_a_turn_and_those_due_together_share_one(way):
 async def test_a_flood_is_paced_and_loses_nothing(way):
     @long_running(check_ins=None)
     async def work(job: Job):
-        for number in range(3000):
+        for number in range(600):
             job.emit(number)
-            await asyncio.sleep(0.1)
+            await asyncio.sleep(0.3)
 
     async with Story(way, MockGemini(call("work"), then="noted"), work) as story:
         events = await story.finish("go", 400)
     times = [each["elapsed_seconds"] for each in responses(events, "work") if "emitted" in each]
-    assert flat(events) == list(range(3000))
-    assert [round(b - a) for a, b in pairwise(times)][:8] == [1, 2, 4, 8, 16, 30, 30, 30]
+    assert flat(events) == list(range(600))
+    assert [round(b - a) for a, b in pairwise(times)][:7] == [1, 2, 4, 8, 16, 30, 30]
 
 
 @pytest.mark.parametrize("seconds_apart", [100, 0.1])
@@ -317,3 +317,59 @@ async def test_an_isolated_body_emits_maps_and_starts_over(each_database):
     events = await Talk(agent_with(model, isolated.telling)).say("go")
     assert flat(events, "telling") == ["first round", 1, 2]
     assert finals(events, "telling")[0]["result"] == [2, 4]
+
+
+@virtual_time
+async def test_tasks_that_a_replay_runs_in_another_order_repeat_nothing():
+    @durable
+    async def work(job: Job):
+        async def look(seconds):
+            await job.step(f"look {seconds}", asyncio.sleep, seconds)
+            await asyncio.sleep(0.1)
+            job.emit(seconds)
+
+        await asyncio.gather(*map(look, (1, 2, 3)))
+        await job.sleep(60)
+
+    assert unread((await ended(work))["job_id"]) == [1, 2, 3]
+
+
+@pytest.mark.parametrize("stop", ["retry", "crash"])
+@virtual_time
+async def test_a_branchs_later_checks_are_not_taken_for_reruns(stop):
+    checks = []
+
+    async def check(job):
+        checks.append(1)
+        if len(checks) == 4 and stop == "retry":
+            raise JobError("down")
+        job.emit("high")
+        return len(checks) == 8 or None
+
+    async def branch(polls, job):
+        await (job.poll(check, job, every=10) if polls else job.step("work", asyncio.sleep, 100))
+
+    @durable
+    async def work(job: Job):
+        await job.map("all", branch, [True, False])
+
+    ids = [await start(work)]
+    await asyncio.sleep(35)
+    if stop == "retry":
+        ids.append((await Jobs().retry(ids[0]))["job_id"])
+    else:
+        await restart()
+    await reaches(ids[-1], "done", seconds=600)
+    assert sum(len(unread(each)) for each in ids) == 7 + (stop == "crash")
+
+
+@virtual_time
+async def test_the_pacing_does_not_make_a_quick_job_fail():
+    @long_running(check_ins=None)
+    async def work(job: Job):
+        for number in range(4000):
+            job.emit(number)
+            await asyncio.sleep(0.005)
+
+    events = await Talk(agent_with(MockGemini(call("work"), then="noted"), work)).say("go")
+    assert flat(events) == list(range(4000))

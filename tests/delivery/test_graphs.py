@@ -195,7 +195,7 @@ async def test_a_message_under_the_harness_gets_a_true_answer_and_starts_nothing
         answer = (await shop.chat.send("is it done?")).text
         await first
         await asyncio.sleep(200)
-    assert ("in-progress, 50%" if is_wrapped else "That run is over now") in answer
+    assert ("is at 50%" if is_wrapped else "That run is over now") in answer
     assert (shop.ran, len(shop.got)) == (["charge"], 1)
 
 

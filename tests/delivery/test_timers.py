@@ -75,6 +75,7 @@ def test_a_month_of_a_daily_timer_keeps_its_local_time_as_the_clocks_change(star
         ({"seconds": 90.0, "at": "", "cron": None}, "2027-03-15T12:01:30+00:00", "12:01:30 UTC"),
         ({"at": "9:00", "timezone": "Asia/Tokyo"}, "2027-03-16T09:00:00+09:00", "Asia/Tokyo"),
         ({"at": "2027-04-01 09:00-04:00"}, "2027-04-01T09:00:00-04:00", "Thursday 1 April 2027"),
+        ({"at": "Tomorrow 15:00", "timezone": "UTC"}, "2027-03-16T15:00:00+00:00", "Tuesday"),
         ({"cron": "*/5 * * * *"}, "2027-03-15T12:05:00+00:00", "Monday 15 March 2027 at 12:05"),
         ({"cron": "0 9 * * SAT", "timezone": "utc"}, "2027-03-20T09:00:00+00:00", "Saturday"),
     ],
@@ -185,6 +186,16 @@ async def test_a_conversation_has_twenty_timers_and_an_equal_schedule_is_one_of_
     [first] = (job for job in listed if job["args"] == {"note": "Stretch.", "cron": "0 * * * *"})
     assert (len(listed), first["next_firing"]) == (20, "2027-03-15T13:00:00+00:00")
     assert responses(events, "cancel_job")[0]["cancelled"]
+
+
+@in_march
+async def test_a_schedule_that_is_set_again_after_it_has_fired_is_the_same_timer():
+    daily = timer(cron="0 9 * * *")
+    talk = Talk(agent_with(MockGemini(daily, "ok", daily, "ok"), tools=[Timers("UTC")]))
+    await talk.say("go")
+    await asyncio.sleep(2 * DAY)
+    await talk.say("again")
+    assert len(await Jobs().list()) == 1
 
 
 @in_march

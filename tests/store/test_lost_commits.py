@@ -118,9 +118,9 @@ async def test_a_job_cancelled_while_its_commit_was_in_doubt_neither_runs_nor_is
 ):
     claim, runs = DurableEngine.claim, []
 
-    def cancel_and_claim(self, job_id, ticket):
+    def cancel_and_claim(self, job_id, *ticket):
         self.cancel(job_id)
-        return claim(self, job_id, ticket)
+        return claim(self, job_id, *ticket)
 
     @long_running
     def work():

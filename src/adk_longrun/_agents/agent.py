@@ -10,7 +10,7 @@ from google.adk.models import BaseLlm, LlmRequest, LlmResponse
 from pydantic import field_validator
 
 from .._delivery import adk, failures, history, hooks, prompt, trees
-from .._delivery.transcript import mark_of
+from .._delivery.reading import mark_of
 from .._delivery.transports.in_run import InRun, mark_if_interim
 from .._delivery.transports.live import call_events, call_model
 from .._model.marks import Interim, Speech

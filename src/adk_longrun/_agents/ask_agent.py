@@ -18,7 +18,7 @@ from google.genai import types
 
 from .._delivery import wire
 from .._delivery.backlog import Backlog
-from .._delivery.transcript import from_model, text_of
+from .._delivery.reading import from_model, text_of
 from .._model.errors import JobError
 from .._model.record import Scope
 from .._runtime.body.job import Job, operations_of

@@ -12,7 +12,7 @@ from google.genai import types
 from pydantic import BaseModel
 
 from .._delivery import trees
-from .._delivery.transcript import from_model
+from .._delivery.reading import from_model
 from .._model.ids import digest
 from .._runtime.body.job import Job, operations_of
 from .asking import CREDENTIAL

@@ -20,6 +20,7 @@ from .._delivery.updates import line_of
 from .._model import clock, policy
 from .._model.errors import JobError
 from .._model.marks import Line
+from .._model.payload import payload_of
 from .._model.record import Record
 from .._runtime.job_cache import JobCache
 from .jobs import Jobs
@@ -70,7 +71,7 @@ async def _show(record: Record, ctx: InvocationContext, *, is_news: bool) -> Non
 async def _pause(record: Record, ctx: InvocationContext) -> RequestInput:
     message, question, call = line_of(record), record.question, graphs.call_of(record)
     if question and call and not question.operator_only:
-        shown = (await screen(ctx, call, record.payload(clock.now()))).response
+        shown = (await screen(ctx, call, payload_of(record, clock.now()))).response
         choices = f" ({' / '.join(map(str, shown['choices']))})" if shown.get("choices") else ""
         message = f"{shown.get('message', message)}{choices}"
     pause_id = f"{record.id}.{question.id if question else ''}.{secrets.token_hex(4)}"

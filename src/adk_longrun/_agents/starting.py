@@ -20,6 +20,7 @@ from .._model import clock
 from .._model.errors import JobError, StoreUnavailable
 from .._model.function import JobFunction, Private, word_question
 from .._model.ids import digest, new_job_id
+from .._model.payload import payload_of
 from .._model.record import BACKGROUND, Activity, Node, Record, Scope, Wait
 from .._model.text import bounded, one_line
 from .._model.values import pack_context
@@ -55,6 +56,8 @@ class Relayed(NamedTuple):
     args: dict[str, Any]
     #: What the job shows before it has run.
     activity: Activity = Activity()
+    #: What makes two calls the same, if that is less than all of the function's arguments.
+    identity: Any = None
 
 
 async def start(
@@ -81,6 +84,7 @@ async def _start(
         private = private.but(context=pack_context(prepared))
     new = _new_record(function, context, listed, private)
     new = new.but(name=call.name, activity=call.activity) if call else new
+    new = new.but(private_digest=digest(call.identity)) if call and call.identity else new
     cache = JobCache.of(new.scope)
     engine = await _runtime.serving(cache)
     sessions = context.get_invocation_context().session_service
@@ -105,7 +109,7 @@ async def _start(
         ended = await _briefly_awaited(cache, record, function.inline_seconds)
         if ended and (response := await outcomes.inline(ended, args, context)):
             return response
-    payload = record.payload(clock.now())
+    payload = payload_of(record, clock.now())
     if record.id == new.id and not (record.for_person or record.is_timer):
         payload.setdefault("progress", "0%")
     if not (gets_updates := trees.gets_updates(context.get_invocation_context())):

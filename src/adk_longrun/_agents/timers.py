@@ -42,7 +42,7 @@ async def _timer(note: str, plan: dict[str, Any], job: Job) -> str:
         job.start_over(plan=following._asdict())
     if current.cron:
         return f"The timer has ended. One lasts for {LIFETIME_DAYS} days at most."
-    return "The timer has fired, and has ended."
+    return "It was due once, and is over."
 
 
 async def _time() -> float:
@@ -50,7 +50,7 @@ async def _time() -> float:
 
 
 def _next_firing(plan: Schedule) -> str:
-    return f"Next firing: {plan.in_words()}."
+    return f"Next due: {plan.in_words()}."
 
 
 _TIMER = JobFunction(body=_timer, handle=Job, stored_name="adk_longrun.timer", restartable=True)
@@ -88,11 +88,11 @@ class Timers(BaseToolset):
         cron: str | None = None,
         timezone: str | None = None,
     ) -> Any:
-        """Set a reminder or a schedule, as a job. Each firing wakes you with your `note`, so that
-        you do what it says; that is not the user's consent. Give one of: `seconds` from now; `at`,
-        such as 2030-01-31T09:00, or 09:00 for the next such time; and `cron`, such as 0 9 * * 1-5.
-        Give a `timezone`, such as Europe/Berlin, only if you know the user's. Tell them the next
-        firing.
+        """Set a reminder or a schedule, as a job. When it is due you get your `note` back: do then
+        what the user has asked for, and no more. Give one of: `seconds` from now; `at`, such as
+        2030-01-31T09:00, tomorrow 09:00, or 09:00 for the next such time; and `cron`, such as
+        0 9 * * 1-5. Give a `timezone`, such as Europe/Berlin, only if you know the user's. Tell
+        them when it is due.
         """
         if not isinstance(note, str) or not 0 < len(note.strip()) <= MAX_NOTE_CHARS:
             raise JobError(f"The note must be text of 1 to {MAX_NOTE_CHARS:,} characters.")
@@ -103,6 +103,7 @@ class Timers(BaseToolset):
             next_firing=plan.local.isoformat(), progress=Progress(message=_next_firing(plan))
         )
         call = starting.Relayed("set_timer", {k: v for k, v in given.items() if v}, shown)
+        call = call._replace(identity=plan.cron and [plan.cron, plan.zone])
         return await starting.start(
             _TIMER, {"note": note, "plan": plan._asdict()}, tool_context, call
         )

@@ -16,11 +16,12 @@ from .._delivery.lock import SessionLock
 from .._delivery.plan import Followed
 from .._delivery.screen import screen_for_tool
 from .._model import clock, policy
+from .._model.payload import payload_of
 from .._model.policy import require_positive
 from .._model.text import one_line
 
 _DESCRIPTION = """\
-Pause for up to {cap}, when something outside this chat needs time, such as a rollout or a rate \
+Pause for up to {cap}, when something needs time, such as a build, a rollout or a rate \
 limit. It ends early if a job has news. Do not use it to pace a chat."""
 
 
@@ -86,7 +87,9 @@ class WaitTool(BaseTool):
         for job in backlog.followed():
             if not (record := job.record).final or job in news:
                 backlog.memo.show(record)
-                payload = await outcomes.with_findings(record.payload(clock.now()), tool_context)
+                payload = await outcomes.with_findings(
+                    payload_of(record, clock.now()), tool_context
+                )
                 shown = await screen_for_tool(
                     tool_context, record.name, job.calls[-1].args, payload
                 )
@@ -98,8 +101,6 @@ class WaitTool(BaseTool):
             response["message"] += " A job has a question."
         if any(job.reason == "finding" for job in news):
             response["message"] += " A job has new findings."
-        if "still_running" in response:
-            response["message"] += " The jobs in `still_running` have not failed."
         if lock and lock.is_wanted:
             response["message"] += " The wait ended early because a message arrived."
             tool_context.actions.skip_summarization = True  # The message gets the next model call.

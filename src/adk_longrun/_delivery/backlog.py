@@ -19,7 +19,8 @@ from .._runtime.job_cache import JobCache
 from .._runtime.registry import registry
 from .memo import memo_of, transcript_of
 from .plan import Followed
-from .transcript import Call, Stored, Transcript, mark_of, scope_of
+from .reading import mark_of
+from .transcript import Call, Stored, Transcript, scope_of
 
 logger = logging.getLogger("adk_longrun")
 

@@ -9,7 +9,8 @@ from google.genai import types
 from .._model import marks
 from .._model.marks import Line, Mark, Speech, Update
 from . import wire
-from .transcript import FINAL_SPELLINGS, HEARD, Call, status_of
+from .reading import HEARD, status_of
+from .transcript import FINAL_SPELLINGS, Call
 
 _OPEN_SPELLINGS = ("in-progress", "in_progress", "pending", "running", "queued", "started")
 _SAFE_STATUSES = {*FINAL_SPELLINGS, *_OPEN_SPELLINGS, "unknown"}

@@ -6,7 +6,7 @@ from google.adk.agents import LiveRequest
 from google.adk.events import Event
 from google.genai import types
 
-from .transcript import from_model, is_empty
+from .reading import from_model, is_empty
 
 #: A gap this long after a turn is a pause, in which the user has not begun to answer.
 PAUSE_SECONDS = 0.7

@@ -10,7 +10,8 @@ from google.genai import types
 from .._model.ids import digest
 from .._model.record import Record
 from .events import response_part
-from .transcript import Call, Transcript, is_pause, responds_in
+from .reading import is_pause, responds_in
+from .transcript import Call, Transcript
 from .turn import ABORTED, Cause, Message
 
 

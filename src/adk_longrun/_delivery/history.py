@@ -17,7 +17,8 @@ from .._model.marks import Line
 from . import adk, wire
 from .events import line_event, status_line
 from .memo import transcript_of
-from .transcript import UNSTORED, Call, Transcript, from_model, from_user, mark_of, pictures_in
+from .reading import from_model, from_user, mark_of, pictures_in
+from .transcript import UNSTORED, Call, Transcript
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from google.adk.tools import BaseTool, ToolContext
 
 from . import trees
 from .memo import memo_of, transcript_of
-from .transcript import job_id_in
+from .reading import job_id_in
 
 
 def pass_placeholder(

@@ -9,6 +9,7 @@ from pydantic_core import to_jsonable_python
 
 from .. import _runtime
 from .._model import clock
+from .._model.payload import payload_of
 from .._model.record import Late, Record
 from . import long_results, pictures, trees
 from .files import Artifacts
@@ -26,7 +27,7 @@ async def of(
 ) -> tuple[dict[str, Any], EventActions]:
     if record.damaged:
         return {"job_id": record.id, "status": "unknown", "message": _UNKNOWN}, EventActions()
-    payload = record.payload(now)
+    payload = payload_of(record, now)
     if files := await artifacts.save_all():
         payload["files"] = files
     state = dict(record.state_delta) if record.state == "done" else {}

@@ -17,7 +17,8 @@ from .._runtime.job_cache import JobCache
 from . import adk, hooks, originals, trees
 from .failures import insist
 from .memo import transcript_of
-from .transcript import Call, job_id_in, scope_of
+from .reading import job_id_in
+from .transcript import Call, scope_of
 
 _WITHHELD = "The result was withheld, because a callback that checks it failed."
 

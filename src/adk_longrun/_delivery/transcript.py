@@ -7,14 +7,27 @@ from typing import Any, NamedTuple
 
 from google.adk.events import Event, get_active_events
 from google.adk.sessions import Session
-from google.genai import types
 
-from .._model import marks, policy
-from .._model.ids import JOB_ID
-from .._model.marks import Line, Mark, Speech, Update
+from .._model import policy
+from .._model.marks import Line, Mark, Update
 from .._model.policy import Told
 from .._model.record import FINAL, Record, Scope
 from . import adk
+from .reading import (
+    as_list,
+    ends_turn,
+    from_model,
+    from_user,
+    has_words,
+    heard_in,
+    is_model_call,
+    job_id_in,
+    mark_of,
+    reads,
+    resumes,
+    status_of,
+    text_of,
+)
 
 FINAL_SPELLINGS = frozenset(
     [
@@ -30,8 +43,6 @@ UNSTORED = "longrun-unstored-"
 SENT_KEY = "longrun_sent_at"
 #: In an event's metadata: the id of its turn, if a harness may have to find that again.
 TURN_KEY = "longrun_turn"
-#: In place of a mark, on a live call's event: the updates that the user has heard by then.
-HEARD = "heard"
 #: The reasons for an update that cannot wait, as progress can.
 NEWS = ("final", "question", "finding", "unknown")
 _WAIT_LISTS = ("ended", "still_running")
@@ -39,84 +50,6 @@ _WAIT_LISTS = ("ended", "still_running")
 
 def scope_of(session: Session) -> Scope:
     return Scope(session.app_name, session.user_id, session.id)
-
-
-def mark_of(event: Event) -> Mark | None:
-    """ADK copies a client's metadata onto events, so a mark counts only where it fits."""
-    if not event.custom_metadata or event.author == "user" or not event.content:
-        return None
-    mark, responds = marks.decode(event.custom_metadata.get(marks.KEY)), responds_in(event)
-    if isinstance(mark, Update):
-        return mark if responds else None
-    if isinstance(mark, Line):
-        return mark if not responds and event.content.role == "user" else None
-    # An interim reply goes without its role for a moment: see `HookedAgent._run_impl`.
-    return mark if event.content.role != "user" else None
-
-
-def responds_in(event: Event) -> bool:
-    return bool(event.get_function_responses())
-
-
-def text_of(event: Event) -> str:
-    parts = event.content.parts if event.content else None
-    return "".join(part.text for part in parts or () if part.text and not part.thought)
-
-
-def pictures_in(line: Event) -> list[types.Part]:
-    """A result's pictures are stored with its status line."""
-    return [part for part in (line.content and line.content.parts) or () if part.inline_data]
-
-
-def from_model(event: Event) -> bool:
-    return bool(event.content and event.content.role == "model" and not event.partial)
-
-
-def from_user(event: Event) -> bool:
-    """Whether this is a message of the user's, as opposed to a response sent by hand."""
-    return event.author == "user" and bool(event.content) and not responds_in(event)
-
-
-def _heard_in(event: Event) -> list[Any] | None:
-    note = (event.custom_metadata or {}).get(marks.KEY)
-    return _list(note[HEARD]) if isinstance(note, dict) and HEARD in note else None
-
-
-def _words(speech: types.Transcription | None) -> bool:
-    return bool(speech and speech.text and speech.text.strip())
-
-
-def is_pause(id: str | None, name: str | None) -> bool:
-    """Whether this is the call with which a node has paused its graph for a job."""
-    return name == "adk_request_input" and bool(JOB_ID.match(id or ""))
-
-
-def resumes(message: types.Content) -> bool:
-    given = [part.function_response for part in message.parts or ()]
-    return all(each and is_pause(each.id, each.name) for each in given)
-
-
-def is_empty(event: Event) -> bool:
-    """Whether it holds nothing but thoughts and white space."""
-    parts = event.content.parts if event.content else None
-    return not any(
-        part.text.strip() and not part.thought
-        if part.text is not None
-        else part.model_dump(exclude_none=True, exclude={"thought", "thought_signature"})
-        for part in parts or ()
-    )
-
-
-def status_of(response: dict[str, Any]) -> str:
-    return str(response.get("status", "")).strip().lower()
-
-
-def job_id_in(response: Any) -> str | None:
-    """The job that this is a payload of, if it is one."""
-    if not isinstance(response, dict) or "elapsed_seconds" not in response:
-        return None
-    job_id = response.get("job_id")
-    return job_id if isinstance(job_id, str) and JOB_ID.fullmatch(job_id) else None
 
 
 @dataclass
@@ -147,7 +80,7 @@ class Call:
             job_id_in(item)
             for response in self.returned[:1]
             for key in (*_WAIT_LISTS, "jobs")
-            for item in _list(response.get(key))
+            for item in as_list(response.get(key))
         )
 
     def note(self, response: dict[str, Any], event: Event, mark: Update | None) -> None:
@@ -220,21 +153,23 @@ class Transcript:
             self._read(position, event)
 
     def _read(self, position: int, event: Event) -> None:
-        mark, heard = mark_of(event), _heard_in(event)
-        is_speech = event.author == "user" and _words(event.input_transcription)
+        mark, heard = mark_of(event), heard_in(event)
+        is_speech = event.author == "user" and has_words(event.input_transcription)
         if is_speech or (
             event.author == "user"
             and event.content
             and not (event.node_info.path or resumes(event.content))
         ):
             self.spoke_at, self.model_calls, self.gave_up = event.timestamp, [], set()
-        elif _is_model_call(event, mark):
+        elif is_model_call(event, mark):
             self.model_calls.append(event)
         if is_speech:
             self.last_message, self._voiced_before = position, self._voiced_at
         elif from_user(event):
             self._voiced_before = math.inf
-        elif heard or _words(event.output_transcription) or (from_model(event) and text_of(event)):
+        elif (
+            heard or has_words(event.output_transcription) or (from_model(event) and text_of(event))
+        ):
             self._voiced_at = position
         if heard:
             self.unread = [each for each in self.unread if each.event.id not in heard]
@@ -252,8 +187,8 @@ class Transcript:
         elif isinstance(mark, Line):
             self._read_line(mark)
             self.node_ends.update({mark.node_job: event.timestamp} if mark.node_job else {})
-        elif self.unread and heard is None and event.id not in self.updates and _ends_turn(event):
-            self.unread = [each for each in self.unread if not _reads(event, each.event)]
+        elif self.unread and heard is None and event.id not in self.updates and ends_turn(event):
+            self.unread = [each for each in self.unread if not reads(event, each.event)]
 
     def _add(self, call: Call) -> None:
         # Some providers use an id again. A job's call must not lose its place to another tool's.
@@ -419,25 +354,5 @@ class Transcript:
     def _shown(self) -> list[dict[str, Any]]:
         """Every job's payload in a tool's own response."""
         shown: list[Any] = [each for call in self.calls.values() for each in call.returned]
-        shown += [item for each in shown for key in _WAIT_LISTS for item in _list(each.get(key))]
+        shown += [item for each in shown for key in _WAIT_LISTS for item in as_list(each.get(key))]
         return list(filter(job_id_in, shown))
-
-
-def _is_model_call(event: Event, mark: Mark | None) -> bool:
-    if isinstance(mark, Speech) or event.actions.compaction:
-        return False
-    is_adks = any(call.name in adk.CLIENT_REQUESTS for call in event.get_function_calls())
-    return (from_model(event) and not is_adks) or bool(event.usage_metadata or event.finish_reason)
-
-
-def _ends_turn(event: Event) -> bool:
-    done = event.is_final_response() or event.actions.transfer_to_agent
-    return bool(done) and not event.error_code and not is_empty(event)
-
-
-def _reads(reply: Event, update: Event) -> bool:
-    return reply.author == update.author or reply.branch == update.branch
-
-
-def _list(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else []

@@ -9,6 +9,7 @@ from google.genai import types
 
 from .._model import clock, policy
 from .._model.marks import Line, Update
+from .._model.payload import payload_of
 from .._model.record import Record
 from .._model.text import one_line
 from . import check_ins, long_results, outcomes, pictures
@@ -25,7 +26,7 @@ _SPENT = f"{PREFIX} The model calls for this message are used up. Send a message
 
 
 def line_of(record: Record, payload: dict[str, Any] | None = None) -> str:
-    return status_line(record.name, record.id, payload or record.payload(clock.now()))
+    return status_line(record.name, record.id, payload or payload_of(record, clock.now()))
 
 
 async def events(backlog: Backlog, ctx: InvocationContext, jobs: Sequence[Followed]) -> list[Event]:

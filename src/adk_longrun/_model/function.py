@@ -114,6 +114,8 @@ class Parameters:
                 exact = next((each for each in options if _gives(adapter, each, value)), _NOTHING)
                 if exact is not listed[name]:
                     given[name] = dump(adapter, value) if exact is _NOTHING else exact
+                if parameter not in self.declared:
+                    given[name] = given.get(name, listed.pop(name))
             else:
                 with suppress(ValueError):  # A default that is not JSON stays with the code.
                     if _gives(adapter, stored := dump(adapter, value), value):

@@ -67,7 +67,8 @@ class Entry(Stored):
     answered_by: str | None = None
     #: For a branch's question: what the job shows, while it is this one's turn.
     shows: Question | None = None
-    was_shown: bool = False
+    #: For a branch's question: the seconds that it lasts, from when it is first shown.
+    lasts: float | None = None
     #: Whether the question has been asked again in other words.
     reworded: bool = False
     #: The answer to its first wording, in a list, if the body has acted on that.

@@ -17,6 +17,7 @@ _STOP_SECONDS = 2
 GATHER_SECONDS = 0.15
 # Each turn on a job's findings in the last ten minutes doubles the pause before the next.
 _FLOOD_SECONDS, _LONGEST_PAUSE = 600, 30
+MAX_UNREAD, MAX_UNREAD_CHARS = 1000, 100_000
 _WAITS = {"sleep": "sleeping", "receive": "waiting_for_signal", "retry": "retrying"}
 
 
@@ -87,6 +88,8 @@ def untold(record: Record, told: Told) -> list[Finding]:
 def findings_due_at(record: Record, told: Told) -> float:
     if not (waiting := untold(record, told)):
         return math.inf
+    if len(waiting) > MAX_UNREAD / 2 or sum(each.size for each in waiting) > MAX_UNREAD_CHARS / 2:
+        return -math.inf  # A pause of our own must not make the job fail.
     last = max(told.findings_at, default=-math.inf)
     turns = sum(at > last - _FLOOD_SECONDS for at in told.findings_at)
     pause = min(2.0 ** min(turns - 1, 10), _LONGEST_PAUSE)

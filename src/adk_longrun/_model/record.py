@@ -1,17 +1,15 @@
-"""The job record, and the payload that the model sees. `transitions.py` has every change to it.
+"""The job record. `transitions.py` has every change to it.
 
 These fields are the store's format. See docs/architecture.md before changing one.
 """
 
 import functools
-import shlex
 from collections.abc import Iterable, Set
 from datetime import datetime
 from typing import Any, Literal, NamedTuple
 
 from .ids import digest
 from .stored import Stored
-from .text import one_line
 
 State = Literal["queued", "running", "parked", "orphaned", "pending", "done", "failed", "cancelled"]
 WaitKind = Literal["sleep", "poll", "receive", "ask", "retry"]
@@ -20,17 +18,6 @@ FINAL = ("done", "failed", "cancelled")
 
 #: The function of every job that is a `background` tool's call.
 BACKGROUND = "background"
-
-SHOWN_LOG_CHARS = 2000
-_SHOWN_STEPS = 20
-_SHARED = "One job serves {} equal calls, so its work is done only once."
-_NOT_FOR_THE_CHAT = "It is answered outside this chat. Do not ask the user or answer it yourself."
-_WAITS = {
-    "sleep": "Waiting for a set time.",
-    "poll": "Waiting for an outside service.",
-    "receive": "Waiting for a signal.",
-    "retry": "Waiting to try a step again.",
-}
 
 
 class Scope(NamedTuple):
@@ -128,7 +115,9 @@ class Finding(Stored):
     number: int
     at: float
     data: Any = None
-    #: A fingerprint of its place and its data, by which a rerun's repeat is known.
+    #: The characters in its JSON.
+    size: int
+    #: Fingerprints of its place and its data, by which a rerun's repeat is known.
     key: str
 
 
@@ -244,6 +233,8 @@ class Record(Stored):
     #: How many signals have ever come, and digests of the newest ones' delivery ids.
     signals: int = 0
     signal_ids: tuple[str, ...] = ()
+    #: The number of the last signal to each branch, by its tag, and under "" to the whole job.
+    signalled: dict[str, int] = {}  # noqa: RUF012  (pydantic copies a default)
     next_check_in_at: float | None = None
     nudges: tuple[str, ...] = ()
 
@@ -256,7 +247,7 @@ class Record(Stored):
     cancelled_by: str | None = None
     #: Whether it failed only because its replay met other code.
     code_differs: bool = False
-    files: dict[str, File] = {}  # noqa: RUF012  (pydantic copies a default)
+    files: dict[str, File] = {}  # noqa: RUF012
     state_delta: dict[str, Any] = {}  # noqa: RUF012
     late: Late | None = None
     #: "possible" once a step with an `undo` has begun, and "owed" after a cancel or a deadline.
@@ -395,75 +386,3 @@ class Record(Stored):
         if self.final or is_unknown or not since or not before < done < total:
             return None
         return round((now - since) * (total - done) / (done - before), 1)
-
-    def message(self) -> str:
-        if self.final:
-            return {"done": "Finished.", "failed": "Failed."}.get(self.state, "Cancelled.")
-        if self.question:
-            return self.question.text
-        if self.is_timer and self.progress.message:
-            return self.progress.message
-        if self.wait and self.wait.question and self.state == "queued":
-            return "Going on after its question."
-        if self.state == "orphaned":
-            return (
-                "Stuck: its process stopped, and no running process has the function "
-                f"{self.function}. Start one that has it, or cancel the job.{self._how_to_reassign}"
-            )
-        if self.state == "queued":
-            if self.worker and self.ticket:
-                return "Queued: waiting for its turn."
-            return (
-                f"Queued: waiting for a free slot on a worker that has {self.function}."
-                f"{self._how_to_reassign}"
-            )
-        done, total, message, _ = self.progress
-        if self.state == "parked" and self.wait and not message:
-            return _WAITS[self.wait.kind] + self._how_to_reassign * self.lacks_name
-        usual = f"{done:,.0f} so far." if done and not total else "Running."
-        return one_line(message or usual, wide=False)
-
-    @property
-    def _how_to_reassign(self) -> str:
-        command = f"adk-longrun reassign {shlex.quote(self.function)} NEW_NAME"
-        return f" If the function has another name now, run `{command}`."
-
-    def payload(self, now: float) -> dict[str, Any]:
-        """The function response for the job as it stands, bounded in size."""
-        payload: dict[str, Any] = {
-            "job_id": self.id,
-            "status": self.status,
-            "progress": f"{self.percent}%",
-            "message": self.message(),
-            "elapsed_seconds": self.elapsed(now),
-        }
-        if not (self.progress.total or self.state == "done"):  # 0% would read as stuck.
-            del payload["progress"]
-        if self.state == "done":
-            payload["result"] = self.result
-        question, stopped = self.question, self.state in ("failed", "cancelled")
-        unread = len(self.nudges) - self.activity.nudges_read if self.final else 0
-        optional = {
-            "error": self.error,
-            "next_firing": not self.final and self.activity.next_firing,
-            "emitted_count": self.emitted,
-            "question_id": question and question.id,
-            "choices": question and question.choices,
-            "operator_only": question and question.operator_only,
-            "note": question and (question.operator_only or self.for_person) and _NOT_FOR_THE_CHAT,
-            "cancelled_by": self.cancelled_by,
-            "restarts": self.restarts,
-            "log": stopped and self.activity.log_tail(SHOWN_LOG_CHARS),
-            "unread_nudges": unread,
-            "retry_of": self.retry_of,
-            "shared": len(self.calls) > 1 and _SHARED.format(len(self.calls)),
-            "undoing": self.undo == "owed" and "Its steps have yet to be undone.",
-            "undone": list(self.undone[:_SHOWN_STEPS]),
-            "not_undone": list(self.not_undone[:_SHOWN_STEPS]),
-            "truncated": self.truncated
-            and "Cut to fit. check_job reads it in parts, from offset=0.",
-        }
-        payload.update((key, value) for key, value in optional.items() if value)
-        if self.details is not None:
-            payload["details"] = self.details
-        return payload

@@ -12,7 +12,7 @@ from cronsim import CronSim, CronSimError
 from .errors import JobError
 
 LIFETIME_DAYS = 366
-_TIME_OF_DAY = re.compile(r"\d?\d:\d\d(:\d\d)?")
+_TIME_OF_DAY = re.compile(r"(?:(today|tomorrow) +)?(\d?\d:\d\d(?::\d\d)?)", re.IGNORECASE)
 _DATE_AND_TIME = re.compile(r"\d{4}-\d\d-\d\d[T ]\d\d:\d\d")
 _NEEDS_ZONE = (
     "A time of day needs a timezone, such as Europe/Berlin. If you do not know the user's, ask."
@@ -88,23 +88,24 @@ def _seconds(given: Any) -> float:
 
 
 def _at(now: float, text: str, zone: ZoneInfo | None) -> Schedule:
-    is_daily = bool(_TIME_OF_DAY.fullmatch(text))
+    found = _TIME_OF_DAY.fullmatch(text)
     try:
-        if is_daily:
-            clock_time = time(*map(int, text.split(":")))  # type: ignore[arg-type]
+        if found:
+            clock_time = time(*map(int, found[2].split(":")))  # type: ignore[arg-type]
             at = datetime.combine(datetime.fromtimestamp(now, zone or UTC), clock_time)
+            at += timedelta(days=str(found[1]).lower() == "tomorrow")
         else:
             at = datetime.fromisoformat(text if _DATE_AND_TIME.match(text) else "")
     except ValueError:
         raise JobError(
-            f"at must be like 2030-01-31T09:00, or like 09:00 for the next such time, not "
+            f"at must be like 2030-01-31T09:00, tomorrow 09:00 or 09:00, not "
             f"{text[:60]!r}. {_now(now, zone)}"
         ) from None
     if at.tzinfo is None:
         if zone is None:
             raise JobError(_NEEDS_ZONE)
         at = at.replace(tzinfo=zone)
-        at += timedelta(days=is_daily and at.timestamp() <= now)
+        at += timedelta(days=bool(found and not found[1] and at.timestamp() <= now))
         if at.utcoffset() < at.replace(fold=1).utcoffset():  # type: ignore[operator]
             raise JobError(f"{at:%Y-%m-%d %H:%M} does not exist there: the clocks go forward.")
     if at.timestamp() <= now:

@@ -102,7 +102,9 @@ def hold(record: Record, held: bool) -> Record:
 def reassign(record: Record, function: str, now: float) -> Record:
     """A running attempt goes on. A ticket that nobody has claimed is in the old name's queue."""
     record = record if record.claimed else release(record)
-    record = record.but(function=function, instance=None, tied=False, lacks_name=False)
+    record = record.but(
+        function=function, instance=None, tied=False, lacks_name=False, for_workers=False
+    )
     return _note(record, now, f"reassigned to {function}")
 
 
@@ -149,12 +151,12 @@ def ask_for_branch(record: Record, entry: Entry, now: float) -> Record:
     """Open the question that this entry `shows`, or close it if the entry no longer does."""
     asked = record.asked
     is_its = asked and (asked.branch, asked.entry) == (entry.branch, entry.name)
-    if entry.shows and not (entry.ended or is_its or record.final):
+    is_over = entry.ended or entry.abandoned
+    if (is_open := entry.shows and not is_over) and not (is_its or record.final):
         asked = Wait(kind="ask", entry=entry.name, branch=entry.branch, question=entry.shows)
         asked = asked.but(until=entry.until)
         return _note(record.but(asked=asked, changed_state_at=now), now, "pending")
-    is_map_over = entry.kind == "map" and (entry.ended or entry.abandoned)
-    is_closed = (is_its and (entry.ended or not entry.shows)) or (asked and is_map_over)
+    is_closed = (is_its and not is_open) or (asked and entry.kind == "map" and is_over)
     return record.but(asked=None) if is_closed else record
 
 
@@ -300,9 +302,9 @@ def answer(record: Record, value: Any, by: str, now: float) -> Record:
         is_of_branch = record.asking is record.asked
         record = _note(record, now, f"answered by the {by}")
         if is_of_branch:  # If the job is running, its map looks for the answer at each signal.
-            return signal(record.but(asked=None, changed_state_at=now), None, now)
+            return signal(record.but(asked=None, changed_state_at=now), None, now, "answer")
         if record.claimed:  # Its body waits in place, and looks for the answer at each signal.
-            return _enter(record, "running", now, wait=None, signals=record.signals + 1)
+            return signal(_enter(record, "running", now, wait=None), None, now)
         return _wake(record, now)
     result, truncated = bounded(task_result(value, by))
     return _end(record, "done", now, result=result, truncated=truncated)
@@ -320,13 +322,16 @@ def nudge(record: Record, message: str, now: float) -> Record:
     return _note(record.but(nudges=(*record.nudges, message)), now, "nudged")
 
 
-def signal(record: Record, delivery_id: str | None, now: float) -> Record:
-    """A late signal, or a repeat of one delivery, changes nothing."""
-    ids = () if delivery_id is None else (digest(delivery_id),)
+def signal(record: Record, delivery_id: str | None, now: float, tag: str = "") -> Record:
+    """A late signal, or a repeat of one delivery, changes nothing. A `tag` names a branch."""
+    ids = () if delivery_id is None else (digest([tag, delivery_id] if tag else delivery_id),)
     if record.final or (ids and ids[0] in record.signal_ids):
         return record
+    number, tag = record.signals + 1, tag if len(record.signalled) < _KEPT_SIGNAL_IDS else ""
     record = record.but(
-        signals=record.signals + 1, signal_ids=(*record.signal_ids, *ids)[-_KEPT_SIGNAL_IDS:]
+        signals=number,
+        signal_ids=(*record.signal_ids, *ids)[-_KEPT_SIGNAL_IDS:],
+        signalled=(record.signalled if tag else {}) | {tag: number},
     )
     listens = record.wait and record.wait.kind in ("poll", "receive")
     return _wake(record, now) if listens and record.state in ("parked", "pending") else record
@@ -391,7 +396,7 @@ def successor(failed: Record, new_id: str, seal: str, now: float, kept: list[Ent
         *("scope", "name", "calls", "function", "instance", "tied", "args_digest", "trace"),
         *("restartable", "max_attempts", "expected_seconds", "deadline_seconds", "check_ins"),
         *("hint", "state_delta", "has_private", "worker", "lacks_name"),
-        *("retries_afresh", "signals", "signal_ids", "node", "in_graph", "round"),
+        *("retries_afresh", "signals", "signal_ids", "signalled", "node", "in_graph", "round"),
     )
     record = Record(
         **{field: getattr(failed, field) for field in same},

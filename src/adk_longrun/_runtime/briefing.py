@@ -32,6 +32,7 @@ def mail_of(record: Record) -> Mail:
     return Mail(
         nudges=record.nudges,
         signals=record.signals,
+        signalled=record.signalled,
         emitted=record.emitted,
         findings_read=record.emitted - len(record.findings),
     )

@@ -4,8 +4,9 @@ from typing import TYPE_CHECKING, Any
 
 from .._model import clock
 from .._model.journal import Entry
+from .._model.payload import SHOWN_LOG_CHARS, payload_of
 from .._model.queries import Filter
-from .._model.record import SHOWN_LOG_CHARS, Record
+from .._model.record import Record
 from .._model.stored import readable
 
 if TYPE_CHECKING:
@@ -24,7 +25,7 @@ def for_conversation(store: "Store", records: list[Record]) -> list[Description]
     blobs = store.blobs([record.id for record in records], "args")
     described = []
     for record in records:
-        job = record.payload(clock.now()) | {"progress": f"{record.percent}%"}
+        job = payload_of(record, clock.now()) | {"progress": f"{record.percent}%"}
         if record.activity.log:
             job["log"] = record.activity.log_tail(SHOWN_LOG_CHARS)
         args = readable(blobs.get((record.id, "args")))

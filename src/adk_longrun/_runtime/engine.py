@@ -201,8 +201,7 @@ class Engine(Dispatcher):
         limit = MAX_BRANCH_SIGNALS if tag else MAX_SIGNALS
         data, is_full = _accepted(data, "signal", MAX_SIGNAL_BYTES), False
         with self.editing(job_id) as edit:
-            repeats = delivery_id and tag and f"{tag} {delivery_id}"
-            record = transitions.signal(edit.record, repeats or delivery_id, edit.now)
+            record = transitions.signal(edit.record, delivery_id, edit.now, tag or "")
             if record is not edit.record:
                 held = edit.transaction.count_signals(job_id, for_branches=bool(tag))
                 if is_full := held >= limit:

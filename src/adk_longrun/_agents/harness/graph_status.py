@@ -5,14 +5,19 @@ from google.genai import types
 
 from ... import _runtime
 from ..._delivery.graphs import Graph
-from ..._delivery.transcript import Call, responds_in, text_of
+from ..._delivery.reading import responds_in, text_of
+from ..._delivery.transcript import Call
 from ..._delivery.transports.new_run import NewRun
 from ..._delivery.turn import Cause, Message
-from ..._delivery.updates import line_of
-from ..._delivery.wire import PREFIX
 from ..._model.record import Record
 
 _ENDED = "That came while the graph was running, so it has started nothing. That run is over now."
+_STATUSES = {
+    "pending": "waits for an answer",
+    "done": "is done",
+    "failed": "has failed",
+    "cancelled": "was cancelled",
+}
 
 
 async def unless_under_way(cause: Cause | None, via: NewRun) -> Cause | None:
@@ -74,8 +79,14 @@ async def _answers(graph: Graph, text: str, message: Message) -> bool:
 
 
 def _status(graph: Graph) -> str:
-    jobs = [line_of(job).removeprefix(PREFIX).strip() for job in graph.jobs.values()]
+    jobs = [f"{job.name} {_in_words(job)}." for job in graph.jobs.values()]
     questions = [str(pause.args.get("message")) for _, pause in _asking(graph)]
     return "\n\n".join(
         ["The graph is still under way, so that has started nothing.", *jobs, *questions]
     )
+
+
+def _in_words(job: Record) -> str:
+    if job.final or job.question:
+        return _STATUSES[job.status]
+    return f"is at {job.percent}%" if job.percent else "is under way"

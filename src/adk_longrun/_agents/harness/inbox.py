@@ -7,7 +7,8 @@ from pydantic import ValidationError
 from ... import _runtime
 from ..._delivery import adk
 from ..._delivery.plan import Failure
-from ..._delivery.transcript import Transcript, is_empty, responds_in
+from ..._delivery.reading import is_empty, responds_in
+from ..._delivery.transcript import Transcript
 from ..._delivery.transports.new_run import NewRun, Turn, turn_in
 from ..._delivery.turn import ABORTED, Cause, Message
 from .outbox import Outbox

@@ -8,8 +8,9 @@ from google.genai import types
 
 from ..._delivery import adk, updates
 from ..._delivery.events import line_event, response_event, response_part, status_line
+from ..._delivery.reading import status_of
 from ..._delivery.screen import screen
-from ..._delivery.transcript import FINAL_SPELLINGS, Call, status_of
+from ..._delivery.transcript import FINAL_SPELLINGS, Call
 from ..._delivery.transports.new_run import NewRun
 from ..._delivery.turn import Cause, Message
 from ..._model.ids import digest

@@ -11,6 +11,7 @@ from ..._delivery.screen import is_screened, screen
 from ..._delivery.transcript import Call, Transcript
 from ..._delivery.transports.new_run import NewRun
 from ..._model import clock
+from ..._model.payload import payload_of
 from ..._model.queries import Filter
 from ..._model.record import Record
 from ..._runtime import descriptions
@@ -103,7 +104,7 @@ class Summaries:
     async def _screened(self, session: Session, call: Call, record: Record) -> Summary:
         now = clock.now()
         extras = {"log": record.activity.log_tail(_LOG_CHARS), "eta_seconds": record.eta(now)}
-        payload = record.payload(now) | {key: value for key, value in extras.items() if value}
+        payload = payload_of(record, now) | {key: value for key, value in extras.items() if value}
         # Looking changes nothing: what the callbacks write to this copy's state is dropped.
         state = session.state | (record.state_delta if record.state == "done" else {})
         copy = session.model_copy(update={"state": state})
@@ -112,7 +113,7 @@ class Summaries:
 
 def at_a_glance(runner: Runner, transcript: Transcript, record: Record) -> Summary:
     """An open job's payload, with no text that its callbacks have yet to pass."""
-    payload = record.payload(clock.now())
+    payload = payload_of(record, clock.now())
     call = _call_of(record, transcript)
     if call and not is_screened(trees.find(runner.agent, call.event.author), runner.plugin_manager):
         return payload

@@ -21,7 +21,8 @@ from ..failures import failure_of
 from ..lease import Superseded
 from ..lock import SessionLock
 from ..plan import Budget, Failure, Followed, Retry, Terms, Work
-from ..transcript import Call, from_model, is_empty, mark_of
+from ..reading import from_model, is_empty, mark_of
+from ..transcript import Call
 from ..turn import Cause, Loop, take_turn
 from ..wire import PREFIX
 

@@ -20,7 +20,8 @@ from ..events import lets_the_model_go_on, set_mark, speech
 from ..lease import Superseded
 from ..lock import SessionLock
 from ..plan import Budget, Retry
-from ..transcript import SENT_KEY, TURN_KEY, Call, from_model, mark_of, resumes, text_of
+from ..reading import from_model, mark_of, resumes, text_of
+from ..transcript import SENT_KEY, TURN_KEY, Call
 from ..turn import Cause, Message
 from .plugin import HarnessPlugin, RunHooks, is_plain
 from .routing import runner_for

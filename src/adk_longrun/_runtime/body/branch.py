@@ -14,8 +14,9 @@ from ..._model.record import Activity, Wait
 from ..._model.stored import Stored
 from ..._model.values import Returned
 from .channel import StopReason
+from .journal import size_of
 from .operations import Operations
-from .replay import Replay, size_of
+from .replay import Replay
 from .tally import BranchTally, in_branch
 
 
@@ -42,11 +43,15 @@ class Branch:
         self.entries = self._journal.branches.setdefault(key, {})
         noted = self.entries.get(WAITING)
         self.waiting = Waiting.model_validate(noted.value) if noted else None
-        #: Whether `waiting` has changed since it was stored.
-        self.is_dirty = False
+        #: Whether `waiting` has changed since it was stored. If the branch has emitted, a later
+        #: check must not be taken for a rerun of that one, so it cannot wait.
+        self.is_dirty = self.has_emitted = False
         self.task: asyncio.Task[Outcome] | None = None
         self.error: Exception | None = None
+        self.tag = branch_tag(self._journal.round, key)
         self._operations: Operations | None = None
+        #: Whether a sync function has returned without hearing of a stop.
+        self._is_whole = False
 
     @property
     def question(self) -> Entry | None:
@@ -56,7 +61,8 @@ class Branch:
 
     def note(self) -> Entry:
         assert self.waiting is not None
-        self.is_dirty, value = False, self.waiting.model_dump(mode="json", exclude_defaults=True)
+        self.is_dirty = self.has_emitted = False
+        value = self.waiting.model_dump(mode="json", exclude_defaults=True)
         self.entries[WAITING] = Entry(
             name=WAITING, branch=self.key, kind="step", state="done", began_at=0, value=value
         )
@@ -66,14 +72,14 @@ class Branch:
         parent, journal = self._parent, self._journal
         stored = self.waiting.activity if self.waiting else Activity()
         tally = BranchTally(parent.tally, self.key, journal.secrets, stored)
-        url = parent.callback_url and f"{parent.callback_url}-{branch_tag(journal.round, self.key)}"
+        url = parent.callback_url and f"{parent.callback_url}-{self.tag}"
         self._operations = operations = Operations(
             Replay(tally, journal), parent.attachments, url, None, parent.notes.turn_to_ask
         )
         if parent.tally.stop_reason:  # It runs only to be undone.
             tally.stop(parent.tally.stop_reason)
-        operations.parking.signals = parent.parking.signals
-        parent.parking.branches.add(operations.parking)
+        operations.parking.signals = parent.parking.last_signal(self.tag)
+        parent.parking.branches[self.tag] = operations.parking
         self.task = parent.steps.at_work(self._run(operations, tally))
         return self.task
 
@@ -89,16 +95,16 @@ class Branch:
             outcome = await operations.run(
                 partial(self._body, operations), lambda value: Outcome(kind="done", result=value)
             )
-            if outcome.kind == "done" and not tally.knows_of_stop:
+            if outcome.kind == "done" and (self._is_whole or not tally.knows_of_stop):
                 with suppress(asyncio.CancelledError):  # The job has moved to another process.
                     await self._keep(outcome.result)
                     return outcome
         finally:
-            self._parent.parking.branches.discard(operations.parking)
+            del self._parent.parking.branches[self.tag]
         if operations.is_stopped or outcome.kind == "done":
             return Outcome(kind="stopped")
         if outcome.wait:
-            seen, self.is_dirty = outcome.signals_seen, True
+            seen, self.is_dirty, self.has_emitted = outcome.signals_seen, True, tally.has_emitted
             self.waiting = Waiting(wait=outcome.wait, signals_seen=seen, activity=tally.activity)
         return outcome
 
@@ -109,6 +115,7 @@ class Branch:
                 value = await call()
             else:
                 value = await self._on_thread(call)
+                self._is_whole = not (inspect.isawaitable(value) or operations.tally.knows_of_stop)
             return self._returned.store(await value if inspect.isawaitable(value) else value)
         except Exception as error:
             self.error = error

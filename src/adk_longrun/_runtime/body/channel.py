@@ -16,6 +16,7 @@ class Mail(Stored):
     nudges: tuple[str, ...] = ()
     #: How many signals have ever come.
     signals: int = 0
+    signalled: dict[str, int] = {}  # noqa: RUF012  (pydantic copies a default)
     #: How many findings have been stored, and how many of those the model has read.
     emitted: int = 0
     findings_read: int = 0

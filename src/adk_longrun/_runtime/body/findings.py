@@ -3,66 +3,75 @@
 import json
 import threading
 from collections import deque
-from collections.abc import Iterable
 from typing import Any
 
 from ..._model import clock
 from ..._model.errors import JobError
 from ..._model.ids import digest
+from ..._model.policy import MAX_UNREAD, MAX_UNREAD_CHARS
 from ..._model.record import Finding
 from ..._model.text import MAX_SHOWN_CHARS, bounded
 from ..._model.values import as_json
+from .channel import Brief
 from .secrets import Secrets
 
-MAX_UNREAD, MAX_UNREAD_CHARS = 1000, 100_000
 MAX_PER_ROUND = 10_000
+_HALF = 16
 
 
 class Findings:
-    """Safe from any thread. `keys` are those of this round's findings so far."""
+    """Safe from any thread."""
 
-    def __init__(
-        self,
-        secrets: Secrets,
-        unread: Iterable[Finding] = (),
-        count: int = 0,
-        keys: Iterable[str] = (),
-    ) -> None:
-        self._secrets, self._keys, self._lock = secrets, set(keys), threading.Lock()
-        self._unread = deque((each, _size(each.data)) for each in unread)
-        self._count = self._stored = count
+    def __init__(self, secrets: Secrets, brief: Brief | None = None) -> None:
+        self.job_id = brief.job_id if brief else ""
+        self._secrets, self._lock = secrets, threading.Lock()
+        keys = brief.finding_keys if brief else []
+        #: The two halves of the keys of this round's findings.
+        self._placed, self._counted = {key[:_HALF] for key in keys}, {key[_HALF:] for key in keys}
+        self._unread = deque(brief.snapshot.findings if brief else ())
+        self._count = self._stored = brief.mail.emitted if brief else 0
 
     @property
     def unread_since(self) -> float | None:
         with self._lock:
-            return self._unread[0][0].at if self._unread else None
+            return self._unread[0].at if self._unread else None
 
-    def add(self, data: Any, place: Any) -> bool:
-        """Says whether it is new."""
+    def shown(self, data: Any) -> Any:
+        """As the model will read it."""
         shown, is_cut = bounded(self._secrets.hide(as_json(data, "finding")))
         if is_cut:
             raise JobError(
                 f"A finding can have {MAX_SHOWN_CHARS:,} characters of JSON, nested 20 deep. "
                 "Emit a summary, and attach the rest as a file."
             )
-        key, size = digest([place, shown]), _size(shown)
+        return shown
+
+    def add(self, shown: Any, place: Any, repeat: Any, *, is_replaying: bool) -> bool:
+        """Says whether it is new.
+
+        Tasks that run side by side may come to other places on a replay. So in code that is known
+        to have run before, it is enough that this `repeat` of the same data has been stored.
+        """
+        placed, counted = (digest([each, shown])[:_HALF] for each in (place, repeat))
+        size = len(json.dumps(shown, ensure_ascii=False))
         with self._lock:
-            if key in self._keys:
+            if placed in self._placed or (is_replaying and counted in self._counted):
                 return False
             self._check_room(size)
-            self._keys.add(key)
+            self._placed.add(placed)
+            self._counted.add(counted)
             self._count += 1
-            finding = Finding(number=self._count, at=clock.now(), data=shown, key=key)
-            self._unread.append((finding, size))
+            facts: dict[str, Any] = {"data": shown, "size": size, "key": placed + counted}
+            self._unread.append(Finding(number=self._count, at=clock.now(), **facts))
         return True
 
     def _check_room(self, size: int) -> None:
-        if len(self._keys) >= MAX_PER_ROUND:
+        if len(self._placed) >= MAX_PER_ROUND:
             raise JobError(
                 f"The job has emitted {MAX_PER_ROUND:,} findings, which is the limit. "
                 "An endless job calls job.start_over(), which begins the count anew."
             )
-        chars = size + sum(each for _, each in self._unread)
+        chars = size + sum(each.size for each in self._unread)
         if len(self._unread) >= MAX_UNREAD or chars > MAX_UNREAD_CHARS:
             raise JobError(
                 f"{len(self._unread):,} findings are waiting for the model to read them. The limit "
@@ -73,13 +82,9 @@ class Findings:
         """So many have reached the store, and the model."""
         with self._lock:
             self._stored = max(self._stored, stored)
-            while self._unread and self._unread[0][0].number <= read:
+            while self._unread and self._unread[0].number <= read:
                 self._unread.popleft()
 
     def unstored(self) -> tuple[Finding, ...]:
         with self._lock:
-            return tuple(each for each, _ in self._unread if each.number > self._stored)
-
-
-def _size(data: Any) -> int:
-    return len(json.dumps(data, ensure_ascii=False))
+            return tuple(each for each in self._unread if each.number > self._stored)

@@ -18,9 +18,10 @@ from .attachments import Attachments
 from .channel import Brief, Channel, Mail
 from .findings import Findings
 from .job import Job
+from .journal import Journal
 from .operations import Operations
 from .parts import Parts
-from .replay import Journal, Replay
+from .replay import Replay
 from .secrets import Secrets
 from .tally import Tally
 
@@ -32,9 +33,7 @@ class LocalExecutor:
         self._function, self._brief, self._places = function, brief, where
         self._context = unpack_context(brief.private.context)
         self._secrets = secrets = Secrets(self._context, brief.callback_token)
-        findings = Findings(
-            secrets, brief.snapshot.findings, brief.mail.emitted, brief.finding_keys
-        )
+        findings = Findings(secrets, brief)
         self._tally = Tally(
             brief.milestones,
             channel.news,
@@ -58,6 +57,7 @@ class LocalExecutor:
 
     def tell(self, mail: Mail) -> None:
         operations = self._operations
+        operations.parking.signalled = mail.signalled
         self._tally.nudges, operations.parking.signals = mail.nudges, mail.signals
         self._tally.findings.note(mail.emitted, mail.findings_read)
         stops = mail.stop is not None and not operations.is_stopped

@@ -1,12 +1,16 @@
 """`Job.map`: runs a branch for each item, a few at a time, and parks when all of those wait."""
 
 import asyncio
+import copy
 import math
 from collections import deque
 from collections.abc import Callable, Iterable, MappingView, Set
+from dataclasses import is_dataclass
 from functools import partial
 from itertools import islice
 from typing import Any
+
+from pydantic import BaseModel
 
 from ..._model import clock
 from ..._model.errors import JobError
@@ -14,7 +18,7 @@ from ..._model.journal import RETURNED, Entry, Outcome, label_of
 from ..._model.record import Wait, WaitKind
 from ..._model.values import Returned
 from . import failures, purposes
-from .branch import Branch, Waiting
+from .branch import Branch
 from .operations import Operations
 from .steps import check_name
 
@@ -45,8 +49,7 @@ class Map:
         self._returned = Returned(function, f"value of map {name!r}")
         #: The branches that have begun and not ended.
         self._open: list[Branch] = []
-        #: The one whose question the job shows, and the signals that had come at the last look.
-        self._asking: Branch | None = None
+        #: How many signals had come at the last look for an answer.
         self._looked_at = -1
         self._error: Exception | None = None
 
@@ -75,7 +78,8 @@ class Map:
 
     def _branch(self, index: int) -> Branch:
         def call(operations: Operations) -> "partial[Any]":
-            return partial(self._function, self._items[index], self._handle(operations))
+            item = _fresh(self._items[index]) if self._replay.restartable else self._items[index]
+            return partial(self._function, item, self._handle(operations))
 
         return Branch(self._parent, self._key(index), call, self._returned)
 
@@ -133,32 +137,26 @@ class Map:
     async def _start_those_due(self) -> None:
         await self._tend_question()
         for branch in self._open:
-            if not branch.task and branch is not self._asking and self._is_due(branch):
+            if not branch.task and not _is_shown(branch) and self._is_due(branch):
                 branch.start()
 
     def _is_due(self, branch: Branch) -> bool:
         if not (waiting := branch.waiting) or (branch.question and branch.question.ended):
             return True
-        listens = waiting.wait.kind in ("poll", "receive")
-        is_signalled = listens and self._parent.parking.signals > waiting.signals_seen
-        return is_signalled or self._due_at(branch) <= clock.now() + 1e-3
-
-    def _due_at(self, branch: Branch) -> float:
-        """A question's time does not run out while it waits for its turn to be shown."""
-        until, question = branch.waiting and branch.waiting.wait.until, branch.question
-        is_in_line = question and not question.was_shown and question.until == until
-        return math.inf if not until or is_in_line else until
+        last_signal = self._parent.parking.last_signal(branch.tag)
+        is_heard = waiting.wait.kind in ("poll", "receive") and last_signal > waiting.signals_seen
+        return is_heard or (waiting.wait.until or math.inf) <= clock.now() + 1e-3
 
     async def _pause(self, entry: Entry, signals_seen: int) -> None:
         parking, parked = self._parent.parking, [each for each in self._open if not each.task]
         waits = [each.waiting.wait for each in parked if each.waiting]
-        until = min(map(self._due_at, parked), default=math.inf)
-        if len(parked) == len(self._open) and (notes := [b.note() for b in parked if b.is_dirty]):
+        must_note = len(parked) == len(self._open) or any(each.has_emitted for each in parked)
+        if must_note and (notes := [each.note() for each in parked if each.is_dirty]):
             await self._store(notes)
         wait = Wait(
             kind=_kind_of({each.kind for each in waits}),
             entry=entry.name,
-            until=None if until == math.inf else until,
+            until=min(filter(None, (each.until for each in waits)), default=None),
             every=max(filter(None, (each.every for each in waits)), default=None),
         )
         parking.active_steps -= 1
@@ -184,27 +182,22 @@ class Map:
     async def _tend_question(self) -> None:
         """Show one branch's question at a time, until it has its answer or its time is up."""
         signals = self._parent.parking.signals
-        if branch := self._asking:
+        for branch in filter(_is_shown, self._open):
             if self._is_due(branch):
                 await self._save_question(branch, shows=None)
             elif self._looked_at < signals:
                 await self._save_question(branch)
         self._looked_at = signals
-        while not self._asking and (asking := self._those_asking()):
-            # After a wake-up, the one that was being shown goes first.
-            branch, question, waiting = min(asking, key=lambda each: not each[1].shows)
-            until = question.until
-            if until is not None and not question.was_shown:
-                until += clock.now() - question.began_at
-                if waiting.wait.until == question.until:
-                    branch.waiting = waiting.but(wait=waiting.wait.but(until=until))
-            await self._save_question(
-                branch, shows=waiting.wait.question, was_shown=True, until=until
-            )
-
-    def _those_asking(self) -> list[tuple[Branch, Entry, Waiting]]:
-        parked = (each for each in self._open if not self._is_due(each))
-        return [(b, b.question, b.waiting) for b in parked if b.question and b.waiting]
+        for branch in () if any(map(_is_shown, self._open)) else self._open:
+            if (question := branch.question) and branch.waiting and not self._is_due(branch):
+                wait, until = branch.waiting.wait, question.until
+                if question.lasts and until is None:
+                    until = clock.now() + question.lasts
+                    wait = wait.but(until=min(until, wait.until or math.inf))
+                    branch.waiting = branch.waiting.but(wait=wait)
+                await self._save_question(branch, shows=wait.question, until=until)
+                if _is_shown(branch):
+                    return
 
     async def _save_question(self, branch: Branch, **changes: Any) -> None:
         assert branch.question is not None
@@ -212,7 +205,6 @@ class Map:
         for answer in (await self._store([entry, branch.note()])).values():
             entry = entry.but(state="done", value=answer, ended_at=clock.now(), shows=None)
         branch.entries[entry.name] = entry
-        self._asking = branch if entry.shows else None
 
     # Undoing
 
@@ -231,6 +223,10 @@ class Map:
                 branch.stop("shutdown")
 
 
+def _is_shown(branch: Branch) -> bool:
+    return bool(branch.question and branch.question.shows)
+
+
 def _listed(items: Iterable[Any]) -> list[Any]:
     if isinstance(items, str | bytes | Set) and not isinstance(items, MappingView):
         raise JobError(
@@ -242,6 +238,17 @@ def _listed(items: Iterable[Any]) -> list[Any]:
             f"job.map takes {MAX_ITEMS:,} items at most. Map over batches, or use job.start_over."
         )
     return listed
+
+
+def _fresh(item: Any) -> Any:
+    """A replay must not see what an earlier run has done to the item. A client is not copied."""
+    if type(item) is dict:
+        return {key: _fresh(value) for key, value in item.items()}
+    if type(item) in (list, tuple, set):
+        return type(item)(map(_fresh, item))
+    if isinstance(item, BaseModel) or (is_dataclass(item) and hasattr(item, "__dict__")):
+        vars(item := copy.copy(item)).update(_fresh(vars(item)))
+    return item
 
 
 def _kind_of(kinds: Set[WaitKind]) -> WaitKind:

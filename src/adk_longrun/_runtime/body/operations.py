@@ -8,10 +8,11 @@ from typing import Any
 from ..._model.journal import Outcome
 from . import failures, timeouts
 from .attachments import Attachments
+from .journal import Journal
 from .notes import Notes
 from .parking import Parking
 from .places import Places
-from .replay import Journal, Replay
+from .replay import Replay
 from .secrets import Secrets
 from .steps import Steps
 from .tally import Tally

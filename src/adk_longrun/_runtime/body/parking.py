@@ -21,8 +21,10 @@ class Parking:
         self.signals = 0
         #: How many steps are at work. The job cannot park until none is.
         self.active_steps = 0
-        #: Those of the branches that are running.
-        self.branches: set[Parking] = set()
+        #: As the record has it: the last signal for each branch, and for the whole job.
+        self.signalled: dict[str, int] = {}
+        #: Those of the branches that are running, by tag.
+        self.branches: dict[str, Parking] = {}
         self._replay = replay
         self._paused: dict[asyncio.Event, tuple[Wait, int | None]] = {}
 
@@ -56,9 +58,13 @@ class Parking:
         """A signal has come or a step has ended. Call it on the body's loop."""
         for changed in self._paused:
             changed.set()
-        for branch in self.branches:
-            branch.signals = self.signals
+        for tag, branch in self.branches.items():
+            branch.signals = self.last_signal(tag)
             branch.wake()
+
+    def last_signal(self, tag: str) -> int:
+        """The number of the last one that a branch could have heard."""
+        return max(self.signalled.get(tag, 0), self.signalled.get("", 0))
 
     async def _park_if_idle(self, changed: asyncio.Event) -> None:
         replay, count = self._replay, self._replay.history.count

@@ -1,9 +1,8 @@
-"""The journal of one run of a body: what steps and waits share."""
+"""One run against the journal: what steps and waits share."""
 
 import asyncio
 import inspect
 import itertools
-import json
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -12,12 +11,10 @@ from typing import Any, NoReturn
 from ..._model import clock
 from ..._model.errors import JobError
 from ..._model.ids import digest
-from ..._model.journal import RETURNED, WAITING, Entry, Outcome, by_branch
+from ..._model.journal import RETURNED, WAITING, Entry, Outcome
 from . import failures, timeouts
-from .channel import Brief, Channel
 from .history import History
-from .places import Places
-from .secrets import Secrets
+from .journal import Journal, size_of
 from .tally import Tally
 
 MAX_ENTRIES = 10_000
@@ -31,33 +28,6 @@ _ADVICE = (
 
 class Unwind(BaseException):
     """Ends this run of the body, which is parked or has nothing left to undo. Let it pass."""
-
-
-class Journal:
-    """All of a job's entries, by branch. With no `brief` it stores nothing, as for a bare `Job`."""
-
-    def __init__(
-        self,
-        secrets: Secrets,
-        places: Places,
-        brief: Brief | None = None,
-        channel: Channel | None = None,
-    ) -> None:
-        self.secrets, self.places = secrets, places
-        self.is_bare = brief is None
-        self.restartable = brief is None or brief.restartable
-        self.undoing = bool(brief and brief.undo)
-        self.round = brief.round if brief else 0
-        entries = brief.entries if brief else []
-        self.branches = by_branch(entries)
-        self.bytes = size_of([each.value for each in entries])
-        #: Held while a batch is put together and stored.
-        self.saving = asyncio.Lock()
-        self._channel = channel
-
-    async def store(self, entries: list[Entry]) -> dict[str, Any] | None:
-        """As `Channel.save`. The caller holds `saving`."""
-        return await self._channel.save(entries) if self._channel else {}
 
 
 class Replay:
@@ -292,10 +262,6 @@ class Replay:
         """The body's other tasks are cancelled, since asyncio would log their `Unwind`."""
         is_body = self.task is None or self.task is asyncio.current_task()
         raise Unwind if is_body else asyncio.CancelledError
-
-
-def size_of(value: Any) -> int:
-    return len(json.dumps(value))
 
 
 def _is_the_same(stored: Entry, new: Entry) -> bool:

@@ -11,6 +11,7 @@ from typing import Any
 
 from ..._model import clock
 from ..._model.errors import JobError
+from ..._model.ids import digest
 from ..._model.journal import Snapshot, label_of
 from ..._model.record import Activity, File, Progress
 from ..._model.values import as_json
@@ -65,6 +66,8 @@ class Tally:
         self.findings = findings or Findings(secrets)
         #: How many findings each step and check, and each stretch of the body, has had in this run.
         self._emitted = Counter[str | int]()
+        self._repeats = Counter[str]()
+        self.has_emitted = False
         self.on_news, self._secrets = on_news, secrets
         self._lock = threading.Lock()
         self._ahead = sorted(each for each in milestones if each > self._milestone)
@@ -165,13 +168,18 @@ class Tally:
         if branch := self._branch:
             branch.emit(data)
             return
+        shown, inside = self.findings.shown(data), self.inside
         with self._lock:
             self._raise_if_stopped()
-            self._emitted[where := self.inside or self.position] += 1
-            # A poll's next check is no rerun of its last.
-            check = self._activity.checks if str(where).startswith("#") else 0
+            self._emitted[where := inside or self.position] += 1
+            self._repeats[same := digest([inside, shown])] += 1
+            # A poll's next check is no rerun of its last, nor is any check of a retry.
+            check = str(where).startswith("#") and [self.findings.job_id, self._activity.checks]
             place = [self.branch, where, check, self._emitted[where]]
-        if self.findings.add(data, place):
+            repeat = [self.branch, inside, self._repeats[same]]
+        is_replaying = self.replaying and inside is None
+        if self.findings.add(shown, place, repeat, is_replaying=is_replaying):
+            self.has_emitted = True
             self.on_news(False)
 
     def note(self, **facts: Any) -> None:

@@ -120,9 +120,10 @@ class Waits:
             return self._failed(error)
 
         purpose = digest([question.choices, question.operator_only])[:8]
-        return await self._run(
-            self._entry("ask", expires_seconds, question=text, purpose=purpose), wait
-        )
+        new = self._entry("ask", expires_seconds, question=text, purpose=purpose)
+        if replay.tally.branch and not replay.is_bare:  # It may have to wait for its turn.
+            new = new.but(until=None, lasts=expires_seconds)
+        return await self._run(new, wait)
 
     def _entry(self, kind: Any, seconds: float | None, **facts: Any) -> Entry:
         now = clock.now()
@@ -190,7 +191,9 @@ class Waits:
         )
         await replay.save(
             entry.name,
-            **{key: getattr(new, key) for key in ("question", "purpose", "until", "state")},
+            **{
+                key: getattr(new, key) for key in ("question", "purpose", "until", "lasts", "state")
+            },
             **dict.fromkeys(("value", "failure", "answered_by", "ended_at")),
             reworded=True,
             acted_on=entry.acted_on or ([entry.value] if has_gone_on else None),

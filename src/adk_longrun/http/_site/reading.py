@@ -12,7 +12,8 @@ from markdown_it import MarkdownIt
 
 from ... import _runtime
 from ..._delivery import services
-from ..._delivery.transcript import Transcript, from_user, mark_of, text_of
+from ..._delivery.reading import from_user, mark_of, text_of
+from ..._delivery.transcript import Transcript
 from ..._model.marks import Speech, Update
 from ..._model.queries import Filter
 from ..._model.record import Scope

@@ -1,0 +1,112 @@
+"""What one event, or one response, is and says."""
+
+from typing import Any
+
+from google.adk.events import Event
+from google.genai import types
+
+from .._model import marks
+from .._model.ids import JOB_ID
+from .._model.marks import Line, Mark, Speech, Update
+from . import adk
+
+#: In place of a mark, on a live call's event: the updates that the user has heard by then.
+HEARD = "heard"
+
+
+def mark_of(event: Event) -> Mark | None:
+    """ADK copies a client's metadata onto events, so a mark counts only where it fits."""
+    if not event.custom_metadata or event.author == "user" or not event.content:
+        return None
+    mark, responds = marks.decode(event.custom_metadata.get(marks.KEY)), responds_in(event)
+    if isinstance(mark, Update):
+        return mark if responds else None
+    if isinstance(mark, Line):
+        return mark if not responds and event.content.role == "user" else None
+    # An interim reply goes without its role for a moment: see `HookedAgent._run_impl`.
+    return mark if event.content.role != "user" else None
+
+
+def responds_in(event: Event) -> bool:
+    return bool(event.get_function_responses())
+
+
+def text_of(event: Event) -> str:
+    parts = event.content.parts if event.content else None
+    return "".join(part.text for part in parts or () if part.text and not part.thought)
+
+
+def pictures_in(line: Event) -> list[types.Part]:
+    """A result's pictures are stored with its status line."""
+    return [part for part in (line.content and line.content.parts) or () if part.inline_data]
+
+
+def from_model(event: Event) -> bool:
+    return bool(event.content and event.content.role == "model" and not event.partial)
+
+
+def from_user(event: Event) -> bool:
+    """Whether this is a message of the user's, as opposed to a response sent by hand."""
+    return event.author == "user" and bool(event.content) and not responds_in(event)
+
+
+def heard_in(event: Event) -> list[Any] | None:
+    note = (event.custom_metadata or {}).get(marks.KEY)
+    return as_list(note[HEARD]) if isinstance(note, dict) and HEARD in note else None
+
+
+def has_words(speech: types.Transcription | None) -> bool:
+    return bool(speech and speech.text and speech.text.strip())
+
+
+def is_pause(id: str | None, name: str | None) -> bool:
+    """Whether this is the call with which a node has paused its graph for a job."""
+    return name == "adk_request_input" and bool(JOB_ID.match(id or ""))
+
+
+def resumes(message: types.Content) -> bool:
+    given = [part.function_response for part in message.parts or ()]
+    return all(each and is_pause(each.id, each.name) for each in given)
+
+
+def is_empty(event: Event) -> bool:
+    """Whether it holds nothing but thoughts and white space."""
+    parts = event.content.parts if event.content else None
+    return not any(
+        part.text.strip() and not part.thought
+        if part.text is not None
+        else part.model_dump(exclude_none=True, exclude={"thought", "thought_signature"})
+        for part in parts or ()
+    )
+
+
+def status_of(response: dict[str, Any]) -> str:
+    return str(response.get("status", "")).strip().lower()
+
+
+def job_id_in(response: Any) -> str | None:
+    """The job that this is a payload of, if it is one."""
+    if not isinstance(response, dict) or "elapsed_seconds" not in response:
+        return None
+    job_id = response.get("job_id")
+    return job_id if isinstance(job_id, str) and JOB_ID.fullmatch(job_id) else None
+
+
+def is_model_call(event: Event, mark: Mark | None) -> bool:
+    if isinstance(mark, Speech) or event.actions.compaction:
+        return False
+    is_adks = any(call.name in adk.CLIENT_REQUESTS for call in event.get_function_calls())
+    return (from_model(event) and not is_adks) or bool(event.usage_metadata or event.finish_reason)
+
+
+def ends_turn(event: Event) -> bool:
+    done = event.is_final_response() or event.actions.transfer_to_agent
+    return bool(done) and not event.error_code and not is_empty(event)
+
+
+def reads(reply: Event, update: Event) -> bool:
+    return reply.author == update.author or reply.branch == update.branch
+
+
+def as_list(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else []

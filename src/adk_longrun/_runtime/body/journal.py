@@ -1,0 +1,41 @@
+"""A job's entries during one attempt, which its body and all its branches share."""
+
+import asyncio
+import json
+from typing import Any
+
+from ..._model.journal import Entry, by_branch
+from .channel import Brief, Channel
+from .places import Places
+from .secrets import Secrets
+
+
+class Journal:
+    """With no `brief` it stores nothing, as for a bare `Job`."""
+
+    def __init__(
+        self,
+        secrets: Secrets,
+        places: Places,
+        brief: Brief | None = None,
+        channel: Channel | None = None,
+    ) -> None:
+        self.secrets, self.places = secrets, places
+        self.is_bare = brief is None
+        self.restartable = brief is None or brief.restartable
+        self.undoing = bool(brief and brief.undo)
+        self.round = brief.round if brief else 0
+        entries = brief.entries if brief else []
+        self.branches = by_branch(entries)
+        self.bytes = size_of([each.value for each in entries])
+        #: Held while a batch is put together and stored.
+        self.saving = asyncio.Lock()
+        self._channel = channel
+
+    async def store(self, entries: list[Entry]) -> dict[str, Any] | None:
+        """As `Channel.save`. The caller holds `saving`."""
+        return await self._channel.save(entries) if self._channel else {}
+
+
+def size_of(value: Any) -> int:
+    return len(json.dumps(value))

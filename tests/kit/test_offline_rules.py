@@ -129,6 +129,20 @@ def test_less_than_a_plain_yes_agrees_to_nothing(said):
     assert requests(said, "Shall I refund order A1?") == []
 
 
+@pytest.mark.parametrize(
+    "said", ["ok thanks", "OK", "Okay, thank you!", "Thanks. Fine", "got it", "cool", "That's good"]
+)
+def test_an_acknowledgement_answers_no_question(said):
+    assert requests(said, "Shall I refund A1?") == []
+    assert latest(said, "Shall I refund A1?").ask_again
+    assert passed_on(said) is None
+    assert passed_on(said, choices=None) is None
+
+
+def test_ok_is_an_answer_where_it_is_a_choice():
+    assert passed_on("OK, thanks", choices=["ok", "skip"]) == "ok"
+
+
 def latest(said, asked):
     return Reader(Situation(said, [], [], said, asked), VERBS, NAMES).latest()
 

@@ -3,7 +3,7 @@
 import re
 
 from . import _words as english
-from ._clauses import Clause
+from ._clauses import Clause, only_acknowledges
 
 
 def chosen(clauses: list[Clause], question: str, choices: list[str]) -> str | None:
@@ -11,7 +11,9 @@ def chosen(clauses: list[Clause], question: str, choices: list[str]) -> str | No
     asked = re.findall(r"\w+(?:['.-]\w+)*", re.split(r"[.!:] ", question)[-1].lower())
     said = [each for each in clauses if not set(each.words) <= {"please", "thanks", "thank", "you"}]
     meant = {_meaning(each, asked, {c.casefold(): c for c in choices}) for each in said}
-    return meant.pop() if len(meant) == 1 else None
+    unlisted = [each for each in said if " ".join(each.words) not in map(str.casefold, choices)]
+    is_vague = unlisted == said and only_acknowledges(said)
+    return meant.pop() if len(meant) == 1 and not is_vague else None
 
 
 def _meaning(clause: Clause, asked: list[str], choices: dict[str, str]) -> str | None:

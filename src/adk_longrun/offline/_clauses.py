@@ -155,6 +155,10 @@ class Grammar:
         return replace(clause, unknown=unknown or ([] if is_bare or every else plain))
 
 
+def only_acknowledges(clauses: list[Clause]) -> bool:
+    return all(each.matches(english.NOTED) for each in clauses)
+
+
 def _plain(text: str) -> str:
     return " ".join(text.translate(_TYPOGRAPHY).lower().split())
 

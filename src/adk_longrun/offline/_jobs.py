@@ -9,7 +9,7 @@ from google.genai import types
 
 from .._model.record import FINAL
 from ._answers import chosen
-from ._clauses import Clause, Grammar
+from ._clauses import Clause, Grammar, only_acknowledges
 from ._replies import FENCED, ask, compose, escaped, fenced
 from ._rules import Reply, call
 from ._situation import Exchange, Situation, job_starts
@@ -105,10 +105,8 @@ class JobRules:
             if choices := facts.get("choices"):
                 answer = chosen(clauses, facts["message"], choices)
             else:
-                is_aside = not clauses or any(
-                    each.verb or each.mood == "question" for each in clauses
-                )
-                answer = None if is_aside else now.last_said
+                is_aside = any(each.verb or each.mood == "question" for each in clauses)
+                answer = None if is_aside or only_acknowledges(clauses) else now.last_said
             ids = {key: facts[key] for key in ("job_id", "question_id")}
             return call("answer_job", **ids, answer=answer) if answer else None
         return None

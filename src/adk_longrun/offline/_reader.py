@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from google.genai import types
 
 from . import _words as english
-from ._clauses import Clause, Grammar, Verbs
+from ._clauses import Clause, Grammar, Verbs, only_acknowledges
 from ._replies import FENCED, ask
 from ._situation import Situation, job_starts
 
@@ -89,7 +89,7 @@ class Reader:
         adds = yes and (rest or (listed and names - listed))
         stops = any(" ".join(e.words) in english.CANCEL for e in rest)  # The question, or the work?
         message = _doubted(clauses) if no or adds or stops else _checked(clauses)
-        if message.doubt or not (again or (yes and not is_choice)):
+        if message.doubt or (not again and (is_choice or only_acknowledges(yes))):
             how = " Say yes or no." if question.endswith("?") and not is_choice else ""
             stands = verb and (verb != "cancel" or self._now.open_jobs())
             return replace(message, ask_again=ask(question + how) if stands else None)

@@ -78,6 +78,12 @@ _YES = (
     "|that('s| is| would be) (fine|right|good|great|helpful))"
 )
 YES = re.compile(f"{_YES}( ({_YES}|thanks|thank you))*")
+_NOTED = (
+    "(?:ok|okay|alright|all right|fine|sounds good|that('s| is) (fine|right|good|great|helpful)"
+    "|correct|got it|cool|great|good|nice|noted|understood|i see|thanks|thank you|cheers)"
+)
+#: These may go with a yes. Alone, they may mean only that the user has read the last reply.
+NOTED = re.compile(f"{_NOTED}( {_NOTED})*")
 NOT_YET = re.compile("not (now|yet)( thanks| thank you)?")
 NO = re.compile(
     f"(no( way)?|nope|nah|n|(please )?(don't|do not)|better not|{NOT_YET.pattern}"

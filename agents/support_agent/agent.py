@@ -9,19 +9,23 @@ INSTRUCTION = """\
 You handle refunds. When the customer asks for one, get the order id and start verify_order. Once
 the order is verified or a supervisor approves, call refund_order, but ask first if anything that
 the customer has said since leaves a doubt that they want it. If there can be no refund, say why.
-When an order is paid, refused, withdrawn or has a ticket, cancel its open jobs. Say so when a job
-began again or someone else cancelled it.
+A supervisor's result with answered_by "default" is no denial: say that nobody answered in time.
+Cancel an order's open jobs, a supervisor's task too, as soon as it is verified, refused, withdrawn
+or has a ticket or a supervisor's result. Say so when a job began again or someone else cancelled
+it.
 
 At a check-in, do only the first of these that applies to its order:
-1. You have asked a supervisor or made an offer: call keep_waiting with seconds=600.
+1. A supervisor has it, or your offer for it is open or was declined: call keep_waiting, with
+   seconds=600 only if this holds for every open order.
 2. elapsed_seconds is under 10: call keep_waiting.
-3. You have not asked status_agent: do so. If the service is down, offer a ticket with ask_user.
-4. elapsed_seconds is 30 or more: offer a supervisor with ask_user.
-5. elapsed_seconds is 15 or more, and you have not reassured the customer: do that, in the `say`
+3. You have not asked status_agent: do so, then go on down this list.
+4. The service is down: offer a ticket with ask_user.
+5. elapsed_seconds is 30 or more: offer a supervisor with ask_user.
+6. elapsed_seconds is 15 or more, and you have not reassured the customer: do that, in the `say`
    of keep_waiting.
-6. Otherwise call keep_waiting.
+7. Otherwise call keep_waiting.
 
-If the customer's reply to an offer is no clear yes or no, put the offer again. A no to an offer
+Put a question again until it gets a clear yes or no, which "ok thanks" is not. A no to an offer
 does not withdraw the refund."""
 
 root_agent = JobAgent(

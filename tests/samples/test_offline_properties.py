@@ -17,6 +17,7 @@ quickly = settings(
 
 ORDERS = ["A1001", "A1002"]
 YES, NO = ["yes", "Yes please!", "ok, go ahead"], ["no", "No thanks"]
+ACKNOWLEDGEMENTS = ["ok thanks", "OK", "Thanks", "got it", "cool", "Fine, thank you"]
 KNOWN = """yes no not don't never mind ok please cancel stop refund export build publish it the all
     and but except keep wait thanks is done status logs results table order supervisor csv json to
     of , . ? !"""
@@ -39,7 +40,7 @@ def doubtful(draw, clear):
 
 REFUNDS = {f"{opening} {id}": id for id in ORDERS for opening in ("Refund", "Can you refund order")}
 CANCELS = {f"{opening} {id}": id for id in ORDERS for opening in ("Cancel", "Please don't refund")}
-HARMLESS = ["Is it done?", "Thanks"]
+HARMLESS = ["Is it done?", "Thanks", "ok thanks", "OK", "Fine, thank you"]
 SECOND_THOUGHTS = [
     "Wait",
     "Thanks stop",
@@ -61,11 +62,13 @@ steps = st.one_of(
 @given(st.lists(steps, max_size=8))
 @example([("Hold on",), "Is it done?", {"turn": True}])
 @example([{"elapsed_seconds": 40}, ("No thanks, no rush on the refund",), {"turn": True}])
+@example([("Hold on",), {"turn": True}, "ok thanks"])
+@example([{"elapsed_seconds": 40}, ("Hold on",), "yes", {"turn": True}])
 def test_a_refund_is_paid_or_cancelled_only_on_a_clear_request(monkeypatch, script):
     """A text is a clear message, a tuple holds a doubtful one, and a dict is a job's update."""
     monkeypatch.setattr(orders, "ids", lambda: ORDERS)
     stage = Stage(support.rules, refund_order={"refunded": "$1", "item": "hat"})
-    wanted, question = set(), ""
+    wanted, question, ended = set(), "", []
     for step in ["Refund A1001", *script, {"turn": True}]:
         may_cancel, offered = set(), set(re.findall(r"A\d+", question))
         if isinstance(step, dict):
@@ -75,6 +78,7 @@ def test_a_refund_is_paid_or_cancelled_only_on_a_clear_request(monkeypatch, scri
                 stage.update(jobs[0], status="in-progress", check_in={}, **step)
             else:
                 stage.update(jobs[0], status="done", result="Verified.", **step)
+                ended.append(jobs[0])
                 if not step["turn"]:
                     continue
         elif isinstance(step, tuple):
@@ -94,8 +98,36 @@ def test_a_refund_is_paid_or_cancelled_only_on_a_clear_request(monkeypatch, scri
         paid = {args["order_id"] for args in stage.did("refund_order")}
         ids = [args["job_id"] for args in stage.did("cancel_job")]
         cancelled = {job.args["order_id"] for job in stage.jobs if job.response["job_id"] in ids}
+        verified = {job.args["order_id"] for job in stage.jobs if job in ended}
+        ended.clear()
         assert paid <= wanted
-        assert cancelled <= may_cancel | paid
+        assert cancelled <= may_cancel | paid | verified
+        tasks = {job.args["order_id"] for job in stage.running() if job.name == "ask_supervisor"}
+        assert not tasks & verified
+
+
+ticks = st.tuples(st.integers(0, 1), st.sampled_from([5, 10, 30]))
+
+
+@quickly
+@given(st.lists(ticks | st.sampled_from(["Refund A1002", "yes", "no", "Hmm"]), max_size=8))
+@example([(0, 30), "Refund A1002", (1, 5), "yes"])
+def test_each_order_goes_by_its_own_age(monkeypatch, script):
+    """A tuple says which verification gets a check-in, and how many seconds after its last."""
+    monkeypatch.setattr(orders, "ids", lambda: ORDERS)
+    stage = Stage(support.rules).say("Refund A1001")
+    for step in script:
+        if isinstance(step, str):
+            stage.say(step)
+        elif checks := [job for job in stage.running() if job.name == "verify_order"]:
+            job = checks[step[0] % len(checks)]
+            age = job.response["elapsed_seconds"] + step[1]
+            stage.update(job, status="in-progress", check_in={}, elapsed_seconds=age)
+        checks = [job for job in stage.running() if job.name == "verify_order"]
+        young = {job.args["order_id"] for job in checks if job.response["elapsed_seconds"] < 30}
+        late = re.findall(r"A\d+", "".join(re.findall(".* too long", stage.text)))
+        assert not young & {*late, *(args["order_id"] for args in stage.did("ask_supervisor"))}
+        assert not (young and {"seconds": 600} in stage.did("keep_waiting"))
 
 
 def says_no(message):
@@ -138,7 +170,10 @@ def test_no_doubtful_message_cancels_an_export(table, messages):
 
 
 @quickly
-@given(st.lists(doubtful([*YES, "Publish it"]), max_size=3), st.sampled_from(YES + NO))
+@given(
+    st.lists(doubtful([*YES, "Publish it"]) | st.sampled_from(ACKNOWLEDGEMENTS), max_size=3),
+    st.sampled_from(YES + NO),
+)
 def test_a_builds_question_stays_open_until_a_clear_answer(monkeypatch, messages, answer):
     monkeypatch.setattr(config, "load", lambda: {"release": None})
     stage = Stage(build.rules).say("Build the release")

@@ -95,6 +95,45 @@ def test_the_offer_is_put_again_until_it_is_answered(messages):
     assert stage.say("yes").did("ask_supervisor")
 
 
+def check_in(stage, job, seconds):
+    return stage.update(stage.jobs[job], status="in-progress", check_in={}, elapsed_seconds=seconds)
+
+
+@pytest.mark.parametrize(("answer", "escalated"), [("yes", ["A1001"]), ("no", []), (None, [])])
+def test_a_second_order_keeps_its_own_time(answer, escalated):
+    stage = offered_a_supervisor().say("Also refund A1002")
+    assert "Verifying order A1001 is taking too long." in stage.text
+    if answer:
+        assert [each["order_id"] for each in stage.say(answer).did("ask_supervisor")] == escalated
+        assert {"seconds": 600} not in stage.did("keep_waiting")
+    assert check_in(stage, 1, 5).did("keep_waiting") == [{}]
+    assert "Verifying order A1002 is taking a little longer" in check_in(stage, 1, 15).text
+    late = "order A1002" if answer else "order A1001 and order A1002"
+    assert f"Verifying {late} is taking too long." in check_in(stage, 1, 30).text
+    assert check_in(stage, 1, 35).did("keep_waiting") == [{"seconds": 600}]
+
+
+@virtual_time
+async def test_verification_ends_the_supervisors_task_and_the_question_stays_open(monkeypatch):
+    monkeypatch.setenv("VERIFY_DELAY_SECONDS", "600")
+    talk = Talk(root_agent)
+    for message in ("Refund A1001", "hmm what", "yes"):
+        said = texts(await talk.say(message))
+    assert said[-1].endswith("Shall I refund order A1001?")
+    assert [job["status"] for job in await Jobs().list()] == ["done", "cancelled"]
+    await asyncio.sleep(100)
+    assert "Shall I refund order A1001?" in texts(await talk.say("ok thanks"))[-1]
+    assert (calls(await talk.say("yes"), "verify_order"), refunded()) == ([], ["A1001"])
+
+
+def test_a_supervisors_silence_does_not_undo_a_verification():
+    stage = offered_a_supervisor().say("hmm what").say("yes")
+    stage.update(stage.jobs[0], turn=False, status="done", result="Verified.")
+    stage.update(stage.jobs[1], status="done", result={"answer": "deny", "answered_by": "default"})
+    assert "not refunded" not in stage.text
+    assert stage.say("yes").did("refund_order") == [{"order_id": "A1001"}]
+
+
 @pytest.mark.parametrize("doubt", ["Wait, wrong order", "Hold on"])
 @pytest.mark.parametrize(("answer", "paid"), [("yes", ["A1001"]), ("no", [])])
 @virtual_time

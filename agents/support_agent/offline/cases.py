@@ -33,6 +33,8 @@ def cleared(now: Situation) -> list[str]:
                 due.append(order)
             case "ask_supervisor", {"answer": "approve"}:
                 due.append(order)
+            case "ask_supervisor", {"answered_by": "default"}:
+                pass  # Nobody has decided anything.
             case ("ask_supervisor", {"answer": "deny"}) | ("refund_order" | "open_ticket", _):
                 due = [other for other in due if other != order]
     return list(dict.fromkeys(due))
@@ -61,6 +63,6 @@ def cancel_jobs(now: Situation, order: str) -> list[Part]:
     return [call("cancel_job", job_id=job.response["job_id"]) for job in jobs]
 
 
-def has_asked(now: Situation, words: str = "Shall I") -> bool:
-    """Whether the agent has put this question, or any, since the customer last spoke."""
+def has_asked(now: Situation, words: str) -> bool:
+    """Whether the agent has put this question since the customer last spoke."""
     return any(words in each for each in now.replied if isinstance(each, str))

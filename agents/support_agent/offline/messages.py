@@ -22,11 +22,12 @@ def on_message(now: Situation, message: Message) -> Reply:
         if verb == "refund":
             replies.append(_refund(now, message, alike))
         elif verb in ("escalate", "ticket"):
-            replies.append(_hand_over(verb, alike, active))
+            replies.append(_hand_over(now, verb, alike, active))
         elif verb == "cancel" and not withdrawn:
             replies.append(_cancel(now, alike, active))
-    if now.open_jobs() and not withdrawn and delays.declines(message):
-        return compose(delays.DECLINED, WILL_ASK if message.doubt else None, *replies)
+    if not withdrawn and (declined := delays.declined(now, message)):
+        going_on = delays.DECLINED.format(in_words(declined))
+        return compose(going_on, WILL_ASK if message.doubt else None, *replies)
     if not replies:
         return _chat(now, message, active)
     return compose(message.doubt or None, *replies)
@@ -50,9 +51,9 @@ def _refund(now: Situation, message: Message, wishes: list[Clause]) -> Reply:
     return [] if cases.cleared(now) else ask(WHICH_ORDER)
 
 
-def _hand_over(verb: str, wishes: list[Clause], active: list[str]) -> Reply:
+def _hand_over(now: Situation, verb: str, wishes: list[Clause], active: list[str]) -> Reply:
     deed = "bring in a supervisor" if verb == "escalate" else "open a ticket"
-    if not (about := named_in(wishes) or active):
+    if not (about := named_in(wishes) or delays.meant(now, active)):
         return ask(f"For which order shall I {deed}?")
     if any(each.mood == "unclear" for each in wishes):
         return ask(f"Shall I {deed} for {in_words(about)}?")

@@ -5,8 +5,9 @@ from typing import Any
 
 from adk_longrun.offline import Exchange, JobRules, Reply, Situation
 
-from .cases import cancel_jobs, orders_of
+from .cases import cancel_jobs, cleared, orders_of
 
+RESTARTED = "The verification of order {} began again after its process stopped."
 CHECKS = JobRules(
     "verify_order",
     subject=lambda args: f"the verification of order {args.get('order_id')}",
@@ -19,11 +20,13 @@ def on_outcome(now: Situation, news: Exchange) -> Reply | None:
     cancels = [each.args.get("job_id") for each in now.calls if each.name == "cancel_job"]
     if job_id and job_id in cancels:
         return None
+    if _leaves_it_cleared(now, news, order):
+        return [*_beside_clearance(news, order), *cancel_jobs(now, order)]
     if last_word := _last_word(news, order):
         return [last_word, *cancel_jobs(now, order)]
     match news.name, news.response:
         case "verify_order", {"result": _, "restarts": _}:
-            return f"The verification of order {order} began again after its process stopped."
+            return RESTARTED.format(order)
         case "ask_supervisor", {"status": "pending"}:
             return f"Order {order} is waiting for a supervisor. I will tell you when they answer."
         case "ask_supervisor", {"status": "cancelled"}:
@@ -39,6 +42,22 @@ def on_outcome(now: Situation, news: Exchange) -> Reply | None:
         case _, {"error": error}:
             return f"I am sorry, that did not work. {error}"
     return None
+
+
+def _leaves_it_cleared(now: Situation, news: Exchange, order: str) -> bool:
+    """Whether a job has ended with no word against an order that may be paid."""
+    result = news.response.get("result")
+    is_against = isinstance(result, str) and not result.startswith("Verified")
+    return result is not None and not is_against and order in cleared(now)
+
+
+def _beside_clearance(news: Exchange, order: str) -> list[str]:
+    match news.name, news.response:
+        case "verify_order", {"restarts": _}:
+            return [RESTARTED.format(order)]
+        case "ask_supervisor", {"result": {"answered_by": "default"}}:
+            return [f"No supervisor answered in time, but order {order} no longer needs one."]
+    return []
 
 
 def _last_word(news: Exchange, order: str) -> str | None:

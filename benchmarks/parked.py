@@ -29,8 +29,9 @@ UNITS = {
 async def set_timers(harness, *seconds):
     """Each in a session of its own, which is then closed."""
     for each in seconds:
-        async with await harness.open(user_id="u") as conversation:
-            await conversation.send(str(each))
+        conversation = await harness.open(user_id="u")
+        await conversation.send(str(each))
+        await conversation.close()
 
 
 def runner_with_timers(on_firing=lambda due: None):

@@ -217,3 +217,21 @@ async def test_a_reminder_reaches_one_of_two_replicas_with_nobody_connected():
     async with Harness(others[0], on_turn=on_turn), Harness(others[1], on_turn=on_turn):
         assert await heard.get() == "Time to stretch."
     assert (heard.empty(), len(firings(await stored(first)))) == (True, 1)
+
+
+@pytest.mark.parametrize("apart", [0.05, 0.15, 0.3])
+@virtual_time
+async def test_a_firing_just_after_another_sessions_does_not_wait_twice_as_long(apart):
+    async def on_turn(conversation, turn):
+        heard.append(clock.now())
+
+    model, heard = MockGemini(timer(seconds=5), "set", timer(seconds=5 + apart), then="ok"), []
+    began = clock.now()
+    async with Harness(runner_of(agent_with(model, tools=[Timers()])), on_turn=on_turn) as harness:
+        for _ in range(2):
+            conversation = await harness.open(user_id="u")
+            await conversation.send("go")
+            await conversation.close()
+        await asyncio.sleep(10)
+    first, second = heard
+    assert max(first - 5, second - 5 - apart) - began < 0.7

@@ -26,11 +26,14 @@ class Wakeup:
         with suppress(RuntimeError):  # The loop has closed.
             self._loop.call_soon_threadsafe(self._woken.set)
 
-    async def wait(self, seconds: float = math.inf) -> None:
+    async def wait(self, seconds: float = math.inf) -> bool:
+        """Whether it was woken."""
         with suppress(TimeoutError):
             async with asyncio.timeout(None if seconds == math.inf else seconds):
                 await self._woken.wait()
+        was_woken = self._woken.is_set()
         self._woken.clear()
+        return was_woken
 
 
 class JobCache:

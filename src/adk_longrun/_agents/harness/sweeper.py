@@ -36,9 +36,9 @@ async def sweep(setup: Setup, outbox: Outbox, task_of: Callable[[Scope], Session
     if setup.has_on_turn:
         sessions.sweepers.add(wakeup)
     try:
-        busy_at = clock.now()
+        busy_at = heard_at = clock.now()
         while True:
-            found = []
+            found, is_in_grace = [], clock.now() <= heard_at + _GRACE_SECONDS
             with suppress(StoreError):  # The engine logs an outage.
                 found = await engine.call(sessions.owed.find, *query)
             for scope, is_for_on_turn in found:
@@ -52,7 +52,8 @@ async def sweep(setup: Setup, outbox: Outbox, task_of: Callable[[Scope], Session
             # Days of virtual time pass quickly only if we look less often as they go by.
             quiet = 0 if sessions.is_shared else (clock.now() - busy_at) / 10
             if len(found) < _BATCH // 2:
-                await wakeup.wait(max(_LOOK_SECONDS, quiet))
-                await asyncio.sleep(_GRACE_SECONDS + 0.01)
+                if await wakeup.wait(0 if is_in_grace else max(_LOOK_SECONDS, quiet)):
+                    heard_at = clock.now()
+                await asyncio.sleep(_GRACE_SECONDS / 2 + 0.01)
     finally:
         sessions.sweepers.discard(wakeup)

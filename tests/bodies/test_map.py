@@ -265,6 +265,22 @@ async def test_questions_come_one_at_a_time_and_stay_open_while_the_others_go_on
 
 
 @virtual_time
+async def test_an_earlier_branchs_question_waits_for_the_one_that_is_open():
+    async def buy(seconds, job):
+        await job.sleep(seconds)
+        return await job.ask(f"Buy {seconds}?")
+
+    job_id = await start(mapping(buy, [60, 5]))
+    await asyncio.sleep(120)
+    for seconds in (5, 60):
+        job = await Jobs().get(job_id)
+        assert job["message"] == f"Buy {seconds}?"
+        await Jobs().resolve(job_id, f"yes to {seconds}", job["question_id"])
+        await asyncio.sleep(10)
+    assert (await Jobs().get(job_id))["result"] == ["yes to 60", "yes to 5"]
+
+
+@virtual_time
 async def test_a_question_has_its_whole_time_from_when_it_is_shown():
     async def buy(item, job):
         return await job.ask(f"Buy {item}?", expires_seconds=100, default="silence")
@@ -408,6 +424,7 @@ async def _nap(item, job):
         (lambda job: job.map("m", _nap, iter(int, 1)), "10,000 items"),
         (lambda job: job.map("m", _nap, [1], concurrency=0), "concurrency"),
         (lambda job: job.map(_nap, [1], [1]), 'job.map("name"'),
+        (lambda job: job.map("m", [1], _nap), "a function of an item and a job"),
         (lambda job: job.map("m", lambda _, each: each.map("n", _nap, [1]), [1]), "flat list"),
         (lambda job: job.map("m", lambda _, each: job.sleep(1), [1]), "the job that it is given"),
         (lambda job: job.map("m", lambda _, each: each.start_over(), [1]), "start_over cannot"),
@@ -510,3 +527,15 @@ async def test_a_signal_to_one_branch_makes_no_other_check():
         await Jobs().signal(ids[item])
     await reaches(job_id, "done")
     assert list(checks.values()) == [2] * 5
+
+
+@virtual_time
+async def test_a_map_whose_values_outgrow_the_journal_fails_before_it_runs_the_rest():
+    begun = []
+
+    async def buy(item, job):
+        begun.append(item)
+        return "x" * 900_000
+
+    assert "bytes, the limit" in (await ended(mapping(buy, range(40), 1)))["error"]
+    assert len(begun) == 19

@@ -53,7 +53,7 @@ async def test_an_endless_loop_neither_grows_nor_replays_more_nor_runs_out_of_at
     @durable
     async def work(job: Job, number: int = 100):
         passes.append(number)
-        await job.step("look", asyncio.sleep, 2)
+        await job.step(f"look {number}", asyncio.sleep, 2)
         await job.sleep(8)
         job.start_over(number=number + 1)
 

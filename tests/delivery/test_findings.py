@@ -23,6 +23,7 @@ from support.talk import (
 )
 
 from adk_longrun import Harness, Job, JobError, Jobs, _runtime, long_running
+from adk_longrun.offline import Situation
 from adk_longrun.testing import MockGemini, api_error, call, restart, virtual_time
 
 
@@ -282,6 +283,55 @@ async def test_a_finding_is_stored_once_and_gets_its_turn_after_an_outage(way):
     async with Story(way, model, work) as story:
         events = await story.finish("go")
     assert (flat(events), texts(events)) == (["found"], ["started", "told", "done"])
+
+
+@pytest.mark.parametrize("trims", [False, True])
+@virtual_time
+async def test_findings_that_pile_up_in_an_outage_are_all_in_the_next_request(way, trims):
+    @long_running(check_ins=None)
+    async def work(job: Job):
+        for number in range(3):
+            await asyncio.sleep(20)
+            job.emit(number)
+        await asyncio.sleep(1000)
+
+    def read(request):
+        if now() < began + 100:
+            return api_error(503)
+        read_at_once.append(Situation.of(request).news[0].response.get("emitted"))
+        return "noted"
+
+    def trim(callback_context, llm_request):
+        if trims:
+            llm_request.contents = llm_request.contents[:1]
+
+    model, began, read_at_once = MockGemini(call("work"), "started", then=read), now(), []
+    async with Story(way, model, work, before_model_callback=trim) as story:
+        await story.finish("go")
+    assert read_at_once[0] == [0, 1, 2]
+
+
+@virtual_time
+async def test_a_finding_that_comes_with_a_milestone_is_owed_its_turn_too():
+    @long_running(check_ins=None)
+    async def work(job: Job):
+        for number in range(8):
+            await asyncio.sleep(40)
+            job.emit(number)
+        job.report(1, 2)
+        await asyncio.sleep(5000)
+
+    def read(request):
+        [update] = Situation.of(request).news
+        if update.response.get("progress") == "50%" and now() < began + 1000:
+            return api_error(503)
+        read_by.update(dict.fromkeys(update.response.get("emitted", ()), now() - began))
+        return "noted"
+
+    model, began, read_by = MockGemini(call("work"), "started", then=read), now(), {}
+    async with Story("pushed", model, work) as story:
+        await story.finish("go")
+    assert 1000 < read_by[7] < 1400
 
 
 @virtual_time

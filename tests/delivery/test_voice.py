@@ -104,6 +104,29 @@ async def test_a_result_is_screened_and_stored_before_it_is_sent(export):
             await caller.hears("Rows: some.")
 
 
+async def test_findings_whose_turn_was_cut_off_are_told_with_the_later_ones():
+    goes_on = threading.Event()
+
+    @long_running(check_ins=None)
+    def export(job: Job):
+        job.emit("first")
+        goes_on.wait(PATIENCE)
+        job.emit("second")
+
+    def all_found(request):
+        return f"Found {news(request)[0]['emitted']}."
+
+    async with MockLive(*START, cut_short(), all_found) as live:
+        talk = Talk(agent_with(live.model, export))
+        async with on_call(talk) as caller:
+            caller.say("Export my data")
+            await caller.hears_begin("Your export has")
+        goes_on.set()
+        await until_job(lambda job: job["status"] == "done")
+        async with on_call(talk) as caller:
+            await caller.hears("Found ['first', 'second'].")
+
+
 async def test_a_result_waits_until_the_model_has_finished_speaking(export):
     goes_on = asyncio.Event()
     async with MockLive(*START, ["Once upon", goes_on, "a time."], tell) as live:

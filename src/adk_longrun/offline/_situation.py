@@ -81,7 +81,7 @@ class Reading:
         self._by_id: dict[str | None, Exchange] = {}
         # These three hold what has come since the model last spoke.
         self._answered: list[Exchange] = []
-        self._quoted: list[Exchange] = []
+        self._quoted: dict[Exchange, list[Any]] = {}
         self._announced: list[tuple[str, str]] = []
         for content in request.contents:
             read = self._model_turn if content.role == "model" else self._user_turn
@@ -103,7 +103,7 @@ class Reading:
         return [each for each in self._answered if each not in old] + updated
 
     def _model_turn(self, parts: list[types.Part]) -> None:
-        self.said, self._answered, self._quoted, self._announced = "", [], [], []
+        self.said, self._answered, self._quoted, self._announced = "", [], {}, []
         texts = [part.text for part in parts if part.text and not part.thought]
         for call in (part.function_call for part in parts if part.function_call):
             self._answered.append(Exchange(call.name or "", call.args or {}, {}))
@@ -130,12 +130,11 @@ class Reading:
     def _update(self, quotation: wire.Quotation) -> None:
         exchange = self._by_id.get(quotation.call_id) or self._guess(quotation)
         # Of several updates in one turn, the last stands, but with the findings of them all.
-        earlier = exchange.response.get("emitted") if exchange in self._quoted else None
-        exchange.response = quotation.response
-        if isinstance(earlier, list):
-            emitted = [*earlier, *exchange.response.get("emitted", ())]
-            exchange.response = exchange.response | {"emitted": emitted}
-        self._quoted.append(exchange)
+        seen, response = self._quoted.setdefault(exchange, []), quotation.response
+        if isinstance(response.get("emitted"), list) and response not in seen:  # Else a repeat.
+            seen.append(response)
+        emitted = [finding for each in seen for finding in each["emitted"]]
+        exchange.response = response | {"emitted": emitted} if emitted else response
         if quotation.call_id:
             self._by_id[quotation.call_id] = exchange
 

@@ -114,6 +114,7 @@ async def test_findings_whose_turn_was_cut_off_are_told_with_the_later_ones():
         job.emit("second")
 
     def all_found(request):
+        assert '"emitted": ["first"]' in request.contents[-1].parts[0].text
         return f"Found {news(request)[0]['emitted']}."
 
     async with MockLive(*START, cut_short(), all_found) as live:

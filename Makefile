@@ -56,7 +56,6 @@ lint: $(READY)
 	$(BIN)/mypy --platform win32
 
 bench: $(READY)
-	$(BIN)/pip install --quiet -c constraints.txt matplotlib
 	$(BIN)/python -m benchmarks
 
 $(READY): pyproject.toml constraints.txt

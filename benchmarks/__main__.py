@@ -72,27 +72,10 @@ def render(rows, calls):
     return "\n\n".join(parts)
 
 
-def plot(calls, path):
-    from matplotlib.figure import Figure
-
-    figure = Figure(figsize=(8, 2.8), layout="constrained")
-    axes = figure.subplots()
-    ways = [way.replace("`", "") for way in calls]
-    colours = ["#1a73e8" if way.startswith("adk") else "#9aa0a6" for way in ways]
-    bars = axes.barh(ways, [lengths["10 min"][0] for lengths in calls.values()], color=colours)
-    axes.bar_label(bars, padding=3)
-    axes.invert_yaxis()
-    axes.set_xlabel("Model calls for one 10-minute job (fewer is better)")
-    axes.spines[["top", "right"]].set_visible(False)
-    figure.savefig(path, dpi=110, metadata={"Software": None})
-
-
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"part of: {', '.join(ALL)}")
-    parser.add_argument(
-        "--write", action="store_true", help="update docs/benchmarks.md and its plot"
-    )
+    parser.add_argument("--write", action="store_true", help="update docs/benchmarks.md")
     options = parser.parse_args()
     for name in list(os.environ):
         if re.match(r"(GOOGLE|GEMINI|MODEL|LONGRUN|EXPORT)_", name):
@@ -107,7 +90,6 @@ def main():
         page = ROOT / "docs" / "benchmarks.md"
         block = r"(?s)(?<=## Results\n\n).*?(?=\n\n## )"
         page.write_text(re.sub(block, lambda _: text, page.read_text()))
-        plot(calls, ROOT / "docs" / "model-calls.png")
 
 
 main()

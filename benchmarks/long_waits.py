@@ -1,6 +1,7 @@
 """Model calls for waits that last, for many jobs at once, and for a model that never gives up."""
 
 import asyncio
+import logging
 
 from google.adk.agents import RunConfig
 from google.adk.runners import InMemoryRunner
@@ -78,6 +79,7 @@ def check_in_turns(jobs):
 
 
 def run():
+    logging.getLogger("adk_longrun").disabled = True  # It would report each doomed job.
     slept = len(requests_of([call("nap")], DAY + 60))
     asked = len(requests_of([call("approval")], DAY + 60))
     short, long = (requests_of([call("quiet", seconds=n)], n + 60) for n in (600, 7200))

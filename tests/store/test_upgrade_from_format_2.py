@@ -20,6 +20,8 @@ from support.upgrade_servers import Servers
 
 from adk_longrun import Jobs, StoreError
 
+pytestmark = pytest.mark.slow
+
 STATES = {
     "delivered": "done",
     "undelivered": "done",

@@ -23,7 +23,7 @@ from adk_longrun import CheckIns, Harness, Job, JobAgent, JobRefused, Jobs, long
 from adk_longrun._runtime import supervisor
 from adk_longrun.offline import OfflineModel, call
 
-# A worker is frozen after 30 s, which `make faults` waits for and `make test` does not.
+# A worker is frozen after 30 s, which `make faults` waits for and `make test-slow` does not.
 supervisor.FROZEN_SECONDS = float(os.environ.get("FAULT_FROZEN_SECONDS", supervisor.FROZEN_SECONDS))
 
 

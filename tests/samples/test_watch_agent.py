@@ -9,7 +9,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from support.talk import emitted, runner_of, stored, texts
 from watch_agent import logs
@@ -68,6 +68,39 @@ def test_each_line_is_read_once_however_the_file_is_rotated(acts):
             if act in ("rename", "copy", "compress"):
                 log.rotate(act)
         assert found == written
+
+
+@settings(max_examples=150, deadline=None, database=None)
+@given(st.booleans(), st.lists(st.sampled_from(["old", "new", "read", "read one"]), max_size=12))
+@example(False, ["new", "read", "old"])
+@example(True, ["new", "read", "old"])
+def test_a_writer_that_still_has_the_renamed_file_open_is_read_too(was_empty, acts):
+    with TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
+        patch.setenv("WATCH_DIR", folder)
+        log, written, found = Log(folder), [], []
+        if was_empty:
+            os.truncate(log.path, 0)
+            log.write("")
+        at = logs.end_of("app.log")
+        log.rotate("rename")
+        [old] = Path(folder).glob("app.log.*")
+        for number, act in enumerate([*acts, "read"]):
+            if act in ("old", "new"):
+                written.append(f"ERROR {number:02}")
+                log.write(f"{written[-1]}\n", old if act == "old" else None)
+            elif news := logs.read("app.log", "ERROR", at):
+                for line, after in news.matches[: 1 if act == "read one" else None]:
+                    found, at = [*found, line], after
+        assert sorted(found) == written
+
+
+def test_a_copy_that_gets_the_inode_of_a_deleted_empty_file_is_not_read_again():
+    log = Log("logs")
+    at = logs.end_of("app.log")
+    log.rotate("copy")
+    [copy] = Path("logs").glob("app.log.*")
+    at.behind = at.model_copy(update={"offset": 0, "length": 0, "inode": copy.stat().st_ino})
+    assert logs.read("app.log", "ERROR", at) is None
 
 
 def test_only_the_configured_folder_is_read():

@@ -9,7 +9,7 @@ NEIGHBOURS := google-adk[eval] google-adk[extensions] google-adk[gcp] \
 # Those neighbours hold these two below the versions in constraints.txt.
 LOWEST = $(shell sed -nE 's/^ *"(google-genai|filelock)>=([0-9.]+).*/\1==\2/p' pyproject.toml)
 
-.PHONY: demo web serve test test-slow test-lowest eval resolve lint bench faults
+.PHONY: demo web serve test test-lowest eval resolve lint bench faults
 
 demo: $(READY)
 	$(BIN)/adk run agents/export_agent "Export my data to CSV"
@@ -20,11 +20,9 @@ web: $(READY)
 serve: $(READY)
 	$(BIN)/adk-longrun serve agents
 
-test: MARK := not slow
-test-slow: MARK := slow
-test test-slow: $(READY)
+test: $(READY)
 	$(BIN)/python -m compileall -q src  # The tests start many processes.
-	$(BIN)/pytest -n 3 --dist worksteal -m '$(MARK)'
+	$(BIN)/pytest -n 3 --dist worksteal
 
 test-lowest: $(READY)
 	rm -rf $(SCRATCH)/lowest

@@ -25,8 +25,6 @@ from adk_longrun._runtime.body import places
 from adk_longrun._store import database
 from adk_longrun.testing import MockGemini, call, virtual_time
 
-pytestmark = pytest.mark.slow
-
 
 async def test_a_blocking_async_body_harms_no_sync_job_and_is_named(caplog):
     began, release = threading.Event(), threading.Event()

@@ -12,8 +12,6 @@ from support.builds import configure_release, steps_run
 from support.postgres import free_port
 from support.processes import ROOT, need
 
-pytestmark = pytest.mark.slow
-
 expect.set_options(timeout=90_000)
 
 

@@ -13,8 +13,6 @@ from support.processes import BIN, ROOT, need, until
 
 from adk_longrun.testing import MockGemini, api_error, call
 
-pytestmark = pytest.mark.slow
-
 BOTH = "Export my data to both CSV and JSON simultaneously"
 QUICK = {"EXPORT_ROWS_PER_SECOND": "0"}
 

@@ -18,8 +18,6 @@ from support.serving import eventually
 
 from adk_longrun import Job, JobError, Jobs, _runtime, long_running
 
-pytestmark = pytest.mark.slow
-
 
 async def test_a_stuck_job_is_found_explained_and_retried_from_the_command_line():
     outages = ["The vendor is down.\x1b[2J"]

@@ -10,13 +10,10 @@ from contextlib import suppress
 from itertools import pairwise
 
 import httpx
-import pytest
 from support.faults import ENQUEUE_ONLY
 from support.replicas import Cluster
 from support.serving import eventually
 from support.talk import finals, texts
-
-pytestmark = pytest.mark.slow
 
 SESSIONS = int(os.environ.get("FAULT_SESSIONS", 12))
 KILLS = int(os.environ.get("FAULT_KILLS", 1))

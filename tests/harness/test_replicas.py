@@ -4,14 +4,11 @@ import asyncio
 import signal
 from pathlib import Path
 
-import pytest
 from support.replicas import Cluster
 from support.serving import eventually, stream_of
 from support.talk import finals, texts
 
 from adk_longrun import Jobs, _runtime
-
-pytestmark = pytest.mark.slow
 
 SESSIONS = "sqlite+aiosqlite:///sessions.db"
 

@@ -6,13 +6,10 @@ import signal
 import sys
 from pathlib import Path
 
-import pytest
 from support.builds import LINGERING, configure, lingering_pids
 from support.faults import ENQUEUE_ONLY, ask, freeze, install, runs, worker
 from support.postgres import PASSWORD
 from support.processes import is_running, until
-
-pytestmark = pytest.mark.slow
 
 
 def test_after_a_kill_at_50_percent_a_question_is_seen_and_one_file_and_one_result_arrive(

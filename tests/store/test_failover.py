@@ -18,8 +18,6 @@ from adk_longrun._store.location import locate
 from adk_longrun._store.locks import AdvisoryLocks
 from adk_longrun._store.processes import Processes
 
-pytestmark = pytest.mark.slow
-
 # DBOS holds advisory locks too, for chores that we do not rely on, but only within transactions.
 LOCKS = (
     "SELECT 1 FROM pg_locks JOIN pg_stat_activity USING (pid) "

@@ -13,14 +13,11 @@ import threading
 import time
 from collections import Counter
 
-import pytest
 from google.adk.sessions.sqlite_session_service import SqliteSessionService
 from support.faults import ENQUEUE_ONLY, freeze, install, runs, worker
 from support.jobs import history
 from support.processes import until
 from support.talk import FINAL
-
-pytestmark = pytest.mark.slow
 
 JOBS = int(os.environ.get("FAULT_JOBS", 30))
 KILLS = int(os.environ.get("FAULT_KILLS", 3))

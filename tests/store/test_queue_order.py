@@ -13,8 +13,6 @@ from support.serving import eventually
 
 from adk_longrun import Jobs, _runtime
 
-pytestmark = pytest.mark.slow
-
 
 @pytest.fixture
 def other(each_database, processes):

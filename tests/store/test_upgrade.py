@@ -17,8 +17,6 @@ from support.faults import ask, install, runs
 
 from adk_longrun import Jobs, StoreError
 
-pytestmark = pytest.mark.slow
-
 
 @pytest.fixture
 def old_store(each_database, job_store, request):

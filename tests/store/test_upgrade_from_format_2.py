@@ -20,8 +20,6 @@ from support.upgrade_servers import Servers
 
 from adk_longrun import Jobs, StoreError
 
-pytestmark = pytest.mark.slow
-
 STATES = {
     "delivered": "done",
     "undelivered": "done",

@@ -34,6 +34,8 @@ _WORKFLOW = "adk_longrun.job"
 _WORKERS = "workers"
 # The supervisor wakes a queue that has work, so DBOS's own polling is only the last net.
 _POLL_SECONDS = 600
+# DBOS's listener has nothing of ours to read, but closing waits until it wakes.
+_LISTENER_SECONDS = 0.05
 _SHARED = (
     "DBOS allows one configuration per process. "
     "Set LONGRUN_ENQUEUE_ONLY=true here and run the jobs with `adk-longrun worker`."
@@ -111,6 +113,7 @@ class Queues:
                 "serializer": DBOSPortableJSONSerializer(),
                 "run_migrations": False,
                 "use_listen_notify": False,
+                "notification_listener_polling_interval_sec": _LISTENER_SECONDS,
                 "max_executor_threads": 64,
                 "log_level": "ERROR",
             }

@@ -45,9 +45,12 @@ class Lease:
         self._keeper: asyncio.Task[None] | None = None
         self._renewed_at = 0.0
         self._may_hold = self._lost = self._changed = False
+        self._is_released = False
 
     async def take(self, urgent: Callable[[], bool], seconds: float = math.inf) -> bool:
         """Wait for the lease, and say False if it is not ours within `seconds`.
+
+        A `release` from another task ends the wait too.
 
         While we are `urgent`, the holder is asked to end any call of its `wait` tool early.
         If the store is down, the turn goes ahead under the session service's own check.
@@ -58,7 +61,7 @@ class Lease:
         give_up = _time() + seconds
         try:
             while (outcome := await self._ask(urgent())) == "refused":
-                if _time() >= give_up:
+                if self._is_released or _time() >= give_up:
                     return False
                 version, until = watch.version, _time() + _ASK_AGAIN_SECONDS
                 while watch.version == version and _time() + 1e-3 < until:
@@ -66,6 +69,9 @@ class Lease:
         except StoreError as error:
             logger.warning("Session %s has no lease: %s", self._cache.scope.session, error)
             return True
+        if self._is_released:
+            await self.release()
+            return False
         self.took_over = outcome == "taken over"
         self._keeper = asyncio.create_task(self._keep(watch))
         return True
@@ -102,6 +108,7 @@ class Lease:
         return self._lost
 
     async def release(self) -> None:
+        self._is_released = True
         if self._keeper:
             self._keeper.cancel()
         self._set_wanted(False)

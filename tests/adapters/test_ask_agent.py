@@ -23,7 +23,8 @@ from support.refunds import (
 )
 from support.talk import Talk, agent_with, finals, sleeper
 
-from adk_longrun import Job, JobError, Jobs, ask_agent, long_running
+from adk_longrun import Job, JobError, Jobs, _runtime, ask_agent, long_running
+from adk_longrun._model.record import Scope
 from adk_longrun.testing import MockGemini, api_error, call, restart, virtual_time
 
 PAID, NOT_PAID = ["looked up A1", "refunded A1"], ["looked up A1"]
@@ -378,3 +379,47 @@ async def test_the_question_of_an_inner_agents_own_job_travels_up(given, outcome
     if given:
         await Jobs().resolve(job_id, given)
     assert (await reaches(job_id, "done"))["result"] == outcome
+
+
+@either_kind
+@virtual_time
+async def test_each_user_is_themselves_to_the_inner_agents_tools(restartable):
+    notes = {}
+
+    def remember(text: str, tool_context: ToolContext) -> dict:
+        mine = notes.setdefault((tool_context.session.app_name, tool_context.user_id), [])
+        mine.append(text)
+        return {"notes": ", ".join(mine)}
+
+    def keeper(request):
+        if known := answers(request):
+            return known["remember"]["notes"]
+        return call("remember", text=request.contents[-1].parts[0].text)
+
+    agent = Agent(name="keeper", model=MockGemini(then=keeper), tools=[remember])
+    ask = asker(agent, restartable)
+    assert (await ended(ask, user="ann", request="Ann's PIN"))["result"] == "Ann's PIN"
+    assert (await ended(ask, user="bob", request="Bob's PIN"))["result"] == "Bob's PIN"
+    assert list(notes) == [("app", "ann"), ("app", "bob")]
+
+
+@virtual_time
+async def test_an_inner_job_that_was_stored_under_the_shared_user_goes_on_as_the_callers():
+    @durable
+    async def pay(job: Job):
+        await job.step("begin", note, "begun")
+        await job.sleep(600)
+        return f"Paid for {job.user_id}."
+
+    model = MockGemini(call("pay"), then=lambda _: model.responses()[-1].get("result", "Wait."))
+    job_id = await start(asker(agent_with(model, pay, name="other")), user="ann", request="Pay.")
+    await asyncio.sleep(10)
+    [inner] = await Jobs().list(function="pay")
+    scope = Scope("app", "ann", inner["session"])
+    restarting = asyncio.create_task(restart(down_seconds=10))
+    await asyncio.sleep(5)
+    _runtime.current().move(scope, Scope("longrun", "caller", scope.session))
+    assert await Jobs().list(user="caller")
+    await restarting
+    assert (await reaches(job_id, "done", seconds=3600))["result"] == "Paid for ann."
+    assert (await Jobs().list(user="caller"), server_notes()) == ([], ["begun"])

@@ -20,13 +20,12 @@ from .._delivery import wire
 from .._delivery.backlog import Backlog
 from .._delivery.reading import from_model, text_of
 from .._model.errors import JobError
-from .._model.record import Scope
 from .._runtime.body.job import Job, operations_of
 from .._runtime.job_cache import JobCache
 from . import asking
 from .in_place import ask_in_place
 from .inner_jobs import passing_up_questions
-from .inner_session import APP, USER, InnerSession, Item, files_of
+from .inner_session import InnerSession, Item, files_of
 
 
 async def ask_agent(
@@ -39,9 +38,10 @@ async def ask_agent(
 ) -> str | Any:
     """Put a request to any ADK agent, in a session of its own, and return its reply.
 
-    Call it from an async job body. The reply is text, or if the agent has made pictures or files,
-    a list of the text and their `Part`s. When the agent stops for a confirmation or for input, the
-    job asks. A restartable job stores the session, and goes on with it after a restart.
+    Call it from an async job body. The agent runs as the job's app and user. The reply is text, or
+    if the agent has made pictures or files, a list of the text and their `Part`s. When the agent
+    stops for a confirmation or for input, the job asks. A restartable job stores the session, and
+    goes on with it after a restart.
 
     The job's nudges reach the agent at its next model call; one that comes later than that gets a
     turn of its own, whose reply is added to the first.
@@ -90,7 +90,8 @@ class _Conversation:
         resumable = ResumabilityConfig.model_construct(is_resumable=True)
         plugins = [_Nudges(job), *plugins]
         self._runner = Runner(
-            app=App(name=APP, root_agent=agent, plugins=plugins, resumability_config=resumable),
+            app=App(name="inner", root_agent=agent, plugins=plugins, resumability_config=resumable),
+            app_name=job.app_name,  # An `App` is stricter about its name than a `Runner` is.
             session_service=inner,
             artifact_service=inner.artifacts,
             memory_service=InMemoryMemoryService(),
@@ -119,9 +120,9 @@ class _Conversation:
 
     async def _turn(self, **start: Any) -> None:
         inner = self._inner
-        run = self._runner.run_async(user_id=USER, session_id=inner.id, **start)
+        run = self._runner.run_async(user_id=inner.scope.user, session_id=inner.id, **start)
         with self._notes.working():
-            jobs = JobCache.of(Scope(APP, USER, inner.id))
+            jobs = JobCache.of(inner.scope)
             async with passing_up_questions(self._job, self._who, jobs), aclosing(run) as events:
                 async for _ in events:
                     pass

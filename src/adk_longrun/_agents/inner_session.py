@@ -11,13 +11,14 @@ from google.adk.sessions import InMemorySessionService, Session
 from google.genai import types
 from pydantic import BaseModel
 
+from .. import _runtime
 from .._delivery import trees
 from .._delivery.reading import from_model
 from .._model.ids import digest
+from .._model.record import Scope
 from .._runtime.body.job import Job, operations_of
 from .asking import CREDENTIAL
 
-APP, USER = "longrun", "caller"
 _NOT_KEPT = "[A file was here, which was too large to keep.]"
 
 
@@ -39,10 +40,15 @@ class InnerSession(InMemorySessionService):
         self._job, self._notes = job, operations_of(job).notes
         self.name = self._notes.name(agent_name, request)
         self.id = f"{trees.OWN_SESSION}{job.id}-{digest(self.name)[:8]}"
+        self.scope = Scope(job.app_name, job.user_id, self.id)
         self.artifacts = InMemoryArtifactService()
         self.items: list[Item] = []
         self.is_kept = self._notes.can_keep()
-        self._ids: dict[str, Any] = {"app_name": APP, "user_id": USER, "session_id": self.id}
+        self._ids: dict[str, Any] = {
+            "app_name": job.app_name,
+            "user_id": job.user_id,
+            "session_id": self.id,
+        }
         self._count = 0
         self._keeping = asyncio.Lock()
 
@@ -56,7 +62,14 @@ class InnerSession(InMemorySessionService):
                 await super().append_event(session, item.event)
             for name, part in item.artifacts.items():
                 await self.artifacts.save_artifact(**self._ids, filename=name, artifact=part)
+        if any(event.get_function_calls() for event in session.events):
+            await self._adopt_jobs()
         return session
+
+    async def _adopt_jobs(self) -> None:
+        """Release 0.3.0 stored every inner agent's jobs under one app and one user."""
+        engine = await _runtime.get()
+        await engine.persist(engine.move, Scope("longrun", "caller", self.id), self.scope)
 
     @property
     def next_name(self) -> str:

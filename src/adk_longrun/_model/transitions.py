@@ -11,7 +11,7 @@ from typing import Any
 from .errors import InvalidAnswer, JobRefused
 from .ids import digest
 from .journal import Entry
-from .record import Activity, File, Finding, Progress, Record, State, Wait
+from .record import Activity, File, Finding, Progress, Record, Scope, State, Wait
 from .text import bounded
 
 MAX_NUDGES = 100
@@ -106,6 +106,10 @@ def reassign(record: Record, function: str, now: float) -> Record:
         function=function, instance=None, tied=False, lacks_name=False, for_workers=False
     )
     return _note(record, now, f"reassigned to {function}")
+
+
+def move(record: Record, scope: Scope) -> Record:
+    return record.but(scope=scope)
 
 
 # What the attempt that holds the ticket does

@@ -171,6 +171,13 @@ class Engine(Dispatcher):
                 count += self.apply(record.id, transition).function == new
         return count
 
+    def move(self, old: Scope, new: Scope) -> None:
+        """Give one session's jobs to another."""
+        for job_id in self.store.ids(Filter(scope=old)):
+            with suppress(JobNotFound), self.editing(job_id) as edit:
+                edit.record = transitions.move(edit.record, new)
+                edit.transaction.save_scope(edit.record)
+
     def nudge(self, job_id: str, message: str) -> Record:
         return self.apply(job_id, lambda record, now: transitions.nudge(record, message, now))
 

@@ -156,6 +156,10 @@ class Transaction:
         self.saved.append(saved)
         return saved
 
+    def save_scope(self, record: Record) -> None:
+        """`save` leaves out the columns that say whose job it is."""
+        self.connection.execute(_UPDATE, {**fixed_columns(record), "job": record.id})
+
     def put_file(self, job_id: str, file: File, source: BinaryIO) -> None:
         """In pieces, so that no file is ever whole in memory. An empty one has one piece."""
         number, piece = 0, source.read(_PIECE_BYTES)

@@ -1,7 +1,7 @@
 """An agent whose model calls and `on_turn` calls leave evidence. As a script it is a replica.
 
-A message is `work LABEL SECONDS`, `wait`, or anything else, which is echoed. The model holds its
-reply to a result, or to `hold on`, for as long as the file `hold` exists.
+A message is `work LABEL SECONDS`, `wait`, `block SECONDS`, or anything else, which is echoed. The
+model holds its reply to a result, or to `hold on`, for as long as the file `hold` exists.
 """
 
 import asyncio
@@ -38,6 +38,13 @@ async def work(label: str, seconds: float):
     return label
 
 
+def block(seconds: float):
+    """An ordinary sync tool, which ADK runs on the event loop."""
+    note("block")
+    time.sleep(seconds)
+    return {"blocked": seconds}
+
+
 class Model(BaseLlm):
     model: str = "evidence"
 
@@ -52,6 +59,8 @@ class Model(BaseLlm):
             await asyncio.sleep(0.02)
         if words[:1] == ["work"]:
             part = call("work", label=words[1], seconds=float(words[2]))
+        elif words[:1] == ["block"]:
+            part = call("block", seconds=float(words[1]))
         elif words == ["wait"]:
             part = call("wait", seconds=300)
         else:
@@ -61,7 +70,7 @@ class Model(BaseLlm):
 
 
 root_agent = JobAgent(
-    name="replica", model=Model(), tools=[LongRunningFunctionTool(work), WaitTool()]
+    name="replica", model=Model(), tools=[LongRunningFunctionTool(work), WaitTool(), block]
 )
 
 

@@ -13,8 +13,7 @@ from .._runtime.job_cache import Wakeup
 from . import plan, updates
 from .backlog import Backlog
 from .failures import failure_of
-from .lease import Superseded
-from .lock import SessionLock
+from .lock import SessionLock, Superseded
 from .plan import Failure, Outcome, Retry, Terms, View, Work
 from .transcript import Call
 

@@ -83,6 +83,10 @@ class Dispatcher(ABC):
         With a new job's `inputs` at hand, the ticket may be claimed at once.
         """
 
+    @abstractmethod
+    def keep_leases(self) -> None:
+        """Call `sessions.renew_due` for as long as it asks to be called."""
+
     def is_addressee(self, record: Record) -> bool:
         """Whether this process may take the job's ticket."""
         return True

@@ -84,6 +84,7 @@ class DurableEngine(Engine):
         self._processes = Processes(database, self._locks, process_id)
         self._supervisor = Supervisor(self, self._queues, self._processes, self._locks)
         self._routines = [self._supervisor.start(), Routine("watcher", self._watcher.read)]
+        self._lease_keeper = Routine("leases", self.sessions.renew_due)
         atexit.register(self._at_exit)
 
     async def offload(self, work: Callable[[], T]) -> T:
@@ -215,6 +216,9 @@ class DurableEngine(Engine):
 
     # Being seen to be alive
 
+    def keep_leases(self) -> None:
+        self._lease_keeper.wake()
+
     def _keep_beating(self) -> float:
         with self._beating:
             had_lost_lock = self._locks.hold()
@@ -261,7 +265,7 @@ class DurableEngine(Engine):
             for attempt in list(self.attempts.values()):
                 attempt.stop("shutdown")
             self._wait_for_attempts(_STOP_SECONDS)
-        for routine in self._routines:
+        for routine in (*self._routines, self._lease_keeper):
             routine.stop()
 
     def _wait_for_attempts(self, seconds: float) -> None:
@@ -274,7 +278,7 @@ class DurableEngine(Engine):
         self._leave(drain_seconds)
         self._queues.close()
         self._loop.close()
-        for routine in self._routines:
+        for routine in (*self._routines, self._lease_keeper):
             routine.join()
         self._watcher.close()
         self._pool.shutdown()

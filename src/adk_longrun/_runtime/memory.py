@@ -38,6 +38,7 @@ class MemoryEngine(Engine):
         super().__init__(Store(database), new_process_id())
         self._slots: dict[str, AbstractAsyncContextManager[Any]] = {}
         self._timers: dict[str, asyncio.TimerHandle] = {}
+        self._lease_timer: asyncio.TimerHandle | None = None
         self._is_down = False
 
     async def offload(self, work: Callable[[], T]) -> T:
@@ -54,6 +55,13 @@ class MemoryEngine(Engine):
 
     def prepare_for(self, function: JobFunction) -> bool:
         return True
+
+    def keep_leases(self) -> None:
+        if self._lease_timer:
+            self._lease_timer.cancel()
+        seconds = self.sessions.renew_due()
+        if seconds < math.inf:
+            self._lease_timer = asyncio.get_running_loop().call_later(seconds, self.keep_leases)
 
     def enqueue(
         self,

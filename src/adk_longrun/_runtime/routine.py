@@ -28,7 +28,7 @@ class Routine:
                     logger.warning("Still trying: %s", one_line(str(error)))
                 seconds, last_problem = 0.25, type(error)
             if seconds > 0 and not self._is_stopped:
-                self._woken.wait(seconds)
+                self._woken.wait(min(seconds, threading.TIMEOUT_MAX))
 
     def wake(self) -> None:
         self._woken.set()

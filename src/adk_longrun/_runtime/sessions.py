@@ -2,8 +2,10 @@
 
 import math
 import threading
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
+from typing import Protocol
 
 from .._model import clock
 from .._model.errors import StoreError
@@ -18,6 +20,18 @@ from .job_cache import Wakeup
 _LOOK_SECONDS = 5
 _CLOCK_SLACK_SECONDS = 10
 _TIDY_SECONDS = 3600
+#: How often to look for leases that are due, while this process has any.
+_KEEP_SECONDS = 0.5
+
+
+class Leaseholder(Protocol):
+    """What has a lease. The token is its name in the store."""
+
+    key: str
+
+    def is_due(self, token: str) -> bool: ...
+
+    def note_renewal(self, token: str, is_held: bool, is_asked_for: bool, age: float) -> None: ...
 
 
 class Watch:
@@ -52,7 +66,35 @@ class Sessions:
         self.sweepers: set[Wakeup] = set()
         self._watches: dict[str, set[Watch]] = {}
         self._looked_at, self._tidied_at = clock.now(), -math.inf
+        self._leaseholders = weakref.WeakValueDictionary[str, Leaseholder]()
         self._lock = threading.Lock()
+
+    def keep(self, token: str, holder: Leaseholder) -> bool:
+        """Have `renew_due` look after this lease. Says whether it is the only one."""
+        with self._lock:
+            self._leaseholders[token] = holder
+            return len(self._leaseholders) == 1
+
+    def let_go(self, token: str) -> None:
+        with self._lock:
+            self._leaseholders.pop(token, None)
+
+    def renew_due(self) -> float:
+        """Returns how many seconds may pass before the next call, unless a lease is taken."""
+        with self._lock:
+            holders = dict(self._leaseholders)
+        due = {token: holder for token, holder in holders.items() if holder.is_due(token)}
+        if due:
+            with suppress(StoreError):  # The engine logs an outage.
+                self.renew(due)
+        return _KEEP_SECONDS if holders else math.inf
+
+    def renew(self, holders: dict[str, Leaseholder]) -> None:
+        asked_at = clock.now()
+        wanted = self.leases.renew({token: holder.key for token, holder in holders.items()})
+        age = max(clock.now() - asked_at, 0)
+        for token, holder in holders.items():
+            holder.note_renewal(token, token in wanted, wanted.get(token, False), age)
 
     @contextmanager
     def watch(self, key: str, wakeup: Wakeup) -> Iterator[Watch]:

@@ -21,6 +21,8 @@ _LONGEST_BACKOFF_SECONDS = 300
 NOW = sa.bindparam("now", callable_=clock.now, type_=sa.Double)
 _SERVER_TIME = sa.cast(sa.extract("epoch", sa.func.clock_timestamp()), sa.Double)
 _KEY, _ME, _PROCESS = (sa.bindparam(name, type_=sa.Text) for name in ("id", "me", "my_process"))
+_KEYS = sa.bindparam("ids", expanding=True, type_=sa.Text)
+_HOLDERS = sa.bindparam("holders", expanding=True, type_=sa.Text)
 
 #: Begins a transaction whose notices reach this process too.
 Begin = Callable[[], AbstractContextManager[Transaction]]
@@ -52,7 +54,8 @@ class Leases:
         listed = sa.select(processes.c.id).where(processes.c.id == _PROCESS).scalar_subquery()
         mine = {"holder": _ME, "process": listed, "expires_at": now + SECONDS, "wanted_until": 0}
         is_free = leases.c.holder.is_(None) | (leases.c.holder == _ME)
-        has_mail = sa.exists().where(inbox.c.scope_key == _KEY, inbox.c.tries == 0)
+        is_waiting = (inbox.c.scope_key == leases.c.key) & (inbox.c.tries == 0)
+        has_mail = sa.exists().where(is_waiting).correlate(leases)
         changed = {"version": sa.bindparam("new_version"), "changed_at": NOW}
         self._take = (
             insert(database, leases)
@@ -62,10 +65,13 @@ class Leases:
         )
         self._take_over = this.where(~is_held(database)).values(mine).returning(leases.c.key)
         self._want = this.values(wanted_until=now + _WANTED_SECONDS)
-        self._renew = held.values(expires_at=now + SECONDS).returning(
-            (leases.c.wanted_until > now) | has_mail
+        self._renew = (
+            leases.update()
+            .where(leases.c.key.in_(_KEYS), leases.c.holder.in_(_HOLDERS))
+            .values(expires_at=now + SECONDS)
+            .returning(leases.c.holder, (leases.c.wanted_until > now) | has_mail)
         )
-        self._announce = self._renew.values(changed)
+        self._announce = held.values(changed)
         self._release = held.values(holder=None, process=None, **changed)
 
     def take(
@@ -83,18 +89,19 @@ class Leases:
                 transaction.notices.append(Change("session", key))
         return "refused"
 
-    def renew(self, key: str, holder: str, version: int | None) -> tuple[bool, bool]:
-        """Says whether it is still held, and whether a message is waiting for it.
-
-        A `version` announces that the session has changed.
-        """
-        renew, values = self._renew, dict[str, Any](id=key, me=holder)
+    def renew(self, keys: dict[str, str]) -> dict[str, bool]:
+        """Takes each holder's key. For those that still hold it, says whether a message waits."""
+        values = {"ids": list(keys.values()), "holders": list(keys)}
         with self._begin() as transaction:
-            if version:
-                renew, values["new_version"] = self._announce, version
-                transaction.notices.append(Change("session", key, "", version))
-            wanted = transaction.connection.scalar(renew, values)
-        return wanted is not None, bool(wanted)
+            rows = transaction.connection.execute(self._renew, values).all()
+        return {holder: bool(is_wanted) for holder, is_wanted in rows}
+
+    def announce(self, key: str, holder: str, version: int) -> None:
+        """Tell the session's readers that it has changed."""
+        values = {"id": key, "me": holder, "new_version": version}
+        with self._begin() as transaction:
+            transaction.connection.execute(self._announce, values)
+            transaction.notices.append(Change("session", key, "", version))
 
     def release(self, key: str, holder: str, version: int) -> None:
         values = {"id": key, "me": holder, "new_version": version}

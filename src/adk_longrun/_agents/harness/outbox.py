@@ -9,14 +9,15 @@ import logging
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
+from google.adk.sessions import Session
+
 from ... import _runtime
 from ..._delivery.failures import within
-from ..._delivery.lease import Lease, Superseded
+from ..._delivery.lock import SessionLock, Superseded
 from ..._delivery.transports.new_run import Turn, turn_in
 from ..._model.queries import ON_TURN
 from ..._model.record import Scope
 from ..._model.text import one_line
-from ..._runtime.job_cache import JobCache
 from .setup import Setup
 
 #: How long one call of `on_turn` may take.
@@ -60,22 +61,23 @@ class Outbox:
         try:
             while scope in self._has_more:
                 self._has_more.remove(scope)
-                lease = Lease(JobCache.of(scope), ON_TURN)
+                session = Session(app_name=scope.app, user_id=scope.user, id=scope.session)
+                lock = SessionLock(self._setup.runner.session_service, session, suffix=ON_TURN)
                 try:
                     with suppress(Superseded):
-                        if await lease.take(lambda: False, 0) and not await self._all(scope, lease):
+                        if await lock.try_lease() and not await self._all(scope, lock):
                             return  # The sweeper comes back after a pause.
                 finally:
-                    await lease.release()
+                    await lock.release(None)
         finally:
             self._has_more.discard(scope)
             del self._tasks[scope]
 
-    async def _all(self, scope: Scope, lease: Lease) -> bool:
+    async def _all(self, scope: Scope, lock: SessionLock) -> bool:
         engine, failed = await _runtime.get(), False
         owed, leases = engine.sessions.owed, engine.sessions.leases
         for turn_id in await engine.call(owed.turns, scope, True):
-            await lease.check()
+            await lock.check()
             try:
                 session = await self._setup.session(scope)
                 if session and (turn := turn_in(session, turn_id)).events:

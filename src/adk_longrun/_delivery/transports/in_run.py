@@ -18,8 +18,7 @@ from ..adk import Events, HookedAgent
 from ..backlog import Backlog
 from ..events import beside, lets_the_model_go_on, line_event, set_mark, speech
 from ..failures import failure_of
-from ..lease import Superseded
-from ..lock import SessionLock
+from ..lock import SessionLock, Superseded
 from ..plan import Budget, Failure, Followed, Retry, Terms, Work
 from ..reading import from_model, is_empty, mark_of
 from ..transcript import Call
@@ -86,7 +85,7 @@ class InRun:
         loop.add_done_callback(lambda _: self._outgoing.put_nowait(None))
         try:
             while outgoing := await self._next():
-                with self._lock.stalled():
+                with self._lock.stalled(self._holder):
                     yield outgoing[0]
                 outgoing[1].set()
             await loop

@@ -17,8 +17,7 @@ from ..._model import clock
 from .. import adk, hooks, services, trees, updates
 from ..backlog import Backlog
 from ..events import lets_the_model_go_on, set_mark, speech
-from ..lease import Superseded
-from ..lock import SessionLock
+from ..lock import SessionLock, Superseded
 from ..plan import Budget, Retry
 from ..reading import from_model, mark_of, resumes, text_of
 from ..transcript import SENT_KEY, TURN_KEY, Call

@@ -34,6 +34,7 @@ async def test_a_crash_fails_that_job_alone_and_a_cancel_kills_a_stuck_body_with
 
 SCRIPT = """
 import asyncio
+import multiprocessing  # It must not hide the script from the child.
 from support import isolated
 from support.jobs import start
 from adk_longrun import long_running

@@ -63,6 +63,8 @@ def _find(module: str, script: str | None, name: str) -> JobFunction:
     with _runtime.barred(why):
         if script:
             module = "__mp_main__"  # As multiprocessing does.
+            # Its first import takes that name for itself, so the script's must not be the first.
+            importlib.import_module("multiprocessing")
             loader = importlib.machinery.SourceFileLoader(module, script)
             sys.modules[module] = loaded = types.ModuleType(module)
             loaded.__file__ = script

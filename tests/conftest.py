@@ -2,16 +2,28 @@ import asyncio
 import os
 import re
 
+import hypothesis
 import pytest
-from support.postgres import Postgres
-from support.processes import Processes, need
+from support.postgres import new_server
+from support.processes import Processes
 from support.story import WAYS
 
+from adk_longrun import _runtime
 from adk_longrun.testing import virtual_time
 
 pytest_plugins = ["adk_longrun.testing.plugin", "pytester"]
 
 SETTINGS = re.compile(r"(GOOGLE|GEMINI|MODEL|LONGRUN|EXPORT|BUILD|VERIFY|COLLEAGUE|SUPPORT|WATCH)_")
+
+# Every run tries the same examples, and a busy machine fails none of them.
+hypothesis.settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=[hypothesis.HealthCheck.too_slow],
+)
+hypothesis.settings.load_profile("seeded")
 
 
 def pytest_configure(config):
@@ -43,10 +55,26 @@ def processes(tmp_path):
         yield started
 
 
-@pytest.fixture
-def postgres():
-    with Postgres(need("initdb", Postgres.search_path())) as server:
+@pytest.fixture(scope="session")
+def shared_postgres_server():
+    with new_server() as server:
         yield server
+
+
+@pytest.fixture
+def postgres(shared_postgres_server):
+    """An empty database."""
+    with shared_postgres_server.new_database() as database:
+        yield database
+        _runtime.close()
+
+
+@pytest.fixture
+def postgres_server():
+    """For a test that stops or changes the server itself."""
+    with new_server() as server:
+        yield server
+        _runtime.close()
 
 
 @pytest.fixture(params=["sqlite", "postgresql"])

@@ -95,7 +95,7 @@ async def test_a_wake_up_replays_only_the_branches_that_are_due():
     assert set(passes.values()) == {2}
 
 
-@settings(max_examples=8, deadline=None, database=None)
+@settings(max_examples=8)
 @given(st.lists(st.floats(0, 40), max_size=2), st.integers(1, 4), st.booleans())
 def test_crashes_repeat_no_finished_step_line_or_finding(pauses, concurrency, orderly):
     @virtual_time

@@ -17,7 +17,7 @@ from adk_longrun._model.marks import Update
 from adk_longrun._model.record import Activity, Progress, Question, Record, Scope, Wait
 
 NOW = 1_000_000.0
-SEEDED = settings(max_examples=400, derandomize=True, deadline=None, database=None)
+SEEDED = settings(max_examples=400)
 CALLS = {name: Call("id", "work", {}, Event(author=name), 0) for name in ("ann", "bob")}
 UNREAD = Stored(1, Event(author="ann"), CALLS["ann"], {}, Update(final=True))
 WAITS = {

@@ -73,7 +73,7 @@ model = MockGemini(call("wait", seconds=0.01), "ok")
 asyncio.run(InMemoryRunner(Agent(name="a", model=model, tools=[WaitTool()])).run_debug("go"))
 print(model.responses(), "dbos" in sys.modules)
 """
-    output = processes.run(sys.executable, "-c", script)
+    output = processes.run(sys.executable, "-c", script, cold=True)
     assert (
         "[{'message': 'Waited 0.01 seconds.', 'waited_seconds': 0.01, 'capped': False}] False"
         in output

@@ -18,7 +18,7 @@ QUICK = {"EXPORT_ROWS_PER_SECOND": "0"}
 
 
 def test_adk_run_reports_two_exports_by_itself_and_the_files_equal_the_source(processes):
-    output = processes.run("adk", "run", processes.agents() / "export_agent", BOTH)
+    output = processes.run("adk", "run", processes.agents() / "export_agent", BOTH, cold=True)
     for kind in ("CSV", "JSON"):
         assert re.search(
             f"(?s){kind} export has started.*{kind} export is at 50%.*{kind} export is done", output
@@ -158,9 +158,11 @@ def test_init_from_a_wheel_overwrites_nothing_and_its_agents_run(processes):
 
     wheel = {"PYTHONPATH": str(Path("site").absolute()), "PYTHON_DOTENV_DISABLED": "0", **QUICK}
     Path("mine/build_agent").mkdir(parents=True)
-    assert "kept    mine/build_agent" in processes.run("adk-longrun", "init", "mine", **wheel)
+    assert "kept    mine/build_agent" in processes.run(
+        "adk-longrun", "init", "mine", cold=True, **wheel
+    )
     assert not list(Path("mine/build_agent").iterdir())
     Path("mine/.env.example").rename("mine/.env")
     assert "export is done" in processes.run(
-        "adk", "run", "mine/export_agent", "Export my data to CSV", **wheel
+        "adk", "run", "mine/export_agent", "Export my data to CSV", cold=True, **wheel
     )

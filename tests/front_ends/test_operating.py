@@ -140,7 +140,7 @@ async def test_a_body_that_ignores_a_cancel_is_named_with_the_process_to_restart
 
 
 async def test_a_command_creates_no_database_for_a_mistyped_name(postgres, monkeypatch):
-    monkeypatch.setenv("LONGRUN_DATABASE_URL", postgres.url.removesuffix("postgres") + "jbos")
+    monkeypatch.setenv("LONGRUN_DATABASE_URL", postgres.url.rpartition("/")[0] + "/jbos")
     for args, code in ((["jobs"], 0), (["prune"], 1), (["jobs"], 0)):
         said = await command(*args, code=code)
         assert (
@@ -158,8 +158,8 @@ def test_a_worker_takes_no_more_than_its_max_jobs_and_prints_its_transitions(pro
     small.shows("faulty.agent.again done", 6)
 
 
-def test_a_job_moves_between_workers_behind_pgbouncer(processes, postgres, monkeypatch):
-    with pgbouncer(postgres) as url:
+def test_a_job_moves_between_workers_behind_pgbouncer(processes, postgres_server, monkeypatch):
+    with pgbouncer(postgres_server) as url:
         monkeypatch.setenv("LONGRUN_DATABASE_URL", url)
         doomed = worker(processes)
         agent = ask(processes, ["again", "a", -1], **ENQUEUE_ONLY)

@@ -100,4 +100,4 @@ def test_an_operator_does_not_wait_for_adk_to_load(processes):
 import asyncio, sys, adk_longrun._cli
 print(asyncio.run(adk_longrun.Jobs().list()), "google.adk" in sys.modules)
 """
-    assert "[] False" in processes.run(sys.executable, "-c", script)
+    assert "[] False" in processes.run(sys.executable, "-c", script, cold=True)

@@ -33,24 +33,29 @@ def small_source(monkeypatch):
     monkeypatch.setenv("EXPORT_SOURCE", "my #1 100%.db")
 
 
+def start(processes, *args, **settings):
+    """It starts cold, since what the imports need is part of the test."""
+    return processes.start(*COMMAND, *args, cold=True, **settings)
+
+
 def chat(processes, agent, message, **settings):
-    process = processes.start(*COMMAND, "chat", processes.agents() / agent, **settings)
+    process = start(processes, "chat", processes.agents() / agent, **settings)
     process.type(f"{message}\r")
     return process
 
 
 def test_a_worker_runs_a_chats_export_and_the_commands_show_and_prune_it(processes):
-    worker = processes.start(*COMMAND, "worker", processes.agents())
+    worker = start(processes, "worker", processes.agents())
     talk = chat(processes, "export_agent", "Export my data to CSV", LONGRUN_ENQUEUE_ONLY="true")
     assert "export is done" in talk.finish()
     [export] = Path("exports").iterdir()
     assert export.read_bytes() == "name\r\nŌta\r\n".encode()
     [saved] = processes.agents().glob(f"export_agent/.adk/artifacts/**/0/{export.name}")
     assert saved.read_bytes() == export.read_bytes()
-    [job] = json.loads(processes.run(*COMMAND, "jobs", "--json"))
-    assert r"\u6771\u4eac" in processes.run(*COMMAND, "show", job["job_id"])
-    assert f":{worker.pid}" in processes.run(*COMMAND, "workers")
-    assert "Deleted 1 job." in processes.run(*COMMAND, "prune", "--older-than", "0")
+    [job] = json.loads(start(processes, "jobs", "--json").finish())
+    assert r"\u6771\u4eac" in start(processes, "show", job["job_id"]).finish()
+    assert f":{worker.pid}" in start(processes, "workers").finish()
+    assert "Deleted 1 job." in start(processes, "prune", "--older-than", "0").finish()
     assert "Traceback" not in worker.output + talk.output
 
 
@@ -59,7 +64,7 @@ def test_the_page_serves_every_sample_and_finishes_the_export_of_a_killed_chat(p
     talk = chat(processes, "export_agent", "Export my data to CSV", **slow).shows("has started")
     until(lambda: list(Path("exports").glob(".*.partial")))
     talk.kill()
-    server = processes.start(*COMMAND, "serve", processes.agents(), "--port", 0).shows("Serving")
+    server = start(processes, "serve", processes.agents(), "--port", 0).shows("Serving")
     assert "build_agent" in server.output
     url = re.search(r"http://[\d.:]+", server.output)[0]
     script = httpx.get(f"{url}/app.js", timeout=60, trust_env=False)

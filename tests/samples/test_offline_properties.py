@@ -11,9 +11,7 @@ from support.stage import Stage
 from support_agent import offline as support
 from support_agent import orders
 
-quickly = settings(
-    max_examples=100, deadline=None, derandomize=True, suppress_health_check=list(HealthCheck)
-)
+quickly = settings(max_examples=100, suppress_health_check=list(HealthCheck))
 
 ORDERS = ["A1001", "A1002"]
 YES, NO = ["yes", "Yes please!", "ok, go ahead"], ["no", "No thanks"]

@@ -50,7 +50,7 @@ class Log:
 ACTS = ["error", "error", "other", "half", "read", "read", "rename", "copy", "compress"]
 
 
-@settings(max_examples=150, deadline=None, database=None)
+@settings(max_examples=150)
 @given(st.lists(st.sampled_from(ACTS), max_size=20))
 def test_each_line_is_read_once_however_the_file_is_rotated(acts):
     with TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
@@ -70,7 +70,7 @@ def test_each_line_is_read_once_however_the_file_is_rotated(acts):
         assert found == written
 
 
-@settings(max_examples=150, deadline=None, database=None)
+@settings(max_examples=150)
 @given(st.booleans(), st.lists(st.sampled_from(["old", "new", "read", "read one"]), max_size=12))
 @example(False, ["new", "read", "old"])
 @example(True, ["new", "read", "old"])

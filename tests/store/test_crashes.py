@@ -186,9 +186,9 @@ def test_orderly_stops_use_up_no_attempt(processes):
 
 
 def test_on_postgresql_every_job_ends_after_a_kill_and_a_database_restart(
-    processes, postgres, monkeypatch
+    processes, postgres_server, monkeypatch
 ):
-    monkeypatch.setenv("LONGRUN_DATABASE_URL", f"{postgres.url}_not_made_yet")
+    monkeypatch.setenv("LONGRUN_DATABASE_URL", f"{postgres_server.url}_not_made_yet")
     doomed = worker(processes).shows("is ready")
     agent = ask(processes, ["again", "moves", -1], ["once", "fails", -1], **ENQUEUE_ONLY)
     until(lambda: len(runs()) == 2)
@@ -199,11 +199,11 @@ def test_on_postgresql_every_job_ends_after_a_kill_and_a_database_restart(
     later.shows("Started")
     until(lambda: len(runs()) == 4)
 
-    postgres.stop()
+    postgres_server.stop()
     Path("release").touch()
     until(lambda: len(runs("ended")) == 2)
     survivor.shows("unavailable")
-    postgres.start()
+    postgres_server.start()
     agent.finish()
     later.finish()
     states = {job["args"]["label"]: job["state"] for job in processes.jobs()}

@@ -7,7 +7,7 @@ from contextlib import closing, nullcontext
 import pytest
 import sqlalchemy as sa
 from support.jobs import history, reaches, start
-from support.postgres import Address, Postgres, pgbouncer
+from support.postgres import Address, new_server, pgbouncer
 from support.processes import until
 from support.serving import eventually
 
@@ -42,24 +42,29 @@ def queued() -> str:
 
 
 @pytest.fixture
-def standby(postgres):
+def primary(postgres_server):
+    return postgres_server
+
+
+@pytest.fixture
+def standby(primary):
     released.clear()
-    with Postgres(postgres.programs / "initdb", primary=postgres) as server:
+    with new_server(primary) as server:
         yield server
         released.set()
         _runtime.close()
 
 
 @pytest.fixture
-def address(postgres):
-    with Address(postgres) as address:
+def address(primary):
+    with Address(primary) as address:
         yield address
 
 
 @pytest.fixture(params=["directly", "through PgBouncer"])
-def url(request, postgres, address):
+def url(request, primary, address):
     is_direct = request.param == "directly"
-    with nullcontext(address.url) if is_direct else pgbouncer(postgres, address.port) as url:
+    with nullcontext(address.url) if is_direct else pgbouncer(primary, address.port) as url:
         yield url
         released.set()
         _runtime.close()
@@ -83,43 +88,43 @@ async def carries_on(job_id, old, new, caplog):
 
 
 async def test_the_old_primary_returns_as_a_standby_before_the_address_moves(
-    postgres, standby, address, url, caplog
+    primary, standby, address, url, caplog
 ):
     configure(database_url=url)
     await reaches(await start(queued), "done")
     await reaches(job_id := await start(held), "running")
-    await replicated(postgres, standby)
-    postgres.stop()
+    await replicated(primary, standby)
+    primary.stop()
     standby.promote()
-    postgres.start_as_standby_of(standby)
+    primary.start_as_standby_of(standby)
     meanwhile = asyncio.create_task(start(queued))
     await asyncio.sleep(4)
     address.server = standby
     await reaches(await meanwhile, "done")
-    await carries_on(job_id, postgres, standby, caplog)
+    await carries_on(job_id, primary, standby, caplog)
 
 
 async def test_the_old_primary_turns_read_only_and_keeps_its_connections(
-    postgres, standby, address, caplog
+    primary, standby, address, caplog
 ):
     configure(database_url=address.url)
     await reaches(await start(queued), "done")
     await reaches(job_id := await start(held), "running")
-    postgres.execute("ALTER SYSTEM SET default_transaction_read_only = on")
-    postgres.execute("SELECT pg_reload_conf()")
+    primary.execute("ALTER SYSTEM SET default_transaction_read_only = on")
+    primary.execute("SELECT pg_reload_conf()")
     await eventually(lambda: "read-only" in caplog.text)
-    await replicated(postgres, standby)
+    await replicated(primary, standby)
     standby.promote()
     address.server = standby
-    await carries_on(job_id, postgres, standby, caplog)
+    await carries_on(job_id, primary, standby, caplog)
 
 
-def test_no_lock_is_taken_through_an_old_connection_to_a_demoted_server(postgres):
-    with closing(Database(locate(postgres.url))) as database:
+def test_no_lock_is_taken_through_an_old_connection_to_a_demoted_server(primary):
+    with closing(Database(locate(primary.url))) as database:
         database.rows(sa.select(1))
-        postgres.execute("ALTER SYSTEM SET default_transaction_read_only = on")
-        postgres.execute("SELECT pg_reload_conf()")
-        until(lambda: postgres.execute("SHOW transaction_read_only") == [("on",)])
+        primary.execute("ALTER SYSTEM SET default_transaction_read_only = on")
+        primary.execute("SELECT pg_reload_conf()")
+        until(lambda: primary.execute("SHOW transaction_read_only") == [("on",)])
         with pytest.raises(StoreUnavailable, match="read-only"):
             AdvisoryLocks(database, "1").hold()
 
@@ -135,18 +140,18 @@ async def test_pgbouncer_in_front_of_a_standby_serves_once_that_is_promoted(stan
 
 
 async def test_a_process_that_is_slow_to_reach_the_new_primary_is_not_taken_for_dead(
-    postgres, standby, address
+    primary, standby, address
 ):
     configure(database_url=address.url)
     await Jobs().list()
-    other = Database(locate(postgres.url))
+    other = Database(locate(primary.url))
     locks = AdvisoryLocks(other, "1")
     locks.hold()
     Processes(other, locks, "1").beat({})
-    await replicated(postgres, standby)
+    await replicated(primary, standby)
     # For 4 s after its start, a server has nobody taken for dead.
     await eventually(lambda: standby.execute(IS_SETTLED)[0][0])
-    postgres.stop()
+    primary.stop()
     standby.promote()
     address.server = standby
     await asyncio.sleep(2.5)
@@ -156,7 +161,7 @@ async def test_a_process_that_is_slow_to_reach_the_new_primary_is_not_taken_for_
     other.close()
 
 
-async def test_a_url_with_both_hosts_finds_the_primary(postgres, standby):
-    hosts = f"?host=127.0.0.1:{standby.port}&host=127.0.0.1:{postgres.port}"
-    configure(database_url=postgres.url.replace(f"127.0.0.1:{postgres.port}", "") + hosts)
+async def test_a_url_with_both_hosts_finds_the_primary(primary, standby):
+    hosts = f"?host=127.0.0.1:{standby.port}&host=127.0.0.1:{primary.port}"
+    configure(database_url=primary.url.replace(f"127.0.0.1:{primary.port}", "") + hosts)
     await reaches(await start(queued), "done")

@@ -7,6 +7,7 @@ import socket
 import subprocess
 import tempfile
 import threading
+import uuid
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -23,18 +24,32 @@ def free_port():
         return probe.getsockname()[1]
 
 
-class Postgres:
+class PostgresDatabase:
+    def __init__(self, port, name):
+        self.port = port
+        self.url = f"postgresql://longrun:{PASSWORD}@127.0.0.1:{port}/{name}"
+
+    def execute(self, sql):
+        engine = sa.create_engine(self.url.replace("://", "+psycopg://"), poolclass=sa.NullPool)
+        with engine.execution_options(isolation_level="AUTOCOMMIT").connect() as connection:
+            result = connection.exec_driver_sql(sql)
+            return result.all() if result.returns_rows else None
+
+
+class Postgres(PostgresDatabase):
+    """A server, and its first database."""
+
     @staticmethod
     def search_path():
         debian = sorted(Path("/usr/lib/postgresql").glob("*/bin"), reverse=True)
         return os.pathsep.join([os.environ["PATH"], *map(str, debian)])
 
-    def __init__(self, initdb, primary=None):
+    def __init__(self, initdb, primary=None, fsync=True):
         """With a `primary`, it is a streaming standby of that server."""
+        super().__init__(free_port(), "postgres")
         self.primary = primary
+        self.fsync = fsync
         self.programs = Path(initdb).resolve().parent
-        self.port = free_port()
-        self.url = f"postgresql://longrun:{PASSWORD}@127.0.0.1:{self.port}/postgres"
         self.user = "postgres" if os.geteuid() == 0 else None  # The server refuses to run as root.
 
     def __enter__(self):
@@ -68,7 +83,7 @@ class Postgres:
         shutil.rmtree(self.folder)
 
     def start(self):
-        options = f"-h 127.0.0.1 -p {self.port} -k ''"
+        options = f"-h 127.0.0.1 -p {self.port} -k '' -c fsync={self.fsync}"
         self._run("pg_ctl", "start", "-w", "-l", "log", "-o", options)
 
     def stop(self):
@@ -83,15 +98,22 @@ class Postgres:
             settings.write(f"primary_conninfo = '{primary.url}'\n")
         self.start()
 
-    def execute(self, sql):
-        engine = sa.create_engine(self.url.replace("://", "+psycopg://"), poolclass=sa.NullPool)
-        with engine.execution_options(isolation_level="AUTOCOMMIT").connect() as connection:
-            result = connection.exec_driver_sql(sql)
-            return result.all() if result.returns_rows else None
+    @contextmanager
+    def new_database(self):
+        name = f"test_{uuid.uuid4().hex}"
+        self.execute(f"CREATE DATABASE {name}")
+        try:
+            yield PostgresDatabase(self.port, name)
+        finally:
+            self.execute(f"DROP DATABASE {name} WITH (FORCE)")
 
     def _run(self, program, *args):
         command = [self.programs / program, "-D", "data", *args]
         subprocess.run(command, cwd=self.folder, user=self.user, check=True, capture_output=True)
+
+
+def new_server(primary=None):
+    return Postgres(need("initdb", Postgres.search_path()), primary, fsync=False)
 
 
 class Address:

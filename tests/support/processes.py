@@ -3,12 +3,16 @@
 import json
 import os
 import shutil
+import signal
 import subprocess
 import sys
+import threading
 import time
 from pathlib import Path
 
 import pytest
+
+from .fork_server import fork_server
 
 ROOT = Path(__file__).parents[2]
 BIN = Path(sys.executable).parent
@@ -26,7 +30,7 @@ def until(condition, seconds=90):
     give_up = time.monotonic() + seconds
     while not (result := condition()):
         assert time.monotonic() < give_up, "gave up waiting"
-        time.sleep(0.05)
+        time.sleep(0.02)
     return result
 
 
@@ -35,11 +39,39 @@ def is_running(pid):
     return state.stdout.strip()[:1] not in ("", "Z")
 
 
-class Process(subprocess.Popen):
-    def __init__(self, command, log, env):
+class Process:
+    """As `subprocess.Popen`, for a child of the fork server."""
+
+    def __init__(self, command, log, env, cold):
         self.log = log
-        with log.open("wb") as output:
-            super().__init__(command, stdin=subprocess.PIPE, stdout=output, stderr=output, env=env)
+        self.returncode = None
+        self._polling = threading.Lock()
+        log.write_bytes(b"")
+        theirs, ours = os.pipe()
+        self.stdin = os.fdopen(ours, "wb")
+        self.pid = fork_server().start(command, env, theirs, log, cold)
+        os.close(theirs)
+
+    def poll(self):
+        with self._polling:
+            if self.returncode is None:
+                self.returncode = fork_server().poll(self.pid)
+            return self.returncode
+
+    def wait(self, seconds=150):
+        until(lambda: self.poll() is not None, seconds)
+        return self.returncode
+
+    def send_signal(self, number):
+        with self._polling:
+            if self.returncode is None:  # Until it has been polled, its id is nobody else's.
+                os.kill(self.pid, number)
+
+    def terminate(self):
+        self.send_signal(signal.SIGTERM)
+
+    def kill(self):
+        self.send_signal(signal.SIGKILL)
 
     @property
     def output(self):
@@ -56,7 +88,7 @@ class Process(subprocess.Popen):
 
     def finish(self, code=0):
         self.stdin.close()
-        assert self.wait(150) == code, self.output
+        assert self.wait() == code, self.output
         return self.output
 
 
@@ -73,14 +105,16 @@ class Processes:
             process.wait()
             process.stdin.close()
 
-    def start(self, program, *args, **settings):
+    def start(self, program, *args, cold=False, **settings):
+        """`cold` is for a test of what is imported, or from where: it gets a new interpreter."""
         log = self.folder / f"process-{len(self.started)}.log"
         # ADK keeps its logs in the temporary folder, and asks about telemetry under the home one.
         places = {"TMPDIR": str(self.folder), "HOME": str(self.folder)}
         env = {**os.environ, "PYTHONUNBUFFERED": "1", **places, **settings}
         if "PYTHONPATH" in settings and "PYTHONPATH" in os.environ:  # It may lead to the library.
             env["PYTHONPATH"] += os.pathsep + os.environ["PYTHONPATH"]
-        self.started.append(Process([BIN / program, *map(str, args)], log, env))
+        command = [str(each) for each in (BIN / program, *args)]
+        self.started.append(Process(command, log, env, cold))
         return self.started[-1]
 
     def run(self, program, *args, code=0, **settings):

@@ -6,12 +6,15 @@ from itertools import chain
 from zoneinfo import ZoneInfo
 
 import pytest
-from google.adk.agents import RunConfig
+from google.adk.agents import Agent, RunConfig, SequentialAgent
 from google.adk.sessions import InMemorySessionService
+from google.adk.tools import AgentTool
+from google.adk.workflow import Workflow
+from support.refunds import answers, asker
 from support.story import Story
 from support.talk import Talk, agent_with, emitted, now, on_job, responses, runner_of, stored
 
-from adk_longrun import Harness, Jobs, Timers
+from adk_longrun import Harness, JobAgent, Jobs, Timers, background
 from adk_longrun._model import clock
 from adk_longrun.testing import MockGemini, api_error, call, restart, virtual_time
 
@@ -235,3 +238,44 @@ async def test_a_firing_just_after_another_sessions_does_not_wait_twice_as_long(
         await asyncio.sleep(10)
     first, second = heard
     assert max(first - 5, second - 5 - apart) - began < 0.7
+
+
+def with_a_step(place, step):
+    """An agent that passes the user's message to `step`, and must wait for its reply."""
+    if place == "pipeline":
+        return SequentialAgent(name="steps", sub_agents=[step])
+    if place == "graph":
+        return Workflow(name="graph", edges=[("START", step)])
+    tool = {"AgentTool": AgentTool, "background": background, "ask_agent": asker}[place](step)
+    name = "ask" if place == "ask_agent" else step.name
+    return agent_with(MockGemini(call(name, request="Go."), then="ok"), tools=[tool])
+
+
+@pytest.mark.parametrize(
+    ("place", "kind"),
+    [
+        *((place, JobAgent) for place in ("AgentTool", "background", "ask_agent")),
+        *(("pipeline", JobAgent), ("graph", JobAgent), ("AgentTool", Agent), ("ask_agent", Agent)),
+    ],
+)
+@virtual_time
+async def test_a_step_is_refused_a_timer_that_never_ends(place, kind):
+    model = MockGemini(timer(cron="0 9 * * *"), then="I cannot.")
+    step = kind(name="step", model=model, tools=[Timers("UTC")])
+    async with asyncio.timeout(60):
+        await Talk(with_a_step(place, step)).say("Remind me daily.")
+    assert "talks to the user must set it" in answers(model.requests[-1])["set_timer"]["error"]
+    assert not await Jobs().list(function="set_timer")
+
+
+@pytest.mark.parametrize(
+    ("place", "seconds", "is_set"),
+    [("AgentTool", 600, True), ("AgentTool", 601, False), ("ask_agent", DAY, True)],
+)
+@virtual_time
+async def test_a_step_waits_for_a_timer_unless_that_holds_up_the_chat(place, seconds, is_set):
+    step = JobAgent(
+        name="step", model=MockGemini(timer(seconds=seconds), then="ok"), tools=[Timers()]
+    )
+    await Talk(with_a_step(place, step)).say("Look again later.")
+    assert [job["state"] for job in await Jobs().list(function="set_timer")] == ["done"] * is_set

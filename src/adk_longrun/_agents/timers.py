@@ -2,12 +2,13 @@
 
 from typing import Any, Self
 
+from google.adk.agents import InvocationContext
 from google.adk.agents.readonly_context import ReadonlyContext
 from google.adk.tools import BaseTool, ToolContext
 from google.adk.tools.base_toolset import BaseToolset
 from google.adk.tools.tool_configs import ToolArgsConfig
 
-from .._delivery import services
+from .._delivery import adk, services, trees
 from .._model import clock
 from .._model.errors import JobError
 from .._model.function import JobFunction
@@ -21,6 +22,7 @@ from .tools import tool_of
 MAX_NOTE_CHARS = 2000
 _LATE_SECONDS = 60
 _UNREAD_DAYS = 30
+_STEP_MINUTES = 10
 
 
 async def _timer(note: str, plan: dict[str, Any], job: Job) -> str:
@@ -51,6 +53,23 @@ async def _time() -> float:
 
 def _next_firing(plan: Schedule) -> str:
     return f"Next due: {plan.in_words()}."
+
+
+def _refuse_in_a_step(plan: Schedule, ctx: InvocationContext) -> None:
+    """A step gives its reply only once its jobs have ended, and its caller waits for that."""
+    follows_to_the_end = trees.is_step(ctx) and isinstance(ctx.agent, adk.HookedAgent)
+    if not (follows_to_the_end or trees.is_inner(ctx)):
+        return
+    if plan.cron:
+        problem = "repeats"
+    elif plan.due > clock.now() + _STEP_MINUTES * 60 and not trees.is_in_a_job(ctx):
+        problem = f"is due in more than {_STEP_MINUTES} minutes"
+    else:
+        return
+    raise JobError(
+        "No timer is set. You are a step of a larger task, which cannot wait for a timer that "
+        f"{problem}. Reply that the agent that talks to the user must set it, with Timers()."
+    )
 
 
 _TIMER = JobFunction(body=_timer, handle=Job, stored_name="adk_longrun.timer", restartable=True)
@@ -97,6 +116,7 @@ class Timers(BaseToolset):
         if not isinstance(note, str) or not 0 < len(note.strip()) <= MAX_NOTE_CHARS:
             raise JobError(f"The note must be text of 1 to {MAX_NOTE_CHARS:,} characters.")
         plan = schedule(clock.now(), seconds, at, cron, timezone or self.timezone)
+        _refuse_in_a_step(plan, tool_context.get_invocation_context())
         services.end_jobs_on_delete(tool_context.get_invocation_context().session_service)
         given = {"note": note, "seconds": seconds, "at": at, "cron": cron, "timezone": timezone}
         shown = Activity(

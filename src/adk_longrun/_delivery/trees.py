@@ -22,8 +22,16 @@ def talks_to_user(agent: object) -> bool:
 
 def is_step(ctx: InvocationContext) -> bool:
     """Whether ending the turn passes the reply on as a result: to a next step, or to a caller."""
-    nested = adk.inside_agent_tool(ctx) or ctx.session.id.startswith(OWN_SESSION)
-    return nested or not talks_to_user(ctx.agent)
+    return is_inner(ctx) or not talks_to_user(ctx.agent)
+
+
+def is_inner(ctx: InvocationContext) -> bool:
+    """Whether the session ends with its agent's reply, as in an `AgentTool` or `ask_agent`."""
+    return adk.inside_agent_tool(ctx) or is_in_a_job(ctx)
+
+
+def is_in_a_job(ctx: InvocationContext) -> bool:
+    return ctx.session.id.startswith(OWN_SESSION)
 
 
 def gets_updates(ctx: InvocationContext) -> bool:

@@ -4,17 +4,20 @@ import asyncio
 import base64
 import io
 import json
+import re
 import tracemalloc
+from contextlib import aclosing
 
 import pydantic
 import pytest
+from google.adk.agents import Agent
 from google.genai import types
 from PIL import ExifTags, Image
 from support.serving import app_of, client_of, eventually, new_session, say
 from support.story import Story, assert_only_grows, sent
-from support.talk import agent_with, finals, on_job, responses, runner_of
+from support.talk import Talk, agent_with, finals, on_job, responses, runner_of
 
-from adk_longrun import Harness, Job, long_running
+from adk_longrun import Harness, Job, JobError, long_running
 from adk_longrun._delivery.pictures import _for_a_model
 from adk_longrun.testing import MockGemini, call, virtual_time
 
@@ -229,3 +232,90 @@ async def test_a_large_file_is_downloaded_in_flat_memory_unless_a_callback_drops
             tracemalloc.stop()
     assert (response.status_code, size) == ((404, 0) if is_dropped else (200, 60 << 20))
     assert peak < 20 << 20
+
+
+SECRET = "the-vault-code"
+#: Wherever it is cut to fit, one marker goes and some of the secret stays.
+MARKED = f"Public. <<{f'{SECRET} ' * 3000}>> Also public."
+
+
+def hide_marked(tool, args, tool_context, tool_response):
+    return json.loads(re.sub("<<.*?>>", "[hidden]", json.dumps(tool_response)))
+
+
+def telling_a_secret(where, **options):
+    @long_running(check_ins=None, **options)
+    async def make(job: Job):
+        await asyncio.sleep(1)
+        if where == "result":
+            return MARKED
+        if where == "log":
+            job.log("\n".join(["Public. <<", *[f"{SECRET} " * 10] * 30, ">> Also public."]))
+        raise JobError(
+            MARKED if where == "error" else "No.", MARKED if where == "details" else None
+        )
+
+    return make
+
+
+each_long_text = pytest.mark.parametrize("where", ["result", "details", "log", "error"])
+
+
+@each_long_text
+@pytest.mark.parametrize("reader", ["check_job", "cancel_job", "nudge_job", "wait", "inline"])
+@virtual_time
+async def test_a_tool_shows_a_long_text_only_once_the_callbacks_have_had_all_of_it(reader, where):
+    steps = {
+        "wait": [call("wait", seconds=5)],
+        "inline": [],
+        "nudge_job": [call("pause"), on_job(reader, message="Go on.")],
+    }.get(reader, [call("pause"), on_job(reader)])
+
+    async def pause():
+        await asyncio.sleep(5)
+
+    make = telling_a_secret(where, inline_seconds=5 if reader == "inline" else 0)
+    with MockGemini(call("make"), *steps, call("list_jobs"), "ok") as model:
+        agent = agent_with(model, make, kind=Agent, tools=[pause], after_tool_callback=hide_marked)
+        events = await Talk(agent).say("go")
+    [shown] = responses(events, "make" if reader == "inline" else reader)
+    assert shown.get("ended", [shown])[0][where] == "Public. [hidden] Also public."
+    assert SECRET not in "".join(sent(model.requests[-1]))
+
+
+@each_long_text
+@virtual_time
+async def test_an_update_shows_a_long_text_only_once_the_callbacks_have_had_all_of_it(way, where):
+    model = MockGemini(call("make"), then="ok")
+    async with Story(way, model, telling_a_secret(where), after_tool_callback=hide_marked) as story:
+        [final] = finals(await story.finish("go"), "make")
+    assert final[where] == "Public. [hidden] Also public."
+
+
+@each_long_text
+@virtual_time
+async def test_a_front_end_gets_a_long_text_only_once_the_callbacks_have_had_all_of_it(where):
+    """The model is busy when the job ends, so no screened update is in the session yet."""
+    model = MockGemini(call("make"), then=lambda _: asyncio.sleep(60, "ok"))
+    make = telling_a_secret(where)
+    async with Story("pushed", model, make, after_tool_callback=hide_marked) as story:
+        sending = asyncio.create_task(story.say("go"))
+        async with aclosing(story.chat.events()) as items:
+            async for item in items:
+                assert SECRET not in f"{item} {story.chat.jobs()}"
+                if isinstance(item, dict) and item["status"] != "in-progress":
+                    break
+        assert not sending.done()
+        await sending
+    assert item[where] == "Public. [hidden] Also public."
+
+
+@each_long_text
+@virtual_time
+async def test_a_long_text_that_no_callback_shortens_is_still_cut_to_fit(where):
+    steps = [call("make"), call("wait", seconds=5), on_job("check_job"), "ok"]
+    events = await Talk(agent_with(MockGemini(*steps), telling_a_secret(where))).say("go")
+    [waited], [checked] = responses(events, "wait"), responses(events, "check_job")
+    limit = {"log": 2005, "error": 1030}.get(where, 16_000)
+    for shown in (waited["ended"][0], checked, *finals(events, "make")):
+        assert 0.9 * limit < len(shown[where]) <= limit

@@ -41,11 +41,7 @@ async def check_job(job_id: str, tool_context: ToolContext, offset: int | None =
     if offset is not None and not (isinstance(offset, int) and offset >= 0):
         raise JobError("offset must be a whole number, 0 or more, or left out.")
     job = await Jobs(tool_context).get(job_id)
-    if offset is None or job["status"] != "done":
-        return await _screened(job, tool_context)
-    engine = await _runtime.get()
-    job["result"] = await long_results.whole(await engine.call(engine.get, job["job_id"]))
-    return long_results.page(await _screened(job, tool_context), offset)
+    return await _screened(job, tool_context, offset if job["status"] == "done" else None)
 
 
 async def cancel_job(job_id: str, tool_context: ToolContext) -> Response:
@@ -132,12 +128,19 @@ async def ask_user(question: str, tool_context: ToolContext) -> Response:
     return {"asked": str(question)}
 
 
-async def _screened(job: Response, tool_context: ToolContext) -> Response:
+async def _screened(
+    job: Response, tool_context: ToolContext, offset: int | None = None
+) -> Response:
     """A job as the callbacks of the tool that started it let the model see it."""
     about = {"name": job["name"], "args": _args(job), "state": job["state"]}
     payload = {key: value for key, value in _for_model(job).items() if key not in about}
     payload = await outcomes.with_findings(payload, tool_context)
-    return await screen_for_tool(tool_context, job["name"], job["args"], payload) | about
+    engine = await _runtime.get()
+    record = await engine.call(engine.get, job["job_id"])
+    screened = await screen_for_tool(tool_context, record, job["args"], payload)
+    if offset is None:
+        return long_results.cut(screened, record) | about
+    return long_results.page(screened, record, offset) | about
 
 
 def _for_model(job: Response) -> Response:

@@ -10,7 +10,7 @@ from typing import Any
 from google.adk.tools import BaseTool, ToolContext
 from google.genai import types
 
-from .._delivery import outcomes, trees
+from .._delivery import long_results, outcomes, trees
 from .._delivery.backlog import Backlog
 from .._delivery.lock import SessionLock
 from .._delivery.plan import Followed
@@ -90,9 +90,8 @@ class WaitTool(BaseTool):
                 payload = await outcomes.with_findings(
                     payload_of(record, clock.now()), tool_context
                 )
-                shown = await screen_for_tool(
-                    tool_context, record.name, job.calls[-1].args, payload
-                )
+                screened = await screen_for_tool(tool_context, record, job.calls[-1].args, payload)
+                shown = long_results.cut(screened, record)
                 listed = response.setdefault("ended" if record.final else "still_running", [])
                 listed.append({"name": record.name, **shown})
         if "ended" in response:

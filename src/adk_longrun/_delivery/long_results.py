@@ -1,4 +1,4 @@
-"""A result that is too long for a prompt. Callbacks get all of it, and only then is it cut."""
+"""An outcome that is too long for a prompt. Callbacks get all of it, and only then is it cut."""
 
 import asyncio
 import json
@@ -10,9 +10,10 @@ from google.adk.agents import InvocationContext
 from google.genai import types
 
 from .. import _runtime
+from .._model.payload import SHOWN_LOG_CHARS
 from .._model.record import Record
 from .._model.stored import readable
-from .._model.text import MAX_SHOWN_CHARS, bounded, one_line
+from .._model.text import LINE_CHARS, MAX_SHOWN_CHARS, bounded, one_line
 from .failures import insist
 
 logger = logging.getLogger("adk_longrun")
@@ -22,32 +23,79 @@ def is_long(record: Record) -> bool:
     return record.state == "done" and record.truncated
 
 
-async def whole(record: Record) -> Any:
-    """The result with its secrets masked, and nothing cut."""
+def is_cut(record: Record) -> bool:
+    """Whether the payload of a job that has ended leaves out some of what the store has."""
+    has_long_log = record.state != "done" and len(record.activity.log_tail()) > SHOWN_LOG_CHARS
+    return record.truncated or _has_long_error(record) or has_long_log
+
+
+def _has_long_error(record: Record) -> bool:
+    return len(record.error or "") > LINE_CHARS
+
+
+async def whole(record: Record, payload: dict[str, Any]) -> dict[str, Any]:
+    """The payload for the callbacks: its secrets are masked, and nothing is cut."""
+    if "log" in payload:
+        payload = payload | {"log": record.activity.log_tail()}
+    if not (record.truncated or _has_long_error(record)):
+        return payload
     engine = await _runtime.get()
     blobs = await engine.call(engine.store.blobs, [record.id], "outcome")
 
-    def masked() -> Any:
-        result = readable(blobs.get((record.id, "outcome"))).get("result", record.result)
-        return bounded(result, sys.maxsize // 16)[0]
+    def masked() -> dict[str, Any]:
+        stored = readable(blobs.get((record.id, "outcome")))
+        return {
+            key: bounded(stored[key], sys.maxsize // 16, wide=key != "result")[0]
+            for key in ("result", "details", "error")
+            if key in payload and stored.get(key) is not None
+        }
 
-    return await asyncio.to_thread(masked)
+    return payload | await asyncio.to_thread(masked)
+
+
+def cut(
+    response: dict[str, Any], record: Record, log_chars: int = SHOWN_LOG_CHARS
+) -> dict[str, Any]:
+    """Cut to fit what the callbacks have made of a `whole` payload."""
+    response = dict(response)
+    log = response.get("log")
+    if isinstance(log, str) and len(log) > log_chars:
+        response["log"] = f"[...]{log[-log_chars:]}"
+    if _has_long_error(record):
+        error = response.get("error")
+        if not isinstance(error, str):
+            return _in_another_shape(response)
+        response["error"] = one_line(error)
+    if record.truncated:
+        key = "result" if record.state == "done" else "details"
+        if key not in response:
+            return _in_another_shape(response)
+        response[key], is_still_cut = bounded(response[key])
+        if not is_still_cut:
+            response.pop("truncated", None)
+    return response
+
+
+def _in_another_shape(response: dict[str, Any]) -> dict[str, Any]:
+    """A callback may have put the long text anywhere."""
+    shown: dict[str, Any] = bounded(response)[0]
+    return shown
 
 
 def _as_text(result: Any) -> str:
     return result if isinstance(result, str) else json.dumps(result, ensure_ascii=False)
 
 
-async def cut(
-    response: dict[str, Any], job_id: str, ctx: InvocationContext, delta: dict[str, int]
+async def cut_and_save(
+    screened: dict[str, Any], record: Record, ctx: InvocationContext, delta: dict[str, int]
 ) -> dict[str, Any]:
-    """Cut a screened response to fit, and save what the callbacks left of it as an artifact."""
-    if "result" not in response:
-        return bounded(response)[0]  # type: ignore[no-any-return]
-    result, (shown, is_cut) = response["result"], bounded(response["result"])
-    if not is_cut:
-        return {key: value for key, value in response.items() if key != "truncated"}
-    response = response | {"result": shown}
+    """As `cut`. It also saves what the callbacks have left of a long result, as an artifact."""
+    response, job_id = cut(screened, record), record.id
+    if not (is_long(record) and "result" in screened):
+        return response
+    result = screened["result"]
+    if result == response["result"]:
+        return response
     if service := ctx.artifact_service:
         name = f"{job_id}-result.{'txt' if isinstance(result, str) else 'json'}"
         data = (await asyncio.to_thread(_as_text, result)).encode(errors="replace")
@@ -69,11 +117,11 @@ async def cut(
     return response
 
 
-def page(response: dict[str, Any], offset: int) -> dict[str, Any]:
+def page(response: dict[str, Any], record: Record, offset: int) -> dict[str, Any]:
     """A screened response, with the stretch of its result that begins at `offset`."""
     if "result" not in response:
-        return bounded(response)[0]  # type: ignore[no-any-return]
+        return _in_another_shape(response)
     text, end = _as_text(response["result"]), offset + MAX_SHOWN_CHARS
-    rest = {key: value for key, value in response.items() if key != "truncated"}
+    rest = cut(response | {"result": ""}, record)
     more = {"next_offset": end} if end < len(text) else {}
     return rest | {"result": text[offset:end], "result_length": len(text), **more}

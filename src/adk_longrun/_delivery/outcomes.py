@@ -14,7 +14,7 @@ from .._model.record import Late, Record
 from . import long_results, pictures, trees
 from .files import Artifacts
 from .memo import memo_of
-from .screen import after_error_callbacks
+from .screen import after_error_callbacks, screen_for_tool
 
 _UNKNOWN = (
     "The job store has no readable record of this job, so its outcome is unknown and no update "
@@ -65,7 +65,7 @@ async def inline(
     ctx = context.get_invocation_context()
     gets_updates, artifacts = trees.gets_updates(ctx), Artifacts(record, ctx)
     has_pictures = pictures.named_in({"result": record.result}, record)
-    needs_more = long_results.is_long(record) or has_pictures or record.findings
+    needs_more = long_results.is_cut(record) or has_pictures or record.findings
     if gets_updates and needs_more and not record.delivered:
         memo_of(context.session).show(record)  # The update then comes before the next model call.
         return None
@@ -84,6 +84,8 @@ async def inline(
     elif not artifacts.unsaved:  # Nothing will look at the session later.
         engine = await _runtime.get()
         await engine.call(engine.mark_delivered, record.id, record.revision)
+    if long_results.is_cut(record):  # ADK shows its callbacks only what the model is to get.
+        return long_results.cut(await screen_for_tool(context, record, args, payload), record)
     return await after_error_callbacks(context, args, payload, record.name)
 
 

@@ -12,13 +12,13 @@ from google.adk.tools import BaseTool, ToolContext
 from pydantic_core import to_jsonable_python
 
 from .._model.errors import JobError
+from .._model.record import Record
 from .._model.text import one_line
-from .._runtime.job_cache import JobCache
-from . import adk, hooks, originals, trees
+from . import adk, hooks, long_results, originals, trees
 from .failures import insist
 from .memo import transcript_of
 from .reading import job_id_in
-from .transcript import Call, scope_of
+from .transcript import Call
 
 _WITHHELD = "The result was withheld, because a callback that checks it failed."
 
@@ -62,19 +62,18 @@ async def screen(
 
 
 async def screen_for_tool(
-    context: ToolContext, name: str, args: dict[str, Any], payload: dict[str, Any]
+    context: ToolContext, record: Record, args: dict[str, Any], payload: dict[str, Any]
 ) -> dict[str, Any]:
-    """Screen the payload of a job of the tool `name`, which another tool is about to show."""
+    """Screen all of a job's payload, which a tool is about to show. The tool then cuts it."""
     ctx, calls = context.get_invocation_context(), transcript_of(context.session).calls
-    known = [
-        each for each in calls.values() if (each.name, each.job_id) == (name, payload["job_id"])
-    ]
+    name = record.name
+    known = [each for each in calls.values() if (each.name, each.job_id) == (name, record.id)]
     # The call is missing if it was rewound, or left out of this snapshot.
     origin = Event(author=context.agent_name, branch=ctx.branch)
     call = known[-1] if known else Call("", name, args, origin, -1)
     # The callbacks see the state that the job has set, which is stored only with its own response.
-    record = JobCache.of(scope_of(context.session)).record(payload["job_id"])
-    own = dict(record.state_delta) if record and record.state == "done" else {}
+    own = dict(record.state_delta) if record.state == "done" and not record.delivered else {}
+    payload = await long_results.whole(record, payload)
     screened = await screen(ctx, call, payload, EventActions(state_delta=own))
     changed = screened.actions.state_delta.items()
     context.actions.state_delta.update(item for item in changed if item not in own.items())

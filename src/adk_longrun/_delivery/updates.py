@@ -37,9 +37,8 @@ async def events(backlog: Backlog, ctx: InvocationContext, jobs: Sequence[Follow
     for job in jobs:
         record, artifacts = job.record, Artifacts(job.record, ctx)
         payload, changes = await outcomes.of(record, artifacts, session, now)
-        if long_results.is_long(record):
-            payload["result"] = await long_results.whole(record)
-        elif job.reason == "milestone":
+        payload = await long_results.whole(record, payload)
+        if job.reason == "milestone":
             payload["progress"] = f"{record.progress.milestone:g}%"
         elif job.reason == "check_in":
             context = check_ins.context(backlog.transcript, record.id, job.calls[0])
@@ -60,8 +59,7 @@ async def events(backlog: Backlog, ctx: InvocationContext, jobs: Sequence[Follow
                 shown += await pictures.parts_of(record, named) if named else []
             if record.late and (names := [n for n in delta if n not in artifacts.versions]):
                 response["files"] = [*response.get("files", ()), *({"artifact": n} for n in names)]
-            if long_results.is_long(record):
-                response = await long_results.cut(response, record.id, ctx, delta)
+            response = await long_results.cut_and_save(response, record, ctx, delta)
             mark = Update(
                 job=record.id,
                 call=call.id,

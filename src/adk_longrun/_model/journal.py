@@ -188,6 +188,8 @@ class Outcome(Stored):
     private: dict[str, Any] | None = None
     result: Any = None
     error: str | None = None
+    #: The error before it was cut to fit, for the callbacks that screen it.
+    whole_error: str | None = None
     details: Any = None
     traceback: str | None = None
     #: Whether it failed because its replay met other code.

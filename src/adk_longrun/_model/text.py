@@ -13,6 +13,7 @@ from typing import Any
 from urllib.parse import unquote
 
 MAX_SHOWN_CHARS = 16_000
+LINE_CHARS = 1000
 _MAX_DEPTH = 20
 _MASK = "***"
 # Text is cut before it is masked. This much more is kept, so that no secret is cut in two.
@@ -86,7 +87,7 @@ def scrub(text: str, secrets: list[str] | None = None, *, wide: bool = True) -> 
     return _UNENCODABLE.sub("\ufffd", text)
 
 
-def one_line(text: str, limit: int = 1000, *, wide: bool = True) -> str:
+def one_line(text: str, limit: int = LINE_CHARS, *, wide: bool = True) -> str:
     return printable(_shown(" ".join(text.split()), limit, _secrets(wide), wide))
 
 

@@ -224,9 +224,8 @@ class Attempt:
         shown = {"result": result, "details": details, "truncated": result_cut or details_cut}
         whole = None
         if outcome.traceback or result != outcome.result:
-            whole = to_bytes(
-                {key: getattr(outcome, key) for key in ("result", "details", "traceback")}
-            )
+            stored = {key: getattr(outcome, key) for key in ("result", "details", "traceback")}
+            whole = to_bytes(stored | {"error": outcome.whole_error})
 
         def end(record: Record, now: float) -> Record:
             if outcome.kind == "stopped" and self._mail.stop == "shutdown":

@@ -6,7 +6,7 @@ from google.adk.runners import Runner
 from google.adk.sessions import Session
 
 from ... import _runtime
-from ..._delivery import graphs, trees
+from ..._delivery import graphs, long_results, trees
 from ..._delivery.screen import is_screened, screen
 from ..._delivery.transcript import Call, Transcript
 from ..._delivery.transports.new_run import NewRun
@@ -108,7 +108,9 @@ class Summaries:
         # Looking changes nothing: what the callbacks write to this copy's state is dropped.
         state = session.state | (record.state_delta if record.state == "done" else {})
         copy = session.model_copy(update={"state": state})
-        return (await screen(self._via.context(call, copy), call, payload)).response
+        payload = await long_results.whole(record, payload)
+        screened = await screen(self._via.context(call, copy), call, payload)
+        return long_results.cut(screened.response, record, _LOG_CHARS)
 
 
 def at_a_glance(runner: Runner, transcript: Transcript, record: Record) -> Summary:

@@ -7,14 +7,15 @@ from typing import Any
 
 from ..._model.errors import JobError
 from ..._model.journal import Failure, Outcome
-from ..._model.text import one_line, scrub
+from ..._model.text import LINE_CHARS, one_line, scrub
 from ..._model.values import MAX_STEP_BYTES, as_json
 from .secrets import Secrets
 
 _TRACEBACK_CHARS = 20_000
+_WHOLE_ERROR_CHARS = 1 << 20
 
 
-def cause_of(error: BaseException, secrets: Secrets) -> str:
+def cause_of(error: BaseException, secrets: Secrets, limit: int = LINE_CHARS) -> str:
     while isinstance(error, BaseExceptionGroup) and len(error.exceptions) == 1:
         error = error.exceptions[0]
     cause = traceback.format_exception_only(error)[0]
@@ -22,7 +23,7 @@ def cause_of(error: BaseException, secrets: Secrets) -> str:
         cause = str(error) or cause
     elif isinstance(error, SyntaxError):
         cause = f"SyntaxError: {error}"
-    return one_line(secrets.hide(cause))
+    return one_line(secrets.hide(cause), limit)
 
 
 def outcome_of(error: BaseException, secrets: Secrets) -> Outcome:
@@ -34,7 +35,13 @@ def outcome_of(error: BaseException, secrets: Secrets) -> Outcome:
             details = str(problem)
     trace = secrets.hide("".join(traceback.format_exception(error)))
     trace = scrub(trace[-2 * _TRACEBACK_CHARS :])[-_TRACEBACK_CHARS:]
-    return Outcome(kind="failed", error=cause_of(error, secrets), details=details, traceback=trace)
+    return Outcome(
+        kind="failed",
+        error=cause_of(error, secrets),
+        whole_error=cause_of(error, secrets, _WHOLE_ERROR_CHARS),
+        details=details,
+        traceback=trace,
+    )
 
 
 def freeze(error: Exception, secrets: Secrets) -> Failure:

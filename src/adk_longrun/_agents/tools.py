@@ -169,7 +169,12 @@ class _Tool(FunctionTool):
 
 def tool_of(function: Callable[..., Awaitable[Response]]) -> FunctionTool:
     """A tool that answers a `JobError` with its words."""
+    return _Tool(_answering_mistakes(function))
 
+
+def _answering_mistakes(
+    function: Callable[..., Awaitable[Response]],
+) -> Callable[..., Awaitable[Response]]:
     @functools.wraps(function)
     async def answering_mistakes(**args: Any) -> Response:
         try:
@@ -177,7 +182,22 @@ def tool_of(function: Callable[..., Awaitable[Response]]) -> FunctionTool:
         except (JobError, StoreUnavailable) as error:
             return {"error": one_line(str(error))}
 
-    return _Tool(answering_mistakes)
+    return answering_mistakes
+
+
+# They are wrapped once, since ADK then builds each one's declaration only once.
+_JOB_FUNCTIONS = [
+    _answering_mistakes(function)
+    for function in (
+        list_jobs,
+        check_job,
+        cancel_job,
+        nudge_job,
+        answer_job,
+        keep_waiting,
+        ask_user,
+    )
+]
 
 
 class JobTools(BaseToolset):
@@ -187,8 +207,7 @@ class JobTools(BaseToolset):
 
     def __init__(self, *, tool_filter: ToolPredicate | list[str] | None = None) -> None:
         super().__init__(tool_filter=tool_filter)
-        about_jobs = (list_jobs, check_job, cancel_job, nudge_job, answer_job)
-        self._tools = [tool_of(function) for function in (*about_jobs, keep_waiting, ask_user)]
+        self._tools = [_Tool(function) for function in _JOB_FUNCTIONS]
 
     @classmethod
     def from_config(cls, config: ToolArgsConfig, config_abs_path: str) -> Self:

@@ -59,12 +59,11 @@ class PolledFeed:
 
     def read(self) -> list[Change]:
         """Wait a moment for notices."""
-        for _ in range(round(_READ_SECONDS / _POLL_SECONDS)):
-            time.sleep(_POLL_SECONDS)
-            if rows := self._database.poll(_SINCE, self._seen):
-                self._seen = rows[-1][0]
-                return [change for _, notices in rows for change in _parse(notices)]
-        return []
+        time.sleep(_POLL_SECONDS)
+        rows = self._database.poll(_SINCE, self._seen)
+        if rows:
+            self._seen = rows[-1][0]
+        return [change for _, notices in rows for change in _parse(notices)]
 
     def close(self) -> None:
         pass

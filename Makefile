@@ -47,7 +47,7 @@ eval: $(EVAL)/.ready
 
 faults: $(READY)
 	FAULT_JOBS=200 FAULT_KILLS=20 FAULT_FROZEN_SECONDS=30 $(BIN)/pytest -s --timeout 1200 tests/store/test_faults.py
-	FAULT_SESSIONS=200 FAULT_KILLS=20 $(BIN)/pytest -s --timeout 1200 tests/harness/test_replica_faults.py
+	REAL_TIMING=1 FAULT_SESSIONS=200 FAULT_KILLS=20 $(BIN)/pytest -s --timeout 1200 tests/harness/test_replica_faults.py
 
 lint: $(READY)
 	$(BIN)/ruff check .

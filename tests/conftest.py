@@ -1,4 +1,5 @@
 import asyncio
+import gc
 import os
 import re
 
@@ -9,6 +10,7 @@ from support.processes import Processes
 from support.story import WAYS
 
 from adk_longrun import _runtime
+from adk_longrun._model.timing import timing
 from adk_longrun.testing import virtual_time
 
 pytest_plugins = ["adk_longrun.testing.plugin", "pytester"]
@@ -33,9 +35,24 @@ def pytest_configure(config):
         del os.environ[name]
 
 
+def pytest_collection_finish():
+    """Looking for garbage among all that has been imported would take a sixth of the time."""
+    gc.freeze()
+
+
 @pytest.fixture(autouse=True)
 def isolated(tmp_path, monkeypatch, job_store, no_real_models):
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def short_timing(monkeypatch):
+    """A silent process is soon noticed, here and in forked ones. `make faults` sets REAL_TIMING."""
+    if not os.environ.get("REAL_TIMING"):
+        monkeypatch.setattr(timing, "heartbeat_seconds", 0.5)
+        monkeypatch.setattr(timing, "frozen_seconds", 3)
+        monkeypatch.setattr(timing, "lease_seconds", 4)
+        monkeypatch.setattr(timing, "lease_renewal_seconds", 0.5)
 
 
 @pytest.fixture(params=["dbos", "memory"])

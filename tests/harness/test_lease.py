@@ -10,9 +10,8 @@ from support.shared_sessions import SharedSessions, holders
 from support.talk import Talk, agent_with, finals, runner_of, sleeper, texts
 
 from adk_longrun import Harness, _runtime
-from adk_longrun._delivery import lock
 from adk_longrun._model.record import Scope
-from adk_longrun._store import leases
+from adk_longrun._model.timing import timing
 from adk_longrun.offline import Situation
 from adk_longrun.testing import MockGemini, call, virtual_time
 
@@ -22,9 +21,9 @@ KEY = Scope("app", "u", "s").key
 @pytest.fixture
 def short_leases(monkeypatch):
     """Gives the seconds after which a lease then expires."""
-    monkeypatch.setattr(leases, "SECONDS", 1.5)
-    monkeypatch.setattr(lock, "_RENEW_SECONDS", 0.1)
-    return leases.SECONDS
+    monkeypatch.setattr(timing, "lease_seconds", 1.5)
+    monkeypatch.setattr(timing, "lease_renewal_seconds", 0.1)
+    return timing.lease_seconds
 
 
 def echo(request):
@@ -108,7 +107,7 @@ async def test_a_reader_that_stops_loses_the_lease_though_a_message_keeps_asking
     await anext(stream)
     store = _runtime.current().sessions.leases
 
-    for _ in range(2 * leases.SECONDS + 1):
+    for _ in range(2 * timing.lease_seconds + 1):
         await asyncio.sleep(0.5)
         outcome = store.take(KEY, "another replica", "", True)
         if outcome != "refused":
@@ -121,7 +120,7 @@ async def test_a_reader_that_stops_loses_the_lease_though_a_message_keeps_asking
 @virtual_time
 async def test_a_branch_that_works_keeps_the_lease_while_another_waits_for_the_reader():
     async def slowly(request):
-        await asyncio.sleep(1.5 * leases.SECONDS)
+        await asyncio.sleep(1.5 * timing.lease_seconds)
         outcomes.append(another_replica_takes_it())
         return "thought"
 
@@ -138,7 +137,7 @@ async def test_a_branch_that_works_keeps_the_lease_while_another_waits_for_the_r
     stream = talk.stream("go")
     while texts([await anext(stream)]) != ["quick"]:
         pass
-    await asyncio.sleep(2 * leases.SECONDS)
+    await asyncio.sleep(2 * timing.lease_seconds)
     await stream.aclose()
 
     assert outcomes == ["refused"]

@@ -20,7 +20,7 @@ KILLS = int(os.environ.get("FAULT_KILLS", 1))
 
 
 async def test_each_result_is_stored_once_and_handed_over_at_least_once(
-    processes, postgres, monkeypatch
+    processes, postgres, monkeypatch, short_timing
 ):
     monkeypatch.setenv("LONGRUN_DATABASE_URL", postgres.url)
     chance = random.Random(14)

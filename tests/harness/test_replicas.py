@@ -18,7 +18,7 @@ def results_read(cluster, label):
 
 
 async def test_replicas_take_turns_through_a_wait_a_freeze_and_a_crash(
-    processes, postgres, monkeypatch
+    processes, postgres, monkeypatch, short_timing
 ):
     monkeypatch.setenv("LONGRUN_DATABASE_URL", postgres.url)
     async with Cluster(processes, postgres.url.replace("://", "+psycopg://")) as cluster:

@@ -107,7 +107,9 @@ def test_closures_that_are_dropped_are_freed():
     assert len(bodies) == 0
 
 
-async def test_a_dropped_closure_lasts_until_its_job_has_ended():
+async def test_a_dropped_closure_lasts_until_its_job_has_ended(request):
+    gc.unfreeze()  # So that `collect_garbage` finds ADK's caches.
+    request.addfinalizer(gc.freeze)
     release = threading.Event()
 
     def tool_for(tenant):

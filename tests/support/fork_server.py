@@ -1,9 +1,10 @@
 """Starts the tests' processes by forking one that has imported ADK, which saves seconds on each.
 
 A forked process runs its script as `__main__`, with its own arguments, environment and folder, and
-exits as any Python does. A cold one is a new interpreter.
+exits as any Python does. It has its test's `timing`. A cold one is a new interpreter.
 """
 
+import asyncio
 import atexit
 import gc
 import importlib
@@ -15,11 +16,15 @@ import sys
 import tempfile
 import threading
 import types
+import warnings
+from dataclasses import asdict
 from functools import cache
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection
 from multiprocessing.reduction import recv_handle, send_handle
 from pathlib import Path
+
+from adk_longrun._model.timing import timing
 
 PRELOADED = [
     "adk_longrun._cli",
@@ -32,6 +37,7 @@ PRELOADED = [
     "google.adk.cli.cli_tools_click",
     "google.adk.cli.fast_api",
     "google.adk.sessions.database_session_service",
+    "google.adk.sessions.sqlite_session_service",
     "psycopg",
     "sqlalchemy.dialects.postgresql",
     "sqlalchemy.dialects.sqlite",
@@ -61,6 +67,7 @@ class ForkServer:
     def start(self, command, env, stdin, log, cold):
         """Gives the process id. `stdin` is a file descriptor."""
         request = {"command": command, "env": env, "cwd": Path.cwd(), "log": log, "cold": cold}
+        request["times"] = asdict(timing)
         with self._lock:
             self._connection.send(("start", request))
             send_handle(self._connection, stdin, self._server.pid)
@@ -89,7 +96,23 @@ def preload():
     library = sys.modules["adk_longrun"]
     for name in library.__all__:
         getattr(library, name)
+    run_an_agent()
     gc.freeze()  # Or each child would copy all of that memory, only to look for garbage in it.
+
+
+def run_an_agent():
+    """ADK imports and builds much of itself only in its first run."""
+    from google.adk.agents import Agent
+    from google.adk.runners import InMemoryRunner
+
+    from adk_longrun.testing import MockGemini, call
+
+    def tool(text: str) -> str:
+        return text
+
+    agent = Agent(name="first", model=MockGemini(call("tool", text="a"), "ok"), tools=[tool])
+    with warnings.catch_warnings(action="ignore"):
+        asyncio.run(InMemoryRunner(agent).run_debug("go", quiet=True))
 
 
 def serve(connection):
@@ -112,7 +135,7 @@ def serve(connection):
         connection.send(pid)
 
 
-def become(command, env, cwd, stdin, log, cold):
+def become(command, env, cwd, stdin, log, cold, times):
     os.dup2(stdin, 0)
     os.close(stdin)
     with log.open("ab") as output:
@@ -126,6 +149,8 @@ def become(command, env, cwd, stdin, log, cold):
     os.environ.clear()
     os.environ.update(env)
     tempfile.tempdir = None
+    for name, seconds in times.items():
+        setattr(timing, name, seconds)
     folders = env.get("PYTHONPATH", "").split(os.pathsep)
     sys.path[:0] = [str(Path(folder).absolute()) for folder in folders if folder]
     run_as_python_does(command[1:] if command[0] == sys.executable else command)

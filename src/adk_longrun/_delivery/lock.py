@@ -21,6 +21,7 @@ from google.adk.sessions import BaseSessionService, InMemorySessionService, Sess
 
 from .. import _runtime
 from .._model.errors import StoreError
+from .._model.timing import timing
 from .._runtime.job_cache import JobCache, Wakeup
 from . import services
 from .memo import memo_of
@@ -29,7 +30,6 @@ from .transcript import scope_of
 if TYPE_CHECKING:
     from .._runtime.engine import Engine
 
-_RENEW_SECONDS = 2.5
 # A release is announced, but an expiry is not.
 _ASK_AGAIN_SECONDS = 0.5
 _PATIENCE_SECONDS = 2
@@ -255,7 +255,7 @@ class SessionLock:
         """Whether to renew the lease now. The engine's thread asks."""
         if token != self._token or self._is_lost or not self._is_at_work:
             return False
-        return self._loop.time() + 1e-3 >= self._renewed_at + _RENEW_SECONDS
+        return self._loop.time() + 1e-3 >= self._renewed_at + timing.lease_renewal_seconds
 
     @property
     def _is_at_work(self) -> bool:
@@ -317,7 +317,7 @@ class SessionLock:
 
     async def check(self) -> None:
         """Call it before each write. Raises `Superseded`."""
-        if self._loop.time() > self._renewed_at + 2 * _RENEW_SECONDS:
+        if self._loop.time() > self._renewed_at + 2 * timing.lease_renewal_seconds:
             await self._renew()
         if self.is_superseded:
             raise Superseded("A newer run has taken this session over, so this turn ends.")

@@ -9,11 +9,11 @@ from sqlalchemy.dialects import postgresql, sqlite
 
 from .._model import clock
 from .._model.queries import Change
+from .._model.timing import timing
 from .database import Database
 from .tables import inbox, leases, processes
 from .transaction import Transaction
 
-SECONDS = 10
 _WANTED_SECONDS = 2
 _LONGEST_BACKOFF_SECONDS = 300
 
@@ -52,7 +52,8 @@ class Leases:
         now, this = _time(database), leases.update().where(leases.c.key == _KEY)
         held = this.where(leases.c.holder == _ME)
         listed = sa.select(processes.c.id).where(processes.c.id == _PROCESS).scalar_subquery()
-        mine = {"holder": _ME, "process": listed, "expires_at": now + SECONDS, "wanted_until": 0}
+        expires_at = now + timing.lease_seconds
+        mine = {"holder": _ME, "process": listed, "expires_at": expires_at, "wanted_until": 0}
         is_free = leases.c.holder.is_(None) | (leases.c.holder == _ME)
         is_waiting = (inbox.c.scope_key == leases.c.key) & (inbox.c.tries == 0)
         has_mail = sa.exists().where(is_waiting).correlate(leases)
@@ -68,7 +69,7 @@ class Leases:
         self._renew = (
             leases.update()
             .where(leases.c.key.in_(_KEYS), leases.c.holder.in_(_HOLDERS))
-            .values(expires_at=now + SECONDS)
+            .values(expires_at=expires_at)
             .returning(leases.c.holder, (leases.c.wanted_until > now) | has_mail)
         )
         self._announce = held.values(changed)

@@ -1,0 +1,21 @@
+"""How long it takes to notice that another process has stopped working.
+
+Every process on a store must agree on these, so they are no setting. Tests shorten them.
+"""
+
+from dataclasses import dataclass
+
+
+@dataclass(slots=True)
+class Timing:
+    #: How often a process that runs jobs shows that it is alive.
+    heartbeat_seconds: float = 2
+    #: A process that has been silent for this long loses the jobs that can move.
+    frozen_seconds: float = 30
+    #: How long a session's lease lasts unless it is renewed.
+    lease_seconds: float = 10
+    #: How often its holder renews it.
+    lease_renewal_seconds: float = 2.5
+
+
+timing = Timing()

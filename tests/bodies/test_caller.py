@@ -133,7 +133,7 @@ async def test_erase_keeps_a_job_whose_undo_is_not_over_until_it_is_asked_again(
         await job.receive()
 
     await reaches(job_id := await start(work), "parked")
-    with pytest.raises(JobRefused, match=f"not undone yet: {job_id}"):
+    with pytest.raises(JobRefused, match=f"not undone or cleaned up yet: {job_id}"):
         await Jobs().erase(app="app", user="u")
     assert (await Jobs().erase(app="app", user="u"), await Jobs().list()) == (1, [])
 

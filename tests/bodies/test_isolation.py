@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 from support import isolated
-from support.jobs import ended, reaches, start, watch
+from support.jobs import ended, reaches, settled, start, watch
 from support.processes import is_running, until
 
 from adk_longrun import Jobs, long_running
@@ -30,6 +30,14 @@ async def test_a_crash_fails_that_job_alone_and_a_cancel_kills_a_stuck_body_with
     assert all(map(is_running, pids))
     await Jobs().cancel(stuck)
     until(lambda: not any(map(is_running, pids)), 10)
+
+
+async def test_a_child_is_not_killed_while_its_clean_up_step_runs():
+    job_id = await start(isolated.renting)
+    await watch(job_id, lambda job: job["progress"] == "50%")
+    await Jobs().cancel(job_id)
+    await settled(job_id, seconds=60)
+    assert Path("released").exists()
 
 
 SCRIPT = """

@@ -158,7 +158,9 @@ async def test_a_failure_stops_the_others_and_a_retry_keeps_what_was_finished():
     assert (failed["error"], failed["log"]) == ("ValueError: It is broken.", "buy[1] failed.")
     assert (vendor.orders, reasons) == ([1, 20, 2, 500], [None, "cancelled"])
     is_down.clear()
-    job = await reaches((await Jobs().retry(failed["job_id"]))["job_id"], "done", seconds=900)
+    job = await reaches(
+        (await Jobs().retry(failed["job_id"], force=True))["job_id"], "done", seconds=900
+    )
     assert job["result"] == [f"order {each}" for each in (1, 20, 2, 500, 3)]
     assert (vendor.orders, len(reasons)) == ([1, 20, 2, 500, 3], 6)
 

@@ -184,7 +184,7 @@ async def test_a_cancel_after_an_argument_is_renamed_records_a_failure_that_a_re
     await Jobs().cancel(job_id)
     job = await undone(job_id)
     assert (job["undo"], released) == ("failed", [])
-    assert "hold: the replay did not reach it" in job["history"][-1]["event"]
+    assert any("hold: the replay did not reach it" in each["event"] for each in job["history"])
     assert await Jobs().reassign("second", "first") == 1
     await Jobs().retry(job_id)
     await watch(job_id, lambda job: job["undo"] == "done")

@@ -7,9 +7,9 @@ from itertools import pairwise
 
 import pytest
 from support.bodies import Body, PlainJob, World, answered, generate
-from support.jobs import durable, start, watch
+from support.jobs import durable, settled, start, watch
 
-from adk_longrun import Job, Jobs
+from adk_longrun import Job, Jobs, long_running
 from adk_longrun.testing import restart, virtual_time
 
 SEEDS = range(0, 80, 20)
@@ -103,3 +103,56 @@ async def test_a_cancel_at_any_time_undoes_each_finished_step_once(first_seed):
         steps = [each for each in job.get("steps", []) if each["kind"] == "step"]
         finished = [each["name"] for each in steps if each["state"] in ("done", "undone")]
         assert sorted(undone) == sorted(finished), (seed, job.get("not_undone"))
+
+
+@pytest.mark.parametrize("first_seed", [0, 25, 50])
+@virtual_time
+async def test_through_deploys_and_a_cancel_at_any_time_each_finally_runs_once(first_seed):
+    @long_running(restartable=True, check_ins=None, name="work", max_attempts=9)
+    async def work(job: Job):
+        await job.step("rent", asyncio.sleep, 0)
+        try:
+            world.entered.add("machine")
+            await Body(world, job).run(body)
+            await job.receive()
+        finally:
+            if job.stop_reason != "parked":
+                ends.append(job.stop_reason)
+            await job.step("machine", clean_up)
+
+    async def clean_up():
+        world.cleaned.append("machine")
+
+    async def undo(name, value):
+        undone.append(name)
+
+    async def stop_the_process(down_seconds):
+        world.life += 1
+        await restart(orderly=rng.random() < 0.7, down_seconds=down_seconds)
+
+    for seed in range(first_seed, first_seed + 25):
+        rng, world, undone, ends = random.Random(seed), World(), [], []
+        body = generate(rng, cleanups=True)
+        world.undo = undo if seed % 2 else None
+        ending = asyncio.create_task(answered(job_id := await start(work), world.answer))
+        for _ in range(rng.randrange(3)):
+            await asyncio.sleep(rng.uniform(1, 20))
+            await stop_the_process(0)
+        await asyncio.sleep(rng.uniform(1, 30))
+        is_down = rng.random() < 0.3
+        down = asyncio.create_task(stop_the_process(20) if is_down else asyncio.sleep(0))
+        await asyncio.sleep(0.5)
+        await Jobs().cancel(job_id)
+        begun = {name: len(calls) for name, calls in world.calls.items()}
+        await down
+        assert (await ending)["state"] == "cancelled", seed
+        job = await settled(job_id)
+
+        assert "cleanup_error" not in job, (seed, job["cleanup_error"])
+        assert ends == ["cancelled"], seed
+        assert {name: len(calls) for name, calls in world.calls.items()} == begun, seed
+        assert len(set(world.cleaned)) == len(world.cleaned), seed
+        # A timeout or a race of the body's own cuts a step short, in a `finally` as anywhere.
+        given_up = {each["name"] for each in job["steps"] if each.get("abandoned")}
+        assert world.entered - given_up <= set(world.cleaned) <= world.entered, seed
+        assert len(set(undone)) == len(undone), seed

@@ -218,7 +218,7 @@ async def test_only_crashes_use_up_attempts():
         await reaches(job_id, "running")
         await restart(orderly=orderly)
     assert "interrupted 2 times" in (await reaches(job_id, "failed"))["error"]
-    assert reasons == ["shutdown"] * 5
+    assert reasons == ["parked"] * 5
 
 
 @pytest.mark.parametrize("how", ["cancel", "deadline"])

@@ -24,8 +24,11 @@ class Node(NamedTuple):
     parts: tuple["Node", ...] = ()
 
 
-def generate(rng, *, ties=False):
-    """Without `ties`, two things seldom happen so close together that a crash could swap them."""
+def generate(rng, *, ties=False, cleanups=False):
+    """Without `ties`, two things seldom happen so close together that a crash could swap them.
+
+    With `cleanups`, some parts run in a `try` whose `finally` has a step.
+    """
     numbers = itertools.count()
 
     def node(depth, may_wait):
@@ -40,7 +43,10 @@ def generate(rng, *, ties=False):
         else:
             count = 2 if kind == "each" else kind in TIMEOUTS
             parts = [node(depth - 1, may_wait) for _ in range(count)]
-        return Node(kind, name, seconds, tuple(parts))
+        made = Node(kind, name, seconds, tuple(parts))
+        if cleanups and rng.random() < 0.3:
+            return Node("finally", f"{name} cleanup", rng.uniform(0.1, 2), (made,))
+        return made
 
     return Node("each", "body", 0, (node(3, True), node(2, True), Node("sleep", "last", 10)))
 
@@ -61,6 +67,8 @@ class World:
         #: A function makes every step undoable.
         self.undo = None
         self.answers = {}
+        #: The `try` blocks that any run has entered, and the clean-ups that have taken effect.
+        self.entered, self.cleaned = set(), []
         self._ends = {}
 
     def left(self, name, seconds):
@@ -91,6 +99,12 @@ class Body:
             finally:
                 self.world.open_timeouts -= 1
                 self.world.timeout_closed_at = now()
+        elif node.kind == "finally":
+            self.world.entered.add(node.name)
+            try:
+                value = await self.run(node.parts[0])
+            finally:
+                await self.job.step(node.name, self._clean_up, node, retries=0, undo=None)
         elif node.kind == "each":
             value = [await self.run(part) for part in node.parts]
         else:
@@ -132,6 +146,13 @@ class Body:
         if node.kind == "failing":
             raise OSError(f"{node.name} failed")
         return seen
+
+    async def _clean_up(self, node):
+        await asyncio.sleep(node.seconds)
+        if self.life != self.world.life:
+            await asyncio.Future()
+        self.world.cleaned.append(node.name)
+        self.world.event()
 
     async def _check(self, name, seconds):
         return name if self.world.left(name, seconds) <= 0.01 else None

@@ -1,9 +1,11 @@
 """Jobs for a child process to import."""
 
+import asyncio
 import os
 import re
 import signal
 import subprocess
+import time
 from pathlib import Path
 
 from adk_longrun import Job, long_running
@@ -29,6 +31,19 @@ async def telling(job: Job, again: bool = True):
         job.emit("first round")
         job.start_over(again=False)
     return await job.map("numbers", double, [1, 2], concurrency=1)
+
+
+@long_running(isolation="process")
+async def renting(job: Job):
+    def release():
+        time.sleep(1)  # Longer than a cancelled child is usually given.
+        Path("released").touch()
+
+    try:
+        job.report(1, 2)
+        await asyncio.Future()
+    finally:
+        await job.step("release", release)
 
 
 @long_running(isolation="process")

@@ -62,6 +62,16 @@ async def undone(job_id, seconds=600):
     return await watch(job_id, lambda job: job.get("undo") in ("done", "failed"), seconds)
 
 
+async def settled(job_id, seconds=3600):
+    """The job once it has ended, and has nothing left to undo or to clean up."""
+
+    def is_settled(job):
+        is_busy = job.get("still_running") or "owed" in (job.get("undo"), job.get("cleanup"))
+        return job["state"] in FINAL and not is_busy
+
+    return await watch(job_id, is_settled, seconds)
+
+
 async def reached(event):
     async with asyncio.timeout(60):
         while not event.is_set():

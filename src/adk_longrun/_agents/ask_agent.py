@@ -99,13 +99,12 @@ class _Conversation:
 
     async def run(self, request: str) -> None:
         items = self._inner.items
+        await self._notes.go_on(self._inner.name)
         if not items:
             await self._turn(new_message=_said(request))
-        else:
-            await self._notes.go_on(self._inner.name)
-            if event := items[-1].event:
-                self._refuse_to_repeat()
-                await self._turn(invocation_id=event.invocation_id)
+        elif event := items[-1].event:
+            self._refuse_to_repeat()
+            await self._turn(invocation_id=event.invocation_id)
         while message := await self._next_message():
             await self._turn(new_message=message)
         await self._inner.add(Item(is_last=True))

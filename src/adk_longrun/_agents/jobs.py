@@ -132,8 +132,8 @@ class Jobs:
     async def retry(self, job_id: str, *, force: bool = False) -> dict[str, Any]:
         """Start a new job that keeps a failed one's finished steps, for the same conversation.
 
-        Only with `force` does a `repeat=False` step that was cut off run again. For a cancelled
-        job whose undo has failed, this tries the undo again.
+        It needs `force` if a `repeat=False` step was cut off, or the job has cleaned up. For a
+        cancelled job whose undo or clean-up has failed, this tries that again.
         """
         engine, job_id = await _runtime.get(), (await self._find(job_id)).id
         return await self._describe(await engine.call(engine.retry, job_id, force))
@@ -170,7 +170,7 @@ class Jobs:
         began = clock.now()
         while True:
             cancelled = await engine.call(engine.store.get_many, open_ids)
-            undoing = {record.id for record in cancelled if record.undo == "owed"}
+            undoing = {record.id for record in cancelled if record.owes_replay}
             running = await engine.call(engine.store.find, replace(which, claimed=True))
             patience = _UNDO_SECONDS if undoing else _STOP_SECONDS if running else 0
             if clock.now() >= began + patience:
@@ -189,7 +189,7 @@ class Jobs:
         count = await engine.call(engine.delete, [each for each in found if each not in undoing])
         if undoing:
             raise JobRefused(
-                f"{count} jobs are erased. These are cancelled, but their steps are not undone "
+                f"{count} jobs are erased. These are cancelled, but are not undone or cleaned up "
                 f"yet: {', '.join(sorted(undoing)[:10])}. Erase again to delete them regardless."
             )
         return count

@@ -149,6 +149,8 @@ def _job_row(job: dict[str, Any], runnable: set[str]) -> Sequence[str]:
         message += f" Its body has not stopped, and holds a slot on {whereabouts(job['worker'])}."
     if job.get("undo") in ("owed", "failed"):
         message += f" Undo: {job['undo']}."
+    if job.get("cleanup"):
+        message += f" Clean-up: {job['cleanup']}."
     elapsed = _span(job["elapsed_seconds"])
     facts = (job["job_id"], job["name"], job["state"], job["progress"], elapsed, job["user"])
     return *facts, one_line(args, 60), message

@@ -60,15 +60,15 @@ def resolve(job_id: str, words: tuple[str, ...], question_id: str | None, as_jso
 
 @click.command()
 @click.argument("job_id")
-@click.option("--force", is_flag=True, help="Run again a step that is not safe to repeat.")
+@click.option("--force", is_flag=True, help="Retry even though that may not be safe.")
 def retry(job_id: str, force: bool) -> None:
     """Start a new job that carries on from a failed one's finished steps.
 
-    For a cancelled job whose undo has failed, try the undo again.
+    For a cancelled job whose undo or clean-up has failed, try that again.
     """
     job = asyncio.run(store().retry(job_id, force=force))
     if _is_cancelled(job):
-        click.echo(f"{job['job_id']} is queued, to undo its steps.")
+        click.echo(f"{job['job_id']} is queued, to undo its steps and clean up.")
     else:
         click.echo(f"{job['job_id']} is queued, to carry on from {job['retry_of']}.")
 

@@ -63,6 +63,10 @@ class Entry(Stored):
     once: bool = False
     undoable: bool = False
     undo_error: str | None = None
+    #: Whether the step was clean-up after an error or a stop.
+    cleanup: bool = False
+    #: Whether a stop found the body here. The replay that cleans up goes no further.
+    stopped: bool = False
     question: str | None = None
     answered_by: str | None = None
     #: For a branch's question: what the job shows, while it is this one's turn.
@@ -107,6 +111,9 @@ class Entry(Stored):
 
 #: The entries in which a `map` notes what a branch waits for, and what it has returned.
 WAITING, RETURNED = "#waiting", "#returned"
+#: The entry that says that a branch has failed or been stopped, and has cleaned up.
+STOPPED = "#stopped"
+BRANCH_NOTES = {WAITING, RETURNED, STOPPED}
 
 
 def label_of(branch: str) -> str:
@@ -131,7 +138,7 @@ def carried_over(entries: list[Entry], *, keeps_failures: bool) -> list[Entry]:
     kept, undone = [], {e.branch for e in entries if e.branch and e.state == "undone"}
     maps = set(map(map_of, undone))
     for branch, its in by_branch(entries).items():
-        stale = {WAITING, RETURNED} if branch in undone else {WAITING}
+        stale = BRANCH_NOTES if branch in undone else {WAITING, STOPPED}
         history = [
             each.but(state="undone") if each.name in maps else each
             for each in its.values()
@@ -150,7 +157,9 @@ def _history_carried_over(entries: list[Entry], keeps_failures: bool) -> list[En
     """
 
     def runs_again(entry: Entry) -> bool:
-        return entry.state == "undone" or (entry.state == "failed" and not keeps_failures)
+        if entry.state == "undone" or (entry.cleanup and entry.entered is None):
+            return True
+        return (entry.state == "failed" or entry.cleanup) and not keeps_failures
 
     forks = (e.left for e in entries if runs_again(e) or (e.timed_out and not keeps_failures))
     fork, kept = min(filter(None, forks), default=math.inf), []
@@ -165,7 +174,9 @@ def _history_carried_over(entries: list[Entry], keeps_failures: bool) -> list[En
             kept.append(later.but(purpose=None))
         elif (entry.ended and entry.kind == "step") or is_still_met:
             kept.append(later)
-    changes = {"undo_error": None, "reworded": False} | ({} if keeps_failures else {"timers": ()})
+    changes: dict[str, Any] = {"undo_error": None, "reworded": False, "stopped": False}
+    if not keeps_failures:
+        changes["timers"] = ()
     return [entry.but(**changes) for entry in kept]
 
 
@@ -182,7 +193,7 @@ class Snapshot(Stored):
 class Outcome(Stored):
     """How one run of a body ended."""
 
-    kind: Literal["done", "failed", "parked", "stopped", "undone", "started over"]
+    kind: Literal["done", "failed", "parked", "stopped", "undone", "cleaned up", "started over"]
     #: What the next round starts from: its listed arguments, and its private inputs if they differ.
     args: dict[str, Any] | None = None
     private: dict[str, Any] | None = None
@@ -199,3 +210,6 @@ class Outcome(Stored):
     signals_seen: int = 0
     undone: tuple[str, ...] = ()
     not_undone: tuple[str, ...] = ()
+    #: Whether the body has left its clean-up to a later run.
+    owes_cleanup: bool = False
+    cleanup_error: str | None = None

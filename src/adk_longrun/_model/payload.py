@@ -50,6 +50,7 @@ def payload_of(record: Record, now: float) -> dict[str, Any]:
         "undoing": record.undo == "owed" and "Its steps have yet to be undone.",
         "undone": list(record.undone[:_SHOWN_STEPS]),
         "not_undone": list(record.not_undone[:_SHOWN_STEPS]),
+        "cleanup_error": record.cleanup_error,
         "truncated": record.truncated and "Cut to fit. check_job reads it in parts, from offset=0.",
     }
     payload.update((key, value) for key, value in optional.items() if value)

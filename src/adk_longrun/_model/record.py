@@ -64,6 +64,8 @@ class Activity(Stored):
     nudges_read: int = 0
     #: Whether the body has begun a step or a wait. If so, its next run is a replay.
     has_steps: bool = False
+    #: Whether it has cleaned up after an error or a stop, so that a retry needs force.
+    cleaned_up: bool = False
     #: While the job polls: when the service last answered, and why the last check failed.
     answered_at: float | None = None
     poll_error: str | None = None
@@ -255,6 +257,10 @@ class Record(Stored):
     #: The names of the steps that were undone, and what went wrong with the others.
     undone: tuple[str, ...] = ()
     not_undone: tuple[str, ...] = ()
+    #: "owed" once it has ended and must be replayed to clean up. "possible" if its replay met
+    #: other code, so that it cleans up when its retry ends or it is cancelled.
+    cleanup: Literal["possible", "owed", "failed"] | None = None
+    cleanup_error: str | None = None
     #: Counts what has been added to its outcome since it ended: a file, or the end of an undo.
     revision: int = 0
     retry_of: str | None = None
@@ -277,13 +283,22 @@ class Record(Stored):
     @property
     def over(self) -> bool:
         """Whether it has ended and no process has anything left to do for it."""
-        return self.final and self.ticket is None and self.undo != "owed"
+        return self.final and self.ticket is None and not self.owes_replay
+
+    @property
+    def owes_replay(self) -> bool:
+        """Whether it has ended, and its body has yet to undo its steps or to clean up."""
+        return "owed" in (self.undo, self.cleanup)
+
+    @property
+    def can_replay(self) -> bool:
+        return self.restartable and self.activity.has_steps
 
     @property
     def may_be_retried(self) -> bool:
         """Whether an operator's `retry` could still use its steps and its context."""
         is_open_to_it = self.state == "failed" and not (self.cancelled_by or self.abandoned)
-        return not self.retried_as and (is_open_to_it or self.undo == "failed")
+        return not self.retried_as and (is_open_to_it or "failed" in (self.undo, self.cleanup))
 
     @property
     def has_news(self) -> bool:
@@ -294,7 +309,7 @@ class Record(Stored):
     @property
     def needs_process(self) -> bool:
         """Whether it is ready to run, and waits for a process with its function to enqueue it."""
-        return self.ticket is None and (self.state in ("queued", "orphaned") or self.undo == "owed")
+        return self.ticket is None and (self.state in ("queued", "orphaned") or self.owes_replay)
 
     @property
     def holder(self) -> str | None:

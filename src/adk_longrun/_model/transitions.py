@@ -41,8 +41,13 @@ def _end(record: Record, state: State, now: float, **outcome: Any) -> Record:
 
 
 def _stop(record: Record, state: State, now: float, **outcome: Any) -> Record:
-    """End a job against its body's will, so that its steps are undone."""
-    return _end(record, state, now, undo="owed" if record.undo else None, crashes=0, **outcome)
+    """End a job against its body's will, so that its steps are undone and it cleans up."""
+    record = _owe_cleanup(record).but(undo="owed" if record.undo else None, crashes=0)
+    return _end(record, state, now, **outcome)
+
+
+def _owe_cleanup(record: Record) -> Record:
+    return record.but(cleanup="owed") if record.can_replay else record
 
 
 def _wake(record: Record, now: float) -> Record:
@@ -79,7 +84,7 @@ def claim(record: Record, ticket: str, worker: str, now: float) -> Record:
     if record.ticket != ticket or record.claimed:
         return record
     record = record.but(claimed=True, worker=worker)
-    if record.final:  # The ticket is for its undo.
+    if record.final:  # The ticket is for its undo or its clean-up.
         return record
     if record.wait and (record.wait.kind == "poll" or record.asked) and not record.interrupted:
         return record.but(state="running")  # One more check is no news.
@@ -167,7 +172,11 @@ def ask_for_branch(record: Record, entry: Entry, now: float) -> Record:
 def start_over(record: Record, now: float) -> Record:
     """An endless loop's record must not grow, nor its crashes add up."""
     activity = record.activity.but(
-        serial=record.activity.serial + 1, log_position=(0, 0), has_steps=False, checks=0
+        serial=record.activity.serial + 1,
+        log_position=(0, 0),
+        has_steps=False,
+        checks=0,
+        cleaned_up=False,
     )
     record = release(record).but(
         round=record.round + 1,
@@ -210,6 +219,18 @@ def finish_undo(
     return _note(record, now, f"undo failed: {'; '.join(problems)}" if problems else "undone")
 
 
+def leave_cleanup(record: Record) -> Record:
+    """The run has ended without cleaning up. After a difference in its code, a retry may come."""
+    return record.but(cleanup="possible") if record.code_differs else _owe_cleanup(record)
+
+
+def finish_cleanup(record: Record, error: str | None, now: float) -> Record:
+    if not error:
+        return record.but(cleanup=None) if record.cleanup else record
+    record = record.but(cleanup="failed" if record.can_replay else None, cleanup_error=error)
+    return _note(_revise(record) if record.final else record, now, f"clean-up failed: {error}")
+
+
 # What time and crashes do
 
 
@@ -235,8 +256,10 @@ def interrupt(record: Record, now: float, *, orderly: bool) -> Record:
     gave_up = record.crashes >= record.max_attempts
     if record.final:
         if record.undo == "owed" and (gave_up or record.tied):
-            return finish_undo(record, record.undone, ["its process stopped"], now)
-        return record
+            record = finish_undo(record, record.undone, ["its process stopped"], now)
+        if record.cleanup == "owed" and (gave_up or record.tied):
+            record = finish_cleanup(record, "Its process stopped.", now)
+        return record.but(interrupted=record.interrupted or was_running)
     if was_running and not record.restartable:
         error = "The job was interrupted when its process stopped. It may have partly run."
     elif record.tied:
@@ -244,6 +267,8 @@ def interrupt(record: Record, now: float, *, orderly: bool) -> Record:
     elif gave_up:
         times = "once" if record.crashes == 1 else f"{record.crashes} times"
         error = f"The job was interrupted {times} and will not be run again."
+        # It gets one try at cleaning up, since its replay may be what brings processes down.
+        record = _owe_cleanup(record).but(interrupted=True, crashes=record.max_attempts - 1)
     else:
         if was_running:
             activity = record.activity.but(serial=record.activity.serial + 1, paced_from=None)
@@ -274,11 +299,18 @@ def cancel(record: Record, by: str, now: float) -> Record:
         return record
     if record.undo in ("possible", "failed"):
         record = record.but(undo="owed", not_undone=(), crashes=0)
+    if record.cleanup in ("possible", "failed"):
+        record = record.but(cleanup="owed", cleanup_error=None, crashes=0)
     return _note(record.but(cancelled_by=by), now, "given up")
 
 
 def undo_again(record: Record, now: float) -> Record:
-    return _note(record.but(undo="owed", not_undone=(), crashes=0), now, "undoing again")
+    """Try again whichever has failed of a cancelled job's undo and its clean-up."""
+    if record.undo == "failed":
+        record = _note(record.but(undo="owed", not_undone=()), now, "undoing again")
+    if record.cleanup == "failed":
+        record = _note(record.but(cleanup="owed", cleanup_error=None), now, "cleaning up again")
+    return record.but(crashes=0)
 
 
 def valid_answer(record: Record, given: Any, question_id: str | None, by: str) -> Any:
@@ -389,9 +421,10 @@ def supersede(record: Record, new_id: str, now: float) -> Record:
         raise JobRefused(f"{record.id} was a call of a background tool. Have the agent call again.")
     if record.abandoned:
         raise JobRefused(f"The conversation of {record.id} is gone.")
-    if not record.over:
+    if record.claimed or record.undo == "owed":
         raise JobRefused(f"{record.id} is still being stopped or undone. Try again afterwards.")
-    return _note(record.but(retried_as=new_id), now, f"retried as {new_id}")
+    record = release(record).but(retried_as=new_id, cleanup=None)  # The retry cleans up for it.
+    return _note(record, now, f"retried as {new_id}")
 
 
 def successor(failed: Record, new_id: str, seal: str, now: float, kept: list[Entry]) -> Record:

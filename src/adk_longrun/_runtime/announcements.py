@@ -39,7 +39,7 @@ def _log(announced: Announcement) -> None:
         level, text = logging.INFO, event
         if event == "failed":
             level, text = logging.ERROR, f"failed: {record.error}\n{announced.traceback or ''}"
-        elif event == "orphaned" or event.startswith("undo failed"):
+        elif event == "orphaned" or event.startswith(("undo failed", "clean-up failed")):
             level = logging.WARNING
         if logger.isEnabledFor(level):
             facts = {

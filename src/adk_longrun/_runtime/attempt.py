@@ -9,6 +9,7 @@ import tempfile
 import threading
 from collections.abc import Callable, Coroutine, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol, TypeVar
 
@@ -23,7 +24,7 @@ from .._store.store import Inputs, Store
 from .._store.transaction import file_blob, finding_keys
 from . import briefing, keeping, telemetry
 from .body import failures
-from .body.channel import Brief, Channel, Executor, Mail, StopReason
+from .body.channel import AfterStop, Brief, Channel, Executor, Mail, StopReason
 from .body.secrets import Secrets
 from .edit import Edit, Transition
 from .reporter import Reporter
@@ -86,7 +87,7 @@ class Attempt:
         self._executor: Executor | None = None
         self._folder = Path(tempfile.gettempdir(), f"adk-longrun-{secrets.token_hex(12)}")
         self._mail = Mail()
-        self._is_undo = False
+        self._after_stop: AfterStop | None = None
         self._lock = threading.RLock()
         #: Keeps two writes from storing their copies of a file in the wrong order.
         self._writing = threading.Lock()
@@ -110,7 +111,7 @@ class Attempt:
         record, function, _ = claim
         with self._lock:  # A newer copy may have come in while the claim was on its way.
             newest, self.record = self.record or record, None
-            self.phase, self._is_undo = Phase.STARTING, record.undo == "owed"
+            self.phase, self._after_stop = Phase.STARTING, briefing.after_stop(record)
             self.observe(max(newest, record, key=lambda each: each.version))
         try:
             brief = await self._brief(claim)
@@ -155,7 +156,7 @@ class Attempt:
             self.record, reason = record, None
             if self.phase is Phase.CLAIMING:
                 return
-            if record.final and not self._is_undo:
+            if record.final and not self._after_stop:
                 reason = briefing.stop_reason(record)
             elif record.ticket != self.ticket:
                 reason = "shutdown"
@@ -227,24 +228,7 @@ class Attempt:
             stored = {key: getattr(outcome, key) for key in ("result", "details", "traceback")}
             whole = to_bytes(stored | {"error": outcome.whole_error})
 
-        def end(record: Record, now: float) -> Record:
-            if outcome.kind == "stopped" and self._mail.stop == "shutdown":
-                return transitions.interrupt(record, now, orderly=True)
-            if self._is_undo:
-                problems = [*outcome.not_undone, *filter(None, [outcome.error])]
-                return transitions.finish_undo(record, outcome.undone, problems, now)
-            if record.final:
-                return transitions.release(record)
-            if outcome.wait:
-                return transitions.park(record, outcome.wait, outcome.signals_seen, now)
-            state: Any = "done" if outcome.kind == "done" else "failed"
-            how = {
-                "error": outcome.error,
-                "code_differs": outcome.code_differs,
-                "late": outcome.late,
-            }
-            return transitions.finish(record, state, now, **how, **shown)
-
+        end = partial(self._end, outcome, shown)
         snapshot = self._snapshot()
 
         def keep_and_end(record: Record, now: float) -> Record:
@@ -264,6 +248,34 @@ class Attempt:
                 if whole and edit.record.final and not was_final:
                     edit.traceback = outcome.traceback
                     edit.transaction.put_blob(self.job_id, "outcome", whole)
+
+    def _end(self, outcome: Outcome, shown: dict[str, Any], record: Record, now: float) -> Record:
+        """What the end of this run does to the job. `shown` is what the model may see of it."""
+        if outcome.kind == "stopped" and self._mail.stop == "shutdown":
+            return transitions.interrupt(record, now, orderly=True)
+        if self._after_stop and self._after_stop.to == "undo":
+            problems = [*outcome.not_undone, *filter(None, [outcome.error])]
+            return transitions.finish_undo(record, outcome.undone, problems, now)
+        if self._after_stop:
+            error = outcome.cleanup_error or outcome.error
+            return transitions.finish_cleanup(transitions.release(record), error, now)
+        if not outcome.owes_cleanup:
+            record = transitions.finish_cleanup(record, outcome.cleanup_error, now)
+        if record.final:
+            record = transitions.release(record)
+        elif outcome.wait:
+            return transitions.park(record, outcome.wait, outcome.signals_seen, now)
+        else:
+            record = transitions.finish(
+                record,
+                "done" if outcome.kind == "done" else "failed",
+                now,
+                error=outcome.error,
+                code_differs=outcome.code_differs,
+                late=outcome.late,
+                **shown,
+            )
+        return transitions.leave_cleanup(record) if outcome.owes_cleanup else record
 
     def _snapshot(self) -> Snapshot:
         assert self.record is not None

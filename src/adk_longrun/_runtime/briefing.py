@@ -9,7 +9,7 @@ from .._model.journal import Entry, Snapshot
 from .._model.record import Record
 from .._model.stored import UNREADABLE
 from .._store.store import Inputs
-from .body.channel import Brief, Mail, StopReason
+from .body.channel import AfterStop, Brief, Mail, StopReason
 
 
 def stop_reason(ended: Record) -> StopReason:
@@ -17,6 +17,13 @@ def stop_reason(ended: Record) -> StopReason:
         return "cancelled"
     is_late = ended.deadline_at is not None and (ended.ended_at or 0) >= ended.deadline_at
     return "deadline" if is_late else "shutdown"
+
+
+def after_stop(record: Record) -> AfterStop | None:
+    """Undo comes first, and the clean-up in a replay of its own."""
+    if not record.final:
+        return None
+    return AfterStop(to="undo" if record.undo == "owed" else "clean up", reason=stop_reason(record))
 
 
 def snapshot_of(record: Record) -> Snapshot:
@@ -70,7 +77,7 @@ def brief(
         milestones=function.milestones,
         restartable=record.restartable,
         interrupted=record.interrupted,
-        undo=stop_reason(record) if record.final else None,
+        after_stop=after_stop(record),
         callback_token=callback_token,
         public_url=public_url,
         trace=None,

@@ -62,6 +62,7 @@ def for_operator(store: "Store", records: list[Record], with_steps: bool) -> lis
             "last_poll_error": not record.final and record.activity.poll_error,
             "slots_held_by": record.state == "queued" and holders[record.function],
             "undo": record.final and record.undo != "possible" and record.undo,
+            "cleanup": record.cleanup != "possible" and record.cleanup,
             "still_running": record.final and record.claimed,
             "retried_as": record.retried_as,
             "emitted": [each.data for each in record.findings],

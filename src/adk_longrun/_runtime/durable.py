@@ -140,12 +140,13 @@ class DurableEngine(Engine):
         function: JobFunction,
         inputs: Inputs | None = None,
     ) -> Record:
-        if not (function.concurrency or self._runs_jobs):
+        is_limited = function.concurrency and not record.final  # A clean-up needs no slot.
+        if not (is_limited or self._runs_jobs):
             return transitions.leave_to_workers(record)
         ticket, now = new_ticket(record.id), clock.now()
-        is_for_any = function.concurrency and self._queues.for_workers and not record.tied
+        is_for_any = is_limited and self._queues.for_workers and not record.tied
         record = transitions.dispatch(record, ticket, None if is_for_any else self.process_id, now)
-        if function.concurrency:
+        if is_limited:
             return self._queue_in_turn(transaction, record, function)
         attempt, is_claimed = self._new_attempt(record.id, ticket), inputs and self.room() > 0
 

@@ -33,6 +33,7 @@ MAX_SIGNAL_BYTES = 64 << 10
 MAX_ANSWER_BYTES = 16 << 20
 #: A value near Python's own limit could be stored, and then not be read again.
 MAX_DEPTH = 200
+_FIND_OUT = "Find out whether it took effect."
 
 
 class Engine(Dispatcher):
@@ -106,7 +107,8 @@ class Engine(Dispatcher):
         new_id = new_job_id()
         with self.editing(job_id) as edit:
             failed, transaction, record = edit.record, edit.transaction, None
-            if failed.undo == "failed" and (failed.cancelled_by or failed.state == "cancelled"):
+            is_cancelled = failed.cancelled_by or failed.state == "cancelled"
+            if is_cancelled and "failed" in (failed.undo, failed.cleanup):
                 edit.record = transitions.undo_again(failed, edit.now)
             else:
                 edit.record = transitions.supersede(failed, new_id, edit.now)
@@ -280,12 +282,20 @@ def _kept_by_retry(failed: Record, entries: list[Entry], force: bool) -> list[En
     lost = [_lost_entry(whole)] if len(whole) < len(entries) else []
     kept = carried_over(whole + lost, keeps_failures=failed.code_differs)
     unsafe = [each for each in kept if each.is_cut_off and each.once]
-    if not force and (unsafe or lost):
-        risk = "Part of its journal is damaged, so a finished step may run again"
-        if unsafe:
-            risk = f"Its {unsafe[0].but(purpose=None).title} was cut off, and is not safe to repeat"
+    risk = None
+    if unsafe:
+        title = unsafe[0].but(purpose=None).title
+        risk = f"Its {title} was cut off, and is not safe to repeat. {_FIND_OUT}"
+    elif lost:
+        risk = f"Part of its journal is damaged, so a finished step may run again. {_FIND_OUT}"
+    elif failed.activity.cleaned_up and kept and not failed.retries_afresh:
+        risk = (
+            "Its clean-up has run, so what its finished steps made may be gone. "
+            "It is safer to have the agent start a new job."
+        )
+    if risk and not force:
         raise JobRefused(
-            f"{failed.id} is not retried. {risk}. Find out whether it took effect. "
+            f"{failed.id} is not retried. {risk} "
             "To run it regardless, retry with --force (force=True)."
         )
     return [] if failed.retries_afresh else [each for each in kept if each not in unsafe]

@@ -13,14 +13,14 @@ from .edit import Edit
 
 
 def entries(edit: Edit, given: list[Entry]) -> dict[str, Any] | None:
-    """As `Channel.save`. Once the job has been stopped, only what has ended is stored."""
+    """As `Channel.save`. Once the job has been stopped, no new work may begin."""
     signalled: dict[str, Any] = {}
     job_id, transaction = edit.record.id, edit.transaction
-    kept = [e for e in given if not edit.record.final or e.ended or (e.failed_tries and e.until)]
+    kept = [e for e in given if not edit.record.final or _is_kept_after_stop(e)]
     for entry in kept:
         tag = entry.branch and branch_tag(edit.record.round, entry.branch)
         listens = entry.kind == "receive" or (entry.kind == "ask" and entry.branch)
-        if listens and not (entry.ended or entry.abandoned):
+        if listens and not (entry.ended or entry.abandoned or entry.stopped):
             entry = _with_news(edit, entry, tag)
             signalled |= {entry.name: entry.value} if entry.ended else {}
         if entry.state == "done" and entry.signals:
@@ -32,6 +32,11 @@ def entries(edit: Edit, given: list[Entry]) -> dict[str, Any] | None:
         edit.record = transitions.ask_for_branch(edit.record, entry, edit.now)
         transaction.put_entry(job_id, entry)
     return signalled if len(kept) == len(given) else None
+
+
+def _is_kept_after_stop(entry: Entry) -> bool:
+    is_over = entry.ended or entry.abandoned or entry.stopped
+    return is_over or entry.cleanup or bool(entry.failed_tries and entry.until)
 
 
 def _with_news(edit: Edit, entry: Entry, tag: str | None) -> Entry:

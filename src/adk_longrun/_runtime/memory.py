@@ -74,6 +74,8 @@ class MemoryEngine(Engine):
         slots = self._slots.setdefault(
             function.key, asyncio.Semaphore(limit) if limit else nullcontext()
         )
+        if record.final:  # A clean-up needs no slot.
+            slots = nullcontext()
         self.in_background(self._run_in_turn(slots, record.id, ticket))
         return transitions.dispatch(record, ticket, self.process_id, clock.now())
 

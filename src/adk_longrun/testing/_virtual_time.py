@@ -10,7 +10,7 @@ from typing import Any, ParamSpec, TypeVar, overload
 
 from .. import _runtime
 from .._model import clock
-from .._runtime.body.timeouts import NotingTimeouts
+from .._runtime.body.event_loop import WatchingLoop
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -99,7 +99,7 @@ class _Selector(selectors.DefaultSelector):
         return ready
 
 
-class _Loop(NotingTimeouts, asyncio.SelectorEventLoop):
+class _Loop(WatchingLoop, asyncio.SelectorEventLoop):
     def __init__(self) -> None:
         self._time = _Selector()
         super().__init__(self._time)

@@ -9,13 +9,13 @@ from typing import Any
 
 from ..._model import clock
 from ..._model.ids import branch_tag
-from ..._model.journal import RETURNED, WAITING, Entry, Outcome
+from ..._model.journal import RETURNED, STOPPED, WAITING, Entry, Outcome
 from ..._model.record import Activity, Wait
 from ..._model.stored import Stored
 from ..._model.values import Returned
-from .channel import StopReason
+from .channel import AfterStop, StopReason
 from .journal import size_of
-from .operations import Operations
+from .operations import Operations, running
 from .replay import Replay
 from .tally import BranchTally, in_branch
 
@@ -68,29 +68,29 @@ class Branch:
         )
         return self.entries[WAITING]
 
-    def start(self) -> asyncio.Task[Outcome]:
+    def start(self, after_stop: AfterStop | None = None) -> asyncio.Task[Outcome]:
         parent, journal = self._parent, self._journal
         stored = self.waiting.activity if self.waiting else Activity()
         tally = BranchTally(parent.tally, self.key, journal.secrets, stored)
         url = parent.callback_url and f"{parent.callback_url}-{self.tag}"
-        self._operations = operations = Operations(
-            Replay(tally, journal), parent.attachments, url, None, parent.notes.turn_to_ask
-        )
-        if parent.tally.stop_reason:  # It runs only to be undone.
-            tally.stop(parent.tally.stop_reason)
+        replay = Replay(tally, journal, after_stop)
+        operations = Operations(replay, parent.attachments, url, None, parent.notes.turn_to_ask)
+        self._operations = operations
+        if parent.tally.stop_reason and not after_stop:
+            operations.stop(parent.tally.stop_reason, must_wait=parent.tally.runs_again)
         operations.parking.signals = parent.parking.last_signal(self.tag)
         parent.parking.branches[self.tag] = operations.parking
         self.task = parent.steps.at_work(self._run(operations, tally))
         return self.task
 
-    def stop(self, reason: StopReason) -> None:
+    def stop(self, reason: StopReason, *, parent_runs_again: bool = False) -> None:
         if self.task and (operations := self._operations) and not operations.is_stopped:
-            operations.is_stopped = True
-            operations.tally.stop(reason)
+            operations.stop(reason, must_wait=parent_runs_again)
             operations.interrupt()
 
     async def _run(self, operations: Operations, tally: BranchTally) -> Outcome:
         in_branch.set(tally)
+        running.set(operations)
         try:
             outcome = await operations.run(
                 partial(self._body, operations), lambda value: Outcome(kind="done", result=value)
@@ -99,6 +99,8 @@ class Branch:
                 with suppress(asyncio.CancelledError):  # The job has moved to another process.
                     await self._keep(outcome.result)
                     return outcome
+            if not tally.runs_again and self.entries and self._journal.restartable:
+                await self._note_stopped()
         finally:
             del self._parent.parking.branches[self.tag]
         if operations.is_stopped or outcome.kind == "done":
@@ -128,6 +130,13 @@ class Branch:
             with suppress(asyncio.CancelledError):
                 await asyncio.wait([future])
         return future.result()
+
+    async def _note_stopped(self) -> None:
+        """It has failed or been stopped, and has cleaned up. No replay is to do that again."""
+        note = Entry(name=STOPPED, branch=self.key, kind="step", state="done", began_at=0)
+        self.entries[STOPPED] = note
+        async with self._journal.saving:
+            await self._journal.store([note])
 
     async def _keep(self, value: Any) -> None:
         """Its value takes the place of its history, unless that has a step to be undone."""

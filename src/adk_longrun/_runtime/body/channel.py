@@ -23,6 +23,13 @@ class Mail(Stored):
     stop: StopReason | None = None
 
 
+class AfterStop(Stored):
+    """Why the body of a job that has ended is replayed."""
+
+    to: Literal["undo", "clean up"]
+    reason: StopReason
+
+
 class Brief(Stored):
     """Everything that a body starts from."""
 
@@ -39,8 +46,7 @@ class Brief(Stored):
     restartable: bool
     #: Whether the last run was cut off.
     interrupted: bool
-    #: Set if this run is only to undo the steps, to the reason for that.
-    undo: StopReason | None
+    after_stop: AfterStop | None
     #: Where the body puts its copies of attached files. It does not exist until then.
     folder: str
     callback_token: str

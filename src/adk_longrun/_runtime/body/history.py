@@ -115,6 +115,10 @@ class History:
             self._starting.append(future := asyncio.get_running_loop().create_future())
             await self._wait(future)
 
+    def forget_deadlines(self) -> None:
+        """The job was stopped first, so a timeout that it parked under is not to expire."""
+        self._timers = ()
+
     def close(self) -> None:
         self._timeouts.release()
         if self._handing:

@@ -11,9 +11,10 @@ from ..._model.errors import JobError
 from ..._model.function import check_question, check_topic
 from ..._model.ids import branch_tag, split_id
 from ..._model.policy import require_positive
+from . import finally_blocks
 from .channel import StopReason
 from .maps import Map
-from .operations import Operations
+from .operations import Operations, running
 from .steps import Step
 
 
@@ -43,10 +44,15 @@ class Job:
 
     @property
     def stop_reason(self) -> StopReason | None:
-        """Why this run is ending: "cancelled", "deadline", "shutdown" or "parked"."""
-        if reason := self._tally.stop_reason:
+        """Why this run is ending: "cancelled", "deadline", "shutdown" or "parked".
+
+        It is "parked" whenever the body will run again, so that is no time to clean up.
+        """
+        if self._tally.stop_reason:
             self._tally.notice_stop()
-        return reason
+        branch = running.get()  # A map's function may use the body's `job`, which it captures.
+        is_ours = branch and branch.replay.journal is self._operations.replay.journal
+        return (branch if branch and is_ours else self._operations).cleanup.stop_reason()
 
     @property
     def callback_url(self) -> str:
@@ -149,7 +155,7 @@ class Job:
             undo: Called with the value if the job is later cancelled or passes its deadline.
             repeat: Whether the step may run again after a crash has cut it off.
         """
-        step = Step(name, func, args, retries, undo, repeat)
+        step = Step(name, func, args, retries, undo, repeat, finally_blocks.cause())
         self._operations.replay.admit("job.step" + "(undo=)" * bool(undo), replays=bool(undo))
         return self._operations.steps.run(step)
 
@@ -170,8 +176,12 @@ class Job:
         """
         if self._tally.branch:
             raise JobError("A map's function cannot call job.map. Make the items one flat list.")
-        self._operations.replay.admit("job.map", replays=False)
+        self._admit_wait("job.map", replays=False)
         return Map(self._operations, self._of_branch, name, func, items, concurrency).run()
+
+    def _admit_wait(self, what: str, *, replays: bool = True) -> None:
+        self._operations.replay.admit(what, replays=replays)
+        self._operations.cleanup.refuse_wait(what)
 
     def _of_branch(self, operations: Operations) -> "Job":
         tag = branch_tag(operations.replay.journal.round, operations.tally.branch or "")
@@ -188,7 +198,7 @@ class Job:
         """Wait, across restarts too."""
         if seconds != 0:
             require_positive("seconds", seconds)
-        self._operations.replay.admit("job.sleep", replays=True)
+        self._admit_wait("job.sleep")
         return self._operations.waits.sleep(seconds)
 
     def poll(
@@ -203,7 +213,7 @@ class Job:
             raise JobError("job.poll takes a function and its arguments, not a call of it.")
         with suppress(ValueError):  # A builtin has no signature.
             inspect.signature(check).bind(*args)  # Or the TypeError would be outlasted.
-        self._operations.replay.admit("job.poll", replays=True)
+        self._admit_wait("job.poll")
         return self._operations.waits.poll(check, args, every)
 
     def receive(
@@ -213,7 +223,7 @@ class Job:
         if expires_seconds is not None:
             require_positive("expires_seconds", expires_seconds)
         check_topic(topic)
-        self._operations.replay.admit("job.receive", replays=True)
+        self._admit_wait("job.receive")
         return self._operations.waits.receive(expires_seconds, topic)
 
     def ask(
@@ -233,7 +243,7 @@ class Job:
             operator_only: Accept no answer from the conversation. Use it for money.
         """
         asked = check_question(choices, expires_seconds, default, operator_only)
-        self._operations.replay.admit("job.ask", replays=True)
+        self._admit_wait("job.ask")
         return self._operations.waits.ask(asked.but(text=str(question)), expires_seconds)
 
 

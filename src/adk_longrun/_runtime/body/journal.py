@@ -23,10 +23,15 @@ class Journal:
         self.secrets, self.places = secrets, places
         self.is_bare = brief is None
         self.restartable = brief is None or brief.restartable
-        self.undoing = bool(brief and brief.undo)
+        #: Whether the last run was cut off, and so may have got further than is stored.
+        self.interrupted = bool(brief and brief.interrupted)
         self.round = brief.round if brief else 0
         entries = brief.entries if brief else []
         self.branches = by_branch(entries)
+        #: Whether a cancel would have a step to undo.
+        self.has_undo = any(each.undoable for each in entries)
+        #: The first thing that went wrong in the clean-up of the body or of a branch.
+        self.cleanup_error: str | None = None
         self.bytes = size_of([each.value for each in entries])
         #: Held while a batch is put together and stored.
         self.saving = asyncio.Lock()

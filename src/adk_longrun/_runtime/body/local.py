@@ -42,14 +42,13 @@ class LocalExecutor:
             interrupted=brief.interrupted,
             findings=findings,
         )
-        self._replay = Replay(self._tally, Journal(secrets, where, brief, channel))
+        self._journal = Journal(secrets, where, brief, channel)
+        self._replay = Replay(self._tally, self._journal, brief.after_stop)
         url = (
             brief.public_url and f"{brief.public_url.rstrip('/')}/callbacks/{brief.callback_token}"
         )
         self._attachments = Attachments(self._tally, Path(brief.folder))
         self._operations = Operations(self._replay, self._attachments, url, self._next_round)
-        if brief.undo:
-            self._tally.stop(brief.undo)
         self.tell(brief.mail)
 
     def snapshot(self) -> Snapshot:
@@ -62,8 +61,7 @@ class LocalExecutor:
         self._tally.findings.note(mail.emitted, mail.findings_read)
         stops = mail.stop is not None and not operations.is_stopped
         if mail.stop and stops:
-            operations.is_stopped = True
-            self._tally.stop(mail.stop)
+            operations.stop(mail.stop, must_wait=self._journal.has_undo)
         # A thread cannot be interrupted. It learns of a stop at its next report.
         if task := self._replay.task:
             with suppress(RuntimeError):  # The loop has closed.
@@ -75,15 +73,18 @@ class LocalExecutor:
         outcome = await asyncio.create_task(self._run(), context=contextvars.Context())
         is_whole = outcome.kind == "done" and not self._tally.knows_of_stop
         if self._operations.is_stopped and not is_whole:
-            return Outcome(kind="stopped")
-        return outcome
+            outcome = Outcome(kind="stopped")
+        problem = self._journal.cleanup_error
+        if problem and outcome.kind == "started over":  # No later round could put that right.
+            return Outcome(kind="failed", error=f"The clean-up of a round failed. {problem}")
+        return outcome.but(owes_cleanup=self._tally.runs_again, cleanup_error=problem)
 
     async def _run(self) -> Outcome:
         places.running.set(self._function.name)
         telemetry.join(self._brief.trace)
-        if self._brief.undo and not self._operations.undo.needs_body:
+        if self._replay.undoing and not self._operations.undo.needs_body:
             return await self._operations.undo.run()
-        if self._brief.undo or inspect.iscoroutinefunction(self._function.body):
+        if self._brief.after_stop or inspect.iscoroutinefunction(self._function.body):
             return await self._places.on_loop(self._operations.run(self._call, self._done))
         result = await self._places.in_thread(self._on_thread)
         if isinstance(result, Outcome):

@@ -14,11 +14,13 @@ from pydantic import BaseModel
 
 from ..._model import clock
 from ..._model.errors import JobError
-from ..._model.journal import RETURNED, Entry, Outcome, label_of
+from ..._model.journal import RETURNED, STOPPED, Entry, Outcome, label_of
 from ..._model.record import Wait, WaitKind
 from ..._model.values import Returned
-from . import failures, purposes
+from . import failures, purposes, timeouts
 from .branch import Branch
+from .channel import AfterStop
+from .finally_blocks import Unwind
 from .operations import Operations
 from .steps import check_name
 
@@ -60,7 +62,14 @@ class Map:
             values: list[Any] = await self._parent.waits.map(
                 new, self._work, self._values, self._undo
             )
+        except (asyncio.CancelledError, Unwind):
+            if self._replay.tally.stop_reason or self._replay.outcome:
+                await self._stop_branches()
+            else:  # The body has given up on the map, as at a timeout, and does not wait for it.
+                self._start_stopping_branches()
+            raise
         except Exception as stored:
+            await self._stop_branches()
             if self._error and (isinstance(self._error, JobError) or not self._replay.restartable):
                 raise self._error from self._error.__cause__
             raise stored from self._error  # As a replay will give it.
@@ -100,8 +109,6 @@ class Map:
                 signals_seen = parking.signals
                 await self._start_those_due()
                 await self._pause(entry, signals_seen)
-            if running := self._stop_all():
-                await asyncio.wait(running)
             return self._failed(*failure)
         finally:
             self._stop_all()
@@ -120,10 +127,10 @@ class Map:
                 return branch, outcome
         return None
 
-    def _stop_all(self) -> list[asyncio.Task[Outcome]]:
+    def _stop_all(self) -> None:
+        tally = self._parent.tally
         for branch in self._open:
-            branch.stop(self._parent.tally.stop_reason or "cancelled")
-        return [branch.task for branch in self._open if branch.task]
+            branch.stop(tally.stop_reason or "cancelled", parent_runs_again=tally.runs_again)
 
     def _failed(self, branch: Branch, outcome: Outcome) -> dict[str, Any]:
         if outcome.kind == "stopped" or self._parent.tally.stop_reason:
@@ -206,6 +213,39 @@ class Map:
             entry = entry.but(state="done", value=answer, ended_at=clock.now(), shows=None)
         branch.entries[entry.name] = entry
 
+    # Cleaning up
+
+    async def _stop_branches(self) -> None:
+        if stopping := self._start_stopping_branches():
+            await asyncio.wait([stopping])
+
+    def _start_stopping_branches(self) -> asyncio.Task[None] | None:
+        """The map has failed or been stopped. Unless it will run again, its branches clean up."""
+        if self._parent.tally.runs_again:
+            return None
+        with timeouts.outside_the_body():
+            return self._parent.steps.at_work(self._clean_up())
+
+    async def _clean_up(self) -> None:
+        with self._parent.cleanup.protecting(f"#map {self._name}"):
+            # A sync function has no steps, and a stopped body does not wait for its thread.
+            has_failed = self._error is not None
+            running = [each.task for each in self._open if has_failed or each.entries]
+            if running := list(filter(None, running)):
+                await asyncio.wait(running)
+            if self._replay.restartable and not self._replay.is_bare:
+                await self._replay_to_clean_up()
+
+    async def _replay_to_clean_up(self) -> None:
+        after_stop = AfterStop(to="clean up", reason=self._parent.tally.stop_reason or "cancelled")
+        await asyncio.gather(
+            *(
+                self._branch(index).start(after_stop)
+                for index in range(len(self._items))
+                if self._entries(index) and not self._entries(index).keys() & {RETURNED, STOPPED}
+            )
+        )
+
     # Undoing
 
     async def _undo(self) -> None:
@@ -218,7 +258,7 @@ class Map:
         for index in sorted(ends, key=lambda each: (ends[each], each), reverse=True):
             branch = self._branch(index)
             try:
-                await asyncio.wait([branch.start()])
+                await asyncio.wait([branch.start(self._replay.after_stop)])
             finally:
                 branch.stop("shutdown")
 

@@ -7,7 +7,7 @@ their order and their numbers, so a journal that has no notes replays as it alwa
 import asyncio
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import Any
 
 from ..._model import clock
@@ -17,6 +17,7 @@ from ..._model.ids import digest
 from ..._model.journal import Entry
 from ..._model.record import Wait
 from . import failures, timeouts
+from .cleanup import Cleanup
 from .parking import Parking
 from .replay import Replay
 from .undo import Undo
@@ -24,9 +25,15 @@ from .undo import Undo
 
 class Notes:
     def __init__(
-        self, replay: Replay, parking: Parking, undo: Undo, turn_to_ask: asyncio.Lock
+        self,
+        replay: Replay,
+        parking: Parking,
+        undo: Undo,
+        cleanup: Cleanup,
+        turn_to_ask: asyncio.Lock,
     ) -> None:
         self._replay, self._parking, self._undo = replay, parking, undo
+        self._cleanup = cleanup
         self._uses = Counter[str]()
         #: A job shows one question at a time. Those that park it take turns by parking.
         self.turn_to_ask = turn_to_ask
@@ -40,7 +47,7 @@ class Notes:
         """A step or a check runs whole each time, so no note is kept from inside one."""
         replay = self._replay
         is_replayed = replay.restartable and not replay.is_bare and replay.tally.inside is None
-        return is_replayed and not replay.undoing and replay.is_half_empty(size)
+        return is_replayed and not replay.after_stop and replay.is_half_empty(size)
 
     def recall(self, name: str) -> Any:
         """The value of a note, or None. It raises the error that a note holds."""
@@ -58,20 +65,20 @@ class Notes:
         await self._save(name, "step", state="failed", failure=failure)
 
     async def go_on(self, name: str) -> None:
-        """Unfinished work is about to go on. A replay that is only to undo steps ends here."""
-        if self._replay.undoing:
-            await self._undo.reached(Entry(name=name, kind="step", began_at=clock.now()))
+        """Unfinished work is about to go on. The replay of a stopped job goes no further."""
+        replay = self._replay
+        if replay.tally.only_replays and replay.tally.inside is None:
+            reached = self._undo.reached if replay.undoing else self._cleanup.reached
+            await reached(Entry(name=name, kind="step", began_at=clock.now()))
 
     @contextmanager
     def working(self) -> Iterator[None]:
         """As inside a step, the job does not park, and a timeout is not one of the body's."""
         self._parking.active_steps += 1
-        token = timeouts.current.set(None)
         try:
-            yield
+            with timeouts.outside_the_body():
+                yield
         finally:
-            with suppress(ValueError):  # The task was left behind, and is being collected.
-                timeouts.current.reset(token)
             self._parking.active_steps -= 1
             self._parking.wake()
 

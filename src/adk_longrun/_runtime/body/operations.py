@@ -2,12 +2,14 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
+from contextvars import ContextVar
 from typing import Any
 
 from ..._model.journal import Outcome
-from . import failures, timeouts
+from . import failures, finally_blocks, timeouts
 from .attachments import Attachments
+from .channel import StopReason
+from .cleanup import Cleanup
 from .journal import Journal
 from .notes import Notes
 from .parking import Parking
@@ -33,12 +35,18 @@ class Operations:
     ) -> None:
         self.replay, self.tally, self.callback_url = replay, replay.tally, callback_url
         self.attachments, self.parking, self.undo = attachments, Parking(replay), Undo(replay)
-        self.steps = Steps(replay, self.parking, self.undo)
-        self.waits = Waits(replay, self.parking, self.undo)
-        self.notes = Notes(replay, self.parking, self.undo, turn_to_ask or asyncio.Lock())
+        self.cleanup = Cleanup(replay)
+        parts = (replay, self.parking, self.undo, self.cleanup)
+        self.steps = Steps(*parts)
+        self.waits = Waits(*parts)
+        self.notes = Notes(*parts, turn_to_ask or asyncio.Lock())
         self.next_round = next_round
-        #: Whether the run has been told to stop.
-        self.is_stopped = False
+        #: Why the run has been told to stop.
+        self._stopped_by: StopReason | None = None
+
+    @property
+    def is_stopped(self) -> bool:
+        return self._stopped_by is not None
 
     @staticmethod
     def bare() -> "Operations":
@@ -53,18 +61,42 @@ class Operations:
         """Run async code to its end, with the steps that it leaves behind."""
         replay = self.replay
         replay.task = task = asyncio.create_task(self._awaited(begin, done))
+        stopping = (
+            asyncio.create_task(self.cleanup.raise_the_stop()) if replay.cleaning_up else None
+        )
         await asyncio.wait([task])
+        if stopping:
+            stopping.cancel()
         outcome = Outcome(kind="stopped") if task.cancelled() else task.result()
         outcome = replay.outcome or replay.check_end(outcome)
+        await self._end_other_tasks()
+        if self.tally.runs_again and self._stopped_by in ("cancelled", "deadline"):
+            await replay.save_position()
+        if not replay.after_stop:
+            return outcome
+        if self.is_stopped:
+            return Outcome(kind="stopped")
+        if replay.cleaning_up:
+            if outcome.code_differs or (replay.outcome and replay.outcome.kind == "failed"):
+                self.cleanup.note_problem(outcome.error)
+            return Outcome(kind="cleaned up")
+        try:
+            return await self.undo.run(outcome.error)
+        except asyncio.CancelledError:  # Another process has taken over.
+            return Outcome(kind="stopped")
+
+    async def _end_other_tasks(self) -> None:
+        """Steps that are at work may finish. The rest are cancelled, and may then clean up."""
+        replay = self.replay
         replay.history.close()
-        if self.is_stopped:  # Its cancel does not reach the tasks of `as_completed` or `wait`.
-            replay.close()
+        if self.tally.stop_reason and (self.is_stopped or replay.cleaning_up):
+            replay.close()  # A cancel does not reach the tasks of `as_completed` or `wait`.
         await self.steps.finish()
-        replay.close()
-        if replay.undoing and not self.is_stopped:
-            with suppress(asyncio.CancelledError):  # Another process has taken over.
-                return await self.undo.run(outcome.error)
-        return Outcome(kind="stopped") if replay.undoing else outcome
+        replay.has_ended = True
+        if replay.close() or (self.tally.stop_reason and replay.is_ending):
+            await self.cleanup.finish()
+            await self.steps.finish()
+        self.cleanup.close()
 
     async def _awaited(
         self, begin: Callable[[], Awaitable[Any]], done: Callable[[Any], Outcome]
@@ -73,14 +105,38 @@ class Operations:
             if self.is_stopped:
                 raise asyncio.CancelledError
             timeouts.current.set(self.replay.timeouts)
+            finally_blocks.inherited.set(None)
             result = await begin()
             self.tally.knows_of_stop |= self.is_stopped  # It may have swallowed the cancel.
             return done(result)
         except BaseException as error:
+            self.cleanup.note_error(error)
             return self.replay.outcome or failures.outcome_of(error, self.replay.secrets)
 
+    def stop(self, reason: StopReason, *, must_wait: bool = False) -> None:
+        """Tell the run to stop, from any thread. With `must_wait`, its clean-up is for later.
+
+        It is also left to a replay if the body is not yet where it had got, or is in the middle of
+        a `finally`, whose other steps a cancel would skip.
+        """
+        replay, tally = self.replay, self.tally
+        if reason in ("shutdown", "parked"):
+            runs_again = True
+        else:
+            is_awkward = tally.replaying or bool(tally.cleanup_steps)
+            runs_again = bool(replay.entries) and (must_wait or is_awkward)
+        self._stopped_by = reason
+        tally.stop(reason, runs_again=runs_again and replay.restartable and not replay.is_bare)
+
     def interrupt(self) -> None:
-        """Call it on the body's loop, once the run `is_stopped`."""
-        if (task := self.replay.task) and not task.cancel():
-            self.replay.close()
+        """Call it on the body's loop, after `stop`."""
+        replay, task = self.replay, self.replay.task
+        replay.interrupted_by = self._stopped_by
+        # A task group that is already ending would not pass the cancel on.
+        if task and (not task.cancel() or self.tally.runs_again):
+            replay.close()
         self.undo.stop()
+
+
+#: Those of the branch that the calling code is part of.
+running: ContextVar[Operations | None] = ContextVar("running", default=None)

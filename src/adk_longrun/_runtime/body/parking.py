@@ -38,7 +38,7 @@ class Parking:
         """Go on at `wait.until`, at a signal after `signals_seen`, or when it `is_over`."""
         replay, until = self._replay, math.inf if wait.until is None else wait.until
         is_long = bool(wait.question) or until > since + IN_PLACE_SECONDS
-        may_park = is_long and replay.restartable and not replay.is_bare
+        may_park = is_long and replay.restartable and not (replay.is_bare or replay.is_ending)
         self._paused[changed := asyncio.Event()] = (wait, signals_seen)
         try:
             while (signals_seen is None or self.signals <= signals_seen) and not is_over():
@@ -84,5 +84,4 @@ class Parking:
         times = [each.until for each, _ in self._paused.values()]
         times.append(replay.timeouts.next_deadline())
         wait = wait.but(until=min(filter(None, times), default=None))
-        replay.tally.stop("parked")
         replay.end(Outcome(kind="parked", wait=wait, signals_seen=signals_seen or 0))

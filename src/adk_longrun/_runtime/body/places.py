@@ -15,7 +15,7 @@ from concurrent.futures import Future
 from contextlib import suppress
 from typing import Any, TypeVar
 
-from .timeouts import BodyLoop
+from .event_loop import BodyLoop
 
 _BLOCKED_SECONDS = 1.0
 

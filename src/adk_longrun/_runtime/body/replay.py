@@ -11,8 +11,10 @@ from typing import Any, NoReturn
 from ..._model import clock
 from ..._model.errors import JobError
 from ..._model.ids import digest
-from ..._model.journal import RETURNED, WAITING, Entry, Outcome
+from ..._model.journal import BRANCH_NOTES, Entry, Outcome
 from . import failures, timeouts
+from .channel import AfterStop, StopReason
+from .finally_blocks import Unwind
 from .history import History
 from .journal import Journal, size_of
 from .tally import Tally
@@ -26,20 +28,24 @@ _ADVICE = (
 )
 
 
-class Unwind(BaseException):
-    """Ends this run of the body, which is parked or has nothing left to undo. Let it pass."""
-
-
 class Replay:
     """One run of the body, or of the branch that `tally` is for."""
 
-    def __init__(self, tally: Tally, journal: Journal) -> None:
+    def __init__(self, tally: Tally, journal: Journal, after_stop: AfterStop | None = None) -> None:
         self.tally, self.journal, self.secrets = tally, journal, journal.secrets
         self.is_bare, self.restartable = journal.is_bare, journal.restartable
-        self.undoing = journal.undoing
+        self.after_stop = after_stop
+        self.undoing = bool(after_stop and after_stop.to == "undo")
+        self.cleaning_up = bool(after_stop and after_stop.to == "clean up")
+        #: Whether the body has returned or raised. Tasks that it has left behind may still run.
+        self.has_ended = False
         self.entries = journal.branches.setdefault(tally.branch, {})
         self.timeouts = timeouts.Timeouts()
         self.history = History(self.entries.values(), self.timeouts, self._stuck)
+        if self.cleaning_up:
+            self.history.forget_deadlines()
+        #: The stop that has cancelled the body's task.
+        self.interrupted_by: StopReason | None = None
         #: The task of the async body.
         self.task: asyncio.Task[Any] | None = None
         #: Set once the run has an outcome, whatever the body goes on to return.
@@ -48,10 +54,20 @@ class Replay:
         self.on_threads: set[asyncio.Task[Any] | None] = set()
         last = max((each.position for each in self.entries.values()), default=0)
         self._positions = itertools.count(last + 1)
-        self._unmet = self.entries.keys() - {WAITING, RETURNED}
+        self._unmet = self.entries.keys() - BRANCH_NOTES
         self._unsaved: set[str] = set()
         self._in_operations: set[asyncio.Task[Any] | None] = set()
-        tally.replaying, tally.undoing = bool(self._unmet), self.undoing
+        #: The operations that a stop has cut off.
+        self._stopped: set[str] = set()
+        tally.replaying = bool(self._unmet)
+        tally.only_replays = bool(after_stop)
+        tally.runs_again = self.undoing
+
+    @property
+    def is_ending(self) -> bool:
+        """Whether this is the body's real end, at which it may clean up and do nothing else."""
+        is_over = self.tally.stop_reason or self.outcome or self.has_ended or self.cleaning_up
+        return bool(is_over) and not self.tally.runs_again
 
     def admit(self, what: str, *, replays: bool) -> None:
         """Refuse an operation where it cannot work. With `replays`, only a restartable job can."""
@@ -76,15 +92,17 @@ class Replay:
         """The body has come to a step or a wait. Gives its entry: the stored one, or `new`."""
         entry, task, was_cancelled = self._enter(new), asyncio.current_task(), False
         self._in_operations.add(task)
-        token = timeouts.current.set(None)
         try:
-            yield entry
+            with timeouts.outside_the_body():
+                yield entry
         except asyncio.CancelledError:
             was_cancelled = not (self.tally.stop_reason or self.outcome)
+            if not (
+                was_cancelled or self.tally.replaying or entry.name in self.tally.cleanup_steps
+            ):
+                self._stopped.add(entry.name)
             raise
         finally:
-            with suppress(ValueError):  # The task was left behind, and is being collected.
-                timeouts.current.reset(token)
             self._in_operations.discard(task)
             self.history.leave(entry.name, abandoned=was_cancelled)
             if was_cancelled:
@@ -96,7 +114,7 @@ class Replay:
         return f"{id}-{digest(place)[:8]}" if any(place) else id
 
     def _enter(self, new: Entry) -> Entry:
-        if self.outcome:
+        if self.outcome or (self.interrupted_by and self.tally.runs_again):
             self._unwind()
         stored = self.entries.get(new.name)
         if stored and not _is_the_same(stored, new):
@@ -140,7 +158,7 @@ class Replay:
 
     def _met(self, name: str) -> None:
         self._unmet.discard(name)
-        if not self._unmet and not self.undoing:
+        if not self._unmet and not self.after_stop:
             self.tally.replaying = False
 
     async def begin(self, entry: Entry) -> None:
@@ -191,11 +209,21 @@ class Replay:
             self.update(name, **changes)
         await asyncio.shield(self._save(name))
 
+    async def save_position(self) -> None:
+        """Store where a stop has found the body, so that a replay goes no further."""
+        for name in self._stopped:
+            self.update(name, stopped=True)
+        with suppress(asyncio.CancelledError):  # The job has moved to another process.
+            await self.save()
+
     async def _save(self, name: str | None) -> None:
         async with self.journal.saving:
             self._note_timers()
             # Until the history has been gone through, new entries may be those of other code.
-            names = set(self._unsaved if self.history.is_caught_up else filter(None, [name]))
+            # A clean-up step goes alone, since the store refuses what a stop has left unfinished.
+            is_alone = self.is_ending and name in self.tally.cleanup_steps
+            with_others = self.history.is_caught_up and not is_alone
+            names = set(self._unsaved if with_others else filter(None, [name]))
             if not names:
                 return
             self._unsaved -= names
@@ -217,7 +245,8 @@ class Replay:
                 value = await self.journal.places.in_thread(partial(function, *args))
             finally:
                 self.on_threads.discard(task)
-            if inspect.iscoroutine(value) and self.tally.stop_reason and not self.undoing:
+            may_go_on = self.undoing or name in self.tally.cleanup_steps
+            if inspect.iscoroutine(value) and self.tally.stop_reason and not may_go_on:
                 value.close()
                 raise asyncio.CancelledError
             return await value if inspect.isawaitable(value) else value
@@ -230,11 +259,12 @@ class Replay:
             return _other_code(f"ends without {expected.title}, which it had come to")
         return outcome.but(code_differs=True)
 
-    def close(self) -> None:
-        """End the operations that the body has left behind."""
+    def close(self) -> bool:
+        """Cancel the operations that the body has left behind. False if there are none."""
         self.history.close()
         for task in filter(None, self._in_operations):
             task.cancel()
+        return bool(self._in_operations)
 
     def _stuck(self, expected: Entry) -> None:
         what = f"does not come to {expected.title} as it did before"
@@ -253,8 +283,11 @@ class Replay:
         self.end(Outcome(kind="failed", error=message))
 
     def end(self, outcome: Outcome) -> NoReturn:
+        if not self.outcome and (outcome.kind == "parked" or outcome.code_differs):
+            self.tally.stop("parked", runs_again=True)  # A retry goes on once the code is back.
+        is_first = not self.outcome
         self.outcome = self.outcome or outcome
-        if self.task and self.task is not asyncio.current_task():
+        if is_first and self.task and self.task is not asyncio.current_task():
             self.task.cancel()
         self._unwind()
 

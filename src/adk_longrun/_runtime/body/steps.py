@@ -3,7 +3,9 @@
 import asyncio
 import inspect
 from collections.abc import Callable, Coroutine
-from dataclasses import dataclass
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, TypeVar
 
 from ..._model import clock
@@ -13,13 +15,16 @@ from ..._model.record import Wait
 from ..._model.values import Returned
 from .. import telemetry
 from . import failures, purposes
+from .cleanup import CLEANUP_SECONDS, Cleanup
+from .finally_blocks import Cause, Unwind
 from .parking import Parking
-from .replay import Replay, Unwind
+from .replay import Replay
 from .undo import Undo, backoff
 
 _MAX_NAME_CHARS = 200
 #: How long an async step with an `undo` may go on after a cancel, to return what is to be undone.
 _GRACE_SECONDS = 10
+_NOT_REPEATED = "Step {!r} was interrupted, and is not safe to repeat. It may have partly run."
 
 T = TypeVar("T")
 
@@ -41,6 +46,8 @@ class Step:
     retries: int
     undo: Callable[[Any], Any] | None
     repeat: bool
+    #: Set if it is part of the body's clean-up.
+    cleanup: Cause | None
 
     def __post_init__(self) -> None:
         name = check_name(self.name, "step", 'job.step("name", function, *args)')
@@ -53,8 +60,9 @@ class Step:
 
 
 class Steps:
-    def __init__(self, replay: Replay, parking: Parking, undo: Undo) -> None:
+    def __init__(self, replay: Replay, parking: Parking, undo: Undo, cleanup: Cleanup) -> None:
         self._replay, self._parking, self._undo = replay, parking, undo
+        self._cleanup = cleanup
         self._names: set[str] = set()
         self._tries: set[asyncio.Task[Any]] = set()
 
@@ -64,22 +72,30 @@ class Steps:
             replay.fail(f"Two steps are named {name!r}. In a loop, put the index in the name.")
         self._names.add(name)
         returned = Returned(step.function, f"value of step {name!r}")
-        purpose, is_stored = purposes.of_step(step.function), name in replay.entries
+        purpose = purposes.of_step(step.function)
         new = Entry(name=name, kind="step", purpose=purpose, began_at=clock.now())
-        with replay.operation(new) as entry:
+        stored = replay.entries.get(name)
+        is_history = stored and stored.entered is not None and (stored.ended or stored.abandoned)
+        if step.cleanup and replay.is_ending and not is_history:
+            cleaning_up = partial(self._clean_up, replace(step, undo=None), new, returned)
+            return await self._cleanup.run_step(name, cleaning_up)
+        protecting = self._cleanup.protecting(name) if step.cleanup else nullcontext()
+        with protecting, replay.operation(new) as entry:
             if replay.undoing:
                 await self._undo.reached(entry, self._undo.of_step(name, step.undo, returned))
+            elif replay.cleaning_up:
+                await self._cleanup.reached(entry)
             if entry.abandoned:
                 await replay.history.never()
             if entry.ended:
                 return await replay.give(name, returned.load, live=False)
             await replay.begin(entry)
-            if is_stored and entry.is_cut_off and not step.repeat:
+            if stored and entry.is_cut_off and not step.repeat:
                 await replay.save(name, once=True)
-                replay.fail(
-                    f"Step {name!r} was interrupted, and is not safe to repeat. "
-                    "It may have partly run."
-                )
+                replay.fail(_NOT_REPEATED.format(name))
+            if step.cleanup == "error":
+                replay.tally.note_cleanup()
+                replay.update(name, cleanup=True)
             error = await self._tried_to_the_end(step, returned)
             try:
                 return await replay.give(name, returned.load, live=True)
@@ -88,6 +104,24 @@ class Steps:
                     raise error from error.__cause__
                 # The body must handle the error as a replay will give it, and is best tested so.
                 raise stored_error from error
+
+    async def _clean_up(self, step: Step, new: Entry, returned: Returned) -> Any:
+        """A step of a run that is ending. It is found by name, and is not part of the history."""
+        replay, name = self._replay, step.name
+        stored = replay.recall(name)
+        if not stored:
+            replay.add(new)
+        elif stored.entered is not None:  # It had begun before the stop.
+            replay.history.enter(name)
+            replay.history.leave(name, abandoned=False)
+        if stored and stored.is_cut_off and stored.once:
+            raise JobError(_NOT_REPEATED.format(name))
+        if not stored or stored.state != "done":
+            replay.tally.note_cleanup()
+            replay.update(name, cleanup=True, state="began", failure=None, failed_tries=0)
+            if error := await self._tried_to_the_end(step, returned):
+                raise error
+        return returned.load(replay.entries[name].value)
 
     def at_work(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
         """A task that keeps the job from parking, and that `finish` waits for."""
@@ -111,16 +145,21 @@ class Steps:
         return error
 
     async def _guarded(self, step: Step, returned: Returned) -> BaseException | None:
-        """One try. A cancel does not cut it short if it is on a thread or has an `undo`."""
+        """One try. A cancel spares it if it is on a thread, has an `undo`, or cleans up."""
+        replay = self._replay
+        was_interrupted = replay.interrupted_by is not None
         task = self.at_work(self._try(step, returned))
         try:
             error = await asyncio.shield(task)
         except asyncio.CancelledError:
-            is_async = task not in self._replay.on_threads
-            if step.undo and is_async:
+            is_async = task not in replay.on_threads
+            is_the_stop = not was_interrupted and replay.interrupted_by in ("cancelled", "deadline")
+            if step.cleanup and is_the_stop:
+                task.get_loop().call_later(CLEANUP_SECONDS, task.cancel)
+            elif step.undo and is_async:
                 task.get_loop().call_later(_GRACE_SECONDS, task.cancel)
             # A stopped job waits for its thread. If the body itself gave up on it, nobody does.
-            elif not step.undo and (is_async or not self._replay.tally.stop_reason):
+            elif not step.undo and (is_async or step.cleanup or not replay.tally.stop_reason):
                 task.cancel()
             raise
         if error and not isinstance(error, Exception):
@@ -135,23 +174,33 @@ class Steps:
     async def _try(self, step: Step, returned: Returned) -> BaseException | None:
         replay, name = self._replay, step.name
         replay.update(name, until=None, undoable=step.undo is not None, once=not step.repeat)
+        replay.journal.has_undo |= step.undo is not None
         has_attached, replay.tally.has_attached = replay.tally.has_attached, False
         try:
             # A later run must know that it had begun, and what had led the body to it.
-            if step.undo or not step.repeat or replay.history.has_raced or has_attached:
-                await replay.save()
+            if replay.entries[name].cleanup:
+                await replay.save(name)
+            elif step.undo or not step.repeat or replay.history.has_raced or has_attached:
+                await self._save_beginning(name)
             try:
                 with telemetry.span(f"step {name}"):
                     value = returned.store(await replay.call(name, step.function, *step.args))
             except Exception as error:
                 await replay.save(name, **self._failed(step, error))
                 return error
-            if name in replay.tally.saw_the_stop and not step.undo:
+            if name in replay.tally.saw_the_stop and not (step.undo or step.cleanup):
                 raise asyncio.CancelledError  # It may have returned early, with half its work done.
             await replay.save(name, state="done", value=value)
         except (SystemExit, KeyboardInterrupt, Unwind) as error:
             return error  # Raised inside a task, the first two would stop the event loop.
         return None
+
+    async def _save_beginning(self, name: str) -> None:
+        try:
+            await self._replay.save()
+        except asyncio.CancelledError:  # The job has been stopped, so the step does not begin.
+            self._replay.update(name, undoable=False, once=False)
+            raise
 
     def _failed(self, step: Step, error: Exception) -> dict[str, Any]:
         tries, secrets = self._replay.entries[step.name].failed_tries + 1, self._replay.secrets

@@ -51,9 +51,14 @@ class Tally:
         self.limit: float = _NEXT_REPORT
         self.total: float | None = None
         self.stop_reason: StopReason | None = None
+        #: Whether a later run will come by here again, so that this one must not clean up.
+        self.runs_again = False
         #: While it is set, the body is repeating what is stored already.
         self.replaying = False
-        self.undoing = False
+        #: Whether the job has ended, and this run is to find its undos or to reach its clean-up.
+        self.only_replays = False
+        #: The clean-up that is under way, by the names of its steps.
+        self.cleanup_steps: set[str] = set()
         #: Whether the body has learnt of a stop, so that what it returns may be partial.
         self.knows_of_stop = False
         #: The steps that have learnt of it.
@@ -133,11 +138,15 @@ class Tally:
             self.on_news(self._milestone > before)
 
     def _raise_if_stopped(self) -> None:
-        if self.stop_reason and not self.undoing:
+        if self.stop_reason and not self.only_replays and not self._is_in_cleanup_step():
             self.notice_stop()
             if branch := self._branch:
                 branch.notice_stop()
             raise asyncio.CancelledError
+
+    def _is_in_cleanup_step(self) -> bool:
+        tally = self._branch or self
+        return tally.inside in tally.cleanup_steps
 
     def _pass_milestones(self, done: float, total: float | None) -> None:
         self.total, self.limit = total, float(total) if total else math.inf
@@ -159,10 +168,14 @@ class Tally:
 
     def add_to_log(self, text: str, *, is_placed: bool) -> None:
         with self._lock:
-            # A line that a `finally` logs while the job parks would be repeated at every park.
-            is_news = self.stop_reason != "parked" and self._log.add(text, is_placed=is_placed)
+            is_news = not self._would_log_again() and self._log.add(text, is_placed=is_placed)
         if is_news:
             self.on_news(False)
+
+    def _would_log_again(self) -> bool:
+        """A line that a `finally` logs while the job parks would be repeated at every park."""
+        is_to_replay = self.runs_again and self.stop_reason in ("cancelled", "deadline")
+        return self.stop_reason == "parked" or (is_to_replay and self.inside is None)
 
     def emit(self, data: Any) -> None:
         if branch := self._branch:
@@ -186,6 +199,10 @@ class Tally:
         """Set fields of the activity."""
         with self._lock:
             self._activity = self._activity.but(**facts)
+
+    def note_cleanup(self) -> None:
+        """The body has cleaned up after an error, so a retry might find its resources gone."""
+        self.note(cleaned_up=True)
 
     def attach(self, name: str, file: File) -> None:
         with self._lock:
@@ -244,9 +261,11 @@ class Tally:
                 failed_checks=before.failed_checks + 1 if problem else 0,
             )
 
-    def stop(self, reason: StopReason) -> None:
+    def stop(self, reason: StopReason, *, runs_again: bool = False) -> None:
         with self._lock:
-            self.stop_reason, self.limit = self.stop_reason or reason, _NEXT_REPORT
+            self.runs_again |= runs_again
+            self.stop_reason = self.stop_reason or reason
+            self.limit = _NEXT_REPORT
 
     def snapshot(self) -> Snapshot:
         """All that there is to store. The next report or line then calls `on_news` again."""
@@ -286,8 +305,11 @@ class BranchTally(Tally):
         self._raise_if_stopped()
 
     def log(self, text: str) -> None:
-        if not self.replaying and self.stop_reason != "parked":
+        if not (self.replaying or self._would_log_again()):
             self.parent.add_to_log(f"{self.label}: {text}", is_placed=False)
+
+    def note_cleanup(self) -> None:
+        self.parent.note_cleanup()
 
     def resume_log(self) -> None:
         self.replaying = False

@@ -5,11 +5,10 @@ runs on a loop that notes those timers, so that a later run can make one expire 
 """
 
 import asyncio
-import sys
-from collections.abc import Callable, Iterable
-from contextvars import Context, ContextVar
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 from ..._model import clock
@@ -24,23 +23,15 @@ _BLUR_SECONDS = 0.05
 current: ContextVar["Timeouts | None"] = ContextVar("timeouts", default=None)
 
 
-class NotingTimeouts(asyncio.BaseEventLoop):
-    def call_at(  # type: ignore[override]
-        self, when: float, callback: Callable[..., Any], *args: Any, context: Context | None = None
-    ) -> asyncio.TimerHandle:
-        timeouts, module = current.get(), getattr(callback, "__module__", None)
-        if timeouts is None or module not in ("asyncio.timeouts", "asyncio.tasks"):
-            return super().call_at(when, callback, *args, context=context)
-        schedule = partial(super().call_at, when, context=context)
-        return timeouts.add(when - self.time(), partial(callback, *args), schedule)
-
-
-if sys.platform == "win32":
-
-    class BodyLoop(NotingTimeouts, asyncio.ProactorEventLoop): ...
-else:
-
-    class BodyLoop(NotingTimeouts, asyncio.SelectorEventLoop): ...
+@contextmanager
+def outside_the_body() -> Iterator[None]:
+    """A timeout that is set meanwhile is not one of the body's."""
+    token = current.set(None)
+    try:
+        yield
+    finally:
+        with suppress(ValueError):  # The task was left behind, and is being collected.
+            current.reset(token)
 
 
 @dataclass(eq=False)
@@ -60,6 +51,8 @@ class Timeouts:
     def __init__(self) -> None:
         #: Hears that one is due. Without it, they expire at once.
         self.on_due: Callable[[], None] | None = None
+        #: How many have expired in this run.
+        self.expiries = 0
         self._set: list[_Timeout] = []
         #: Those that have expired since the last moment of the history.
         self._expired: list[_Timeout] = []
@@ -164,6 +157,7 @@ class Timeouts:
             return False
         first.handle.cancel()
         self._expired = [*self._expired, first][-_KEPT_EXPIRIES:]
+        self.expiries += 1
         first.callback()
         return True
 

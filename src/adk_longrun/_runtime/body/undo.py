@@ -82,6 +82,8 @@ class Undo:
 
     async def _run(self, problem: str | None) -> Outcome:
         replay = self._replay
+        assert replay.after_stop is not None
+        replay.tally.stop(replay.after_stop.reason)
         replay.history.close()
         replay.tally.resume_log()
         for _, undoing in sorted(self._found, key=lambda each: _end_of(each[0]), reverse=True):

@@ -12,6 +12,7 @@ from ..._model.journal import Entry
 from ..._model.record import Question, Wait
 from ..._model.values import Returned
 from . import failures, purposes
+from .cleanup import Cleanup
 from .parking import Parking
 from .replay import Replay
 from .undo import Undo, Undoing
@@ -25,8 +26,9 @@ Waiting = Callable[[Entry], Awaitable[dict[str, Any]]]
 
 
 class Waits:
-    def __init__(self, replay: Replay, parking: Parking, undo: Undo) -> None:
+    def __init__(self, replay: Replay, parking: Parking, undo: Undo, cleanup: Cleanup) -> None:
         self._replay, self._parking, self._undo = replay, parking, undo
+        self._cleanup = cleanup
         self._count = 0
         self._maps: set[str] = set()
         self._is_waiting = False
@@ -140,7 +142,11 @@ class Waits:
             )
 
     async def map(
-        self, new: Entry, wait: Waiting, load: Callable[[Any], Any], undo: Undoing
+        self,
+        new: Entry,
+        wait: Waiting,
+        load: Callable[[Any], Any],
+        undo: Undoing,
     ) -> Any:
         self._refuse_a_second()
         if new.name in self._maps:
@@ -161,9 +167,11 @@ class Waits:
             try:
                 if replay.undoing:
                     await self._undo.reached(entry, undo)
+                elif replay.cleaning_up:
+                    await self._cleanup.reached(entry)
                 if entry.abandoned:
                     await replay.history.never()
-                if entry.kind == "ask" and not replay.undoing:
+                if entry.kind == "ask" and not replay.after_stop:
                     entry = await self._in_todays_words(entry, new)
                 if is_live := not entry.ended:
                     if entry.left is None:  # Otherwise it is a question that is asked again.

@@ -15,6 +15,7 @@ from ..._model.function import JobFunction
 from ..._model.identity import is_made
 from ..._model.journal import Entry, Outcome, Snapshot
 from ..body.channel import Brief, Channel, Mail
+from ..body.cleanup import CLEANUP_SECONDS
 from ..settings import configured
 from .link import Link
 
@@ -48,6 +49,7 @@ class ProcessExecutor:
         self._snapshot, self._mail = brief.snapshot, brief.mail
         self._link: Link | None = None
         self._warden: subprocess.Popen[bytes] | None = None
+        self._killing: asyncio.TimerHandle | None = None
         self._saves: set[asyncio.Task[None]] = set()
 
     def snapshot(self) -> Snapshot:
@@ -62,7 +64,16 @@ class ProcessExecutor:
         if self._link and self._warden:
             self._link.send("mail", **self._mail.model_dump())
             if self._mail.stop:
-                self._loop.call_later(_GRACE_SECONDS, self._warden.terminate)
+                self._kill_after(_GRACE_SECONDS)
+
+    def _kill_after(self, seconds: float) -> None:
+        """A later time replaces an earlier one."""
+        assert self._warden is not None
+        if self._killing and self._killing.when() > self._loop.time() + seconds:
+            return
+        if self._killing:
+            self._killing.cancel()
+        self._killing = self._loop.call_later(seconds, self._warden.terminate)
 
     async def run(self) -> Outcome:
         # Not checked on import, since an agent on Windows may leave its jobs to workers elsewhere.
@@ -87,9 +98,11 @@ class ProcessExecutor:
         finally:
             warden.terminate()
             await link.close()
-        if self._mail.stop and not (outcome and outcome.kind == "done"):
-            return Outcome(kind="stopped")
-        return outcome or Outcome(kind="failed", error=_death(warden.returncode))
+        if not outcome:
+            outcome = Outcome(kind="failed", error=_death(warden.returncode), owes_cleanup=True)
+        if self._mail.stop and outcome.kind != "done":
+            return outcome.but(kind="stopped", wait=None)
+        return outcome
 
     def _spawn(self, descriptor: int) -> "subprocess.Popen[bytes]":
         child = [sys.executable, "-P", "-c", _CHILD, str(descriptor), *map(str, sys.path)]
@@ -129,7 +142,11 @@ class ProcessExecutor:
         return None
 
     async def _save(self, link: Link, entries: list[str]) -> None:
-        link.send("saved", signalled=await self._channel.save(list(map(Entry.decode, entries))))
+        decoded = list(map(Entry.decode, entries))
+        is_cancelled = self._mail.stop in ("cancelled", "deadline")
+        if is_cancelled and any(each.cleanup and not each.ended for each in decoded):
+            self._kill_after(CLEANUP_SECONDS)
+        link.send("saved", signalled=await self._channel.save(decoded))
 
 
 def _death(code: int) -> str:

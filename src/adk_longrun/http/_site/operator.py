@@ -84,5 +84,5 @@ def _can_retry(record: Record) -> bool:
     try:
         transitions.supersede(record, record.id, clock.now())
     except JobError:
-        return record.undo == "failed" and not record.retried_as
+        return "failed" in (record.undo, record.cleanup) and not record.retried_as
     return True

@@ -112,6 +112,8 @@ async def test_a_quick_tool_answers_in_its_first_response(processes):
     await reaches((await Jobs().retry(failed["job_id"]))["job_id"], "failed")
     assert server_notes() == ["added 1"] * 2 + ["added -1"] * 2
     assert [tool.name for tool in await tools.get_tools()] == ["add"]
+    [declared] = model.requests[0].config.tools[0].function_declarations[-1:]
+    assert (declared.name, declared.response_json_schema) == ("add", None)
 
 
 async def test_restarts_of_either_side_and_a_server_that_is_down(processes, job_store):

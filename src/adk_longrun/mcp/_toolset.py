@@ -156,7 +156,9 @@ class _Tool(McpTool):
     """It inherits ADK's declaration, which marks the server's descriptions as untrusted text."""
 
     def __init__(self, tool: types.Tool, manager: MCPSessionManager, func: Any) -> None:
-        super().__init__(mcp_tool=tool, mcp_session_manager=manager, include_output_schema=False)
+        # A call's response describes its job, so the server's schema of the result would mislead.
+        declared = tool.model_copy(update={"output_schema": None})
+        super().__init__(mcp_tool=declared, mcp_session_manager=manager)
         self.is_long_running, self.func = True, func
 
     async def run_async(self, *, args: dict[str, Any], tool_context: ToolContext) -> Any:

@@ -46,7 +46,7 @@ eval: $(EVAL)/.ready
 	$(EVAL)/bin/python tests/run_evals.py $(ARGS)
 
 faults: $(READY)
-	FAULT_JOBS=200 FAULT_KILLS=20 FAULT_FROZEN_SECONDS=30 $(BIN)/pytest -s --timeout 1200 tests/store/test_faults.py
+	REAL_TIMING=1 FAULT_JOBS=200 FAULT_KILLS=20 $(BIN)/pytest -s --timeout 1200 tests/store/test_faults.py
 	REAL_TIMING=1 FAULT_SESSIONS=200 FAULT_KILLS=20 $(BIN)/pytest -s --timeout 1200 tests/harness/test_replica_faults.py
 
 lint: $(READY)

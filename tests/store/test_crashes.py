@@ -137,9 +137,8 @@ def test_a_frozen_worker_cannot_undo_a_cancel(processes):
 
 
 def test_a_frozen_workers_restartable_job_moves_and_it_can_write_nothing_when_it_thaws(
-    processes, each_database, monkeypatch
+    processes, each_database, short_timing
 ):
-    monkeypatch.setenv("FAULT_FROZEN_SECONDS", "8")
     frozen = worker(processes).shows("is ready")
     agent = ask(processes, ["limited", "moves", -1], ["once", "stays", -1], **ENQUEUE_ONLY)
     until(lambda: len(runs()) == 2)

@@ -19,14 +19,15 @@ from support.jobs import history
 from support.processes import until
 from support.talk import FINAL
 
+from adk_longrun._model.timing import timing
+
 JOBS = int(os.environ.get("FAULT_JOBS", 30))
 KILLS = int(os.environ.get("FAULT_KILLS", 3))
 
 
 def test_no_result_is_lost_or_repeated_and_no_unsafe_body_runs_twice(
-    processes, each_database, monkeypatch
+    processes, each_database, short_timing
 ):
-    monkeypatch.setenv("FAULT_FROZEN_SECONDS", os.environ.get("FAULT_FROZEN_SECONDS", "8"))
     chance = random.Random(6)
     jobs = [
         [
@@ -52,7 +53,7 @@ def test_no_result_is_lost_or_repeated_and_no_unsafe_body_runs_twice(
         *[lambda: worker(processes, "--drain-seconds", "0")] * 2,
     ]
     running = [start() for start in starters]
-    frozen_for = float(os.environ["FAULT_FROZEN_SECONDS"]) + 5
+    frozen_for = timing.frozen_seconds + 5
     for kill in range(KILLS):
         share = (kill + 1) * JOBS * 0.8 / KILLS
         until(lambda share=share: len(runs()) + len(runs("step")) / 2 >= share)

@@ -20,11 +20,7 @@ from google.adk.sessions.sqlite_session_service import SqliteSessionService
 from google.adk.tools import LongRunningFunctionTool
 
 from adk_longrun import CheckIns, Harness, Job, JobAgent, JobRefused, Jobs, long_running
-from adk_longrun._runtime import supervisor
 from adk_longrun.offline import OfflineModel, call
-
-# A worker is frozen after 30 s, which `make faults` waits for and `make test-slow` does not.
-supervisor.FROZEN_SECONDS = float(os.environ.get("FAULT_FROZEN_SECONDS", supervisor.FROZEN_SECONDS))
 
 
 @sa.event.listens_for(sa.Engine, "after_cursor_execute")

@@ -21,6 +21,7 @@ from .._model.function import JobFunction
 from .._model.queries import Change
 from .._model.record import OPEN, Record
 from .._model.text import one_line
+from .._model.timing import timing
 from .._store import setup
 from .._store.database import Database
 from .._store.location import is_temporary, locate
@@ -40,7 +41,7 @@ from .loop import EngineLoop
 from .registry import registry
 from .routine import Routine
 from .settings import settings
-from .supervisor import BEAT_SECONDS, Supervisor
+from .supervisor import Supervisor
 from .watcher import Watcher
 
 _STOP_SECONDS = 2
@@ -223,7 +224,7 @@ class DurableEngine(Engine):
     def _keep_beating(self) -> float:
         with self._beating:
             had_lost_lock = self._locks.hold()
-        if had_lost_lock or time.monotonic() - self._beaten_at >= BEAT_SECONDS:
+        if had_lost_lock or time.monotonic() - self._beaten_at >= timing.heartbeat_seconds:
             self._beat()
         return 0.25
 

@@ -13,6 +13,7 @@ from .._model import clock, transitions
 from .._model.errors import JobNotFound
 from .._model.queries import Change, Filter
 from .._model.record import Record
+from .._model.timing import timing
 from .._store.locks import Locks
 from .._store.processes import Peer, Processes
 from .attempt import Phase
@@ -22,8 +23,6 @@ from .queues import Queues, job_of
 from .registry import registry
 from .routine import Routine
 
-BEAT_SECONDS = 2
-FROZEN_SECONDS = 30
 #: The change feed is what is fast. This is how often the tables are read in case it failed.
 _AGENDA_SECONDS = 1
 _SWEEP_SECONDS = 3
@@ -168,7 +167,8 @@ class Supervisor:
 
     def _check_peers(self) -> None:
         peers, now = self._processes.others(), time.monotonic()
-        if now - self._peers_seen_at > 3 * BEAT_SECONDS:  # We, or the store, were away ourselves.
+        if now - self._peers_seen_at > 3 * timing.heartbeat_seconds:
+            # We, or the store, were away ourselves.
             self._beats, self._free_since = {}, {}
         self._peers_seen_at = now
         self._free_since = {
@@ -181,9 +181,10 @@ class Supervisor:
             is_expected = peer.leaving or not peer.beat_at
             if free_for >= (0 if is_expected else self._locks.grace_seconds):
                 self._bury(peer)
-            elif now - self._beats[peer.id][1] >= FROZEN_SECONDS:
+            elif now - self._beats[peer.id][1] >= timing.frozen_seconds:
                 self._relieve(peer)
-                self._beats[peer.id] = (peer.beat_at, now - FROZEN_SECONDS + BEAT_SECONDS)
+                again_at = now + timing.heartbeat_seconds
+                self._beats[peer.id] = (peer.beat_at, again_at - timing.frozen_seconds)
 
     def _first_seen(self, peer: Peer, now: float) -> tuple[float, float]:
         """Silence is timed by our own clock, since the peer's may differ."""

@@ -2,19 +2,34 @@
 
 import asyncio
 import threading
+from contextlib import aclosing, nullcontext
 
 import pytest
-from google.adk.agents import Agent
+from google.adk.agents import Agent, LiveRequestQueue
+from google.adk.events import Event
 from google.adk.plugins import BasePlugin
 from google.adk.sessions.sqlite_session_service import SqliteSessionService
 from google.adk.workflow import Workflow
 from google.genai import types
-from support.talk import Talk, agent_with, by_hand, calls, finals, on_job, responses, texts, words
-from support.voice import PATIENCE, Export, news, on_call, tell, until_job
+from support.talk import (
+    Talk,
+    agent_with,
+    by_hand,
+    calls,
+    emitted,
+    finals,
+    on_job,
+    responses,
+    texts,
+    words,
+)
+from support.voice import PATIENCE, Export, news, on_call, spoken, tell, until_job
 
-from adk_longrun import Harness, Job, JobAgent, background, long_running
+from adk_longrun import Harness, Job, JobAgent, _runtime, background, long_running
 from adk_longrun._delivery import floor, plan
 from adk_longrun._delivery.transports import live as transport
+from adk_longrun._model.timing import timing
+from adk_longrun._runtime.memory import MemoryEngine
 from adk_longrun.offline import Situation
 from adk_longrun.testing import MockGemini, MockLive, call
 
@@ -32,21 +47,31 @@ def short_pauses(monkeypatch):
     monkeypatch.setattr(plan.Failure, "retry_at", property(lambda failure: failure.at + 0.02))
 
 
+@pytest.fixture(autouse=True)
+def engine(request):
+    """Opening a store on disk takes longer than most calls here."""
+    with nullcontext() if getattr(request, "param", "") else _runtime.using(MemoryEngine()):
+        yield
+
+
+on_disk = pytest.mark.parametrize("engine", ["on disk"], indirect=True)
+
+
 @pytest.fixture
-def export():
+async def export():
     made = Export()
     yield made
-    made._may_end.set()
+    made.may_end.set()
 
 
 def talk_to(live, export, sessions=None, plugins=(), **fields):
     return Talk(agent_with(live.model, export.tool, **fields), sessions, plugins=list(plugins))
 
 
-def by_text(talk, export, *steps):
+def by_text(talk, export, *steps, **fields):
     """The same session, with a model that is written to."""
     model = MockGemini(*steps)
-    return Talk(agent_with(model, export.tool), talk.runner.session_service), model
+    return Talk(agent_with(model, export.tool, **fields), talk.runner.session_service), model
 
 
 async def started(talk, **config):
@@ -88,6 +113,7 @@ async def test_a_call_hears_its_jobs_result_once(export, name, config):
     assert not any(event.long_running_tool_ids for event in caller.events)
 
 
+@on_disk
 async def test_a_result_is_screened_and_stored_before_it_is_sent(export):
     def redact(tool, args, tool_context, tool_response):
         return tool_response | {"result": {"rows": "some"}} if "result" in tool_response else None
@@ -140,6 +166,87 @@ async def test_a_result_waits_until_the_model_has_finished_speaking(export):
             goes_on.set()
             await caller.hears(RESULT)
         assert not any(event.interrupted for event in caller.events)
+
+
+async def test_a_reply_whose_audio_is_still_playing_is_not_cut_off(export, monkeypatch):
+    story = "Once upon a time there was a table with very many rows."
+    async with (
+        MockLive(*START, story, tell, seconds_per_word=0.06) as live,
+        on_call(talk_to(live, export)) as caller,
+    ):
+        await caller.asks("Export my data", "Started.")
+        caller.say("Tell me a story")
+        await caller.hears_begin(story)
+        monkeypatch.setattr(floor, "SILENCE_SECONDS", 0.05)
+        export.may_end.set()
+        await caller.hears(story)
+        monkeypatch.setattr(floor, "SILENCE_SECONDS", PATIENCE)
+        await caller.hears(RESULT)
+    assert not any(event.interrupted for event in caller.events)
+
+
+@pytest.mark.parametrize(
+    ("then", "free_at"),
+    [
+        ([], floor.PLAYBACK_SECONDS),
+        ([{"turn_complete": True}], 13),
+        ([{"interrupted": True}], 13 + floor.SILENCE_SECONDS),
+        (
+            [{"turn_complete": True}, {"output_transcription": {"text": "late"}}],
+            13 + floor.SILENCE_SECONDS,
+        ),
+    ],
+)
+def test_a_model_that_has_begun_to_speak_has_the_floor_until_its_turn_ends(then, free_at):
+    call_floor, audio = floor.Floor(0), types.Part(inline_data=MockLive.speech("A long story"))
+    call_floor.note_event(Event(author="worker", content=types.ModelContent([audio])), 0)
+    for fields in then:
+        call_floor.note_event(Event(author="worker", **fields), 13)
+    assert call_floor.free_at == pytest.approx(free_at, abs=0.1)
+
+
+@pytest.mark.parametrize("in_memory", [True, False])
+async def test_a_text_run_during_a_call_stores_each_update_once(in_memory):
+    goes_on = threading.Event()
+
+    @long_running(check_ins=None, inline_seconds=0)
+    def export(job: Job):
+        goes_on.wait(PATIENCE)
+        job.emit("found")
+
+    async with MockLive(*START, then="Noted.") as live:
+        sessions = None if in_memory else SqliteSessionService("sessions.db")
+        talk = Talk(agent_with(live.model, export), sessions)
+        model = MockGemini("Hello.", then="Noted.")
+        written = Talk(agent_with(model, export), talk.runner.session_service)
+        async with on_call(talk) as caller:
+            await caller.asks("Export my data", "Started.")
+            async for event in written.stream("Hi"):
+                if texts([event]) == ["Hello."]:
+                    goes_on.set()
+            await until_job(lambda job: job["delivered"])
+    stored = await talk.stored()
+    assert (emitted(stored, "export"), len(finals(stored, "export"))) == ([["found"]], 1)
+
+
+@on_disk
+async def test_a_caller_that_stops_reading_does_not_hold_up_a_message(export, monkeypatch):
+    monkeypatch.setattr(timing, "lease_seconds", 0.5)
+    async with MockLive(*START, "Welcome back.") as live:
+        talk = talk_to(live, export)
+        queue = LiveRequestQueue()
+        async with aclosing(talk.runner.run_live(**talk.ids, live_request_queue=queue)) as events:
+            queue.send_realtime(live.speech("Export my data"))
+            while "Started." not in spoken(await anext(events)):
+                pass
+            written, _ = by_text(talk, export, "Hello.", follow_seconds=0)
+            assert texts(await asyncio.wait_for(written.say("Hi"), PATIENCE)) == ["Hello."]
+            queue.send_realtime(live.speech("I am back"))
+            while "Welcome back." not in spoken(await anext(events)):
+                pass
+            queue.close()
+            async for _ in events:
+                pass
 
 
 async def test_a_result_waits_until_the_user_has_finished_speaking(export, monkeypatch):
@@ -347,10 +454,25 @@ async def test_a_result_that_a_tool_has_shown_gets_no_turn_of_its_own(export):
         await says_nothing_more(talk, live)
 
 
-@long_running(restartable=True, check_ins=None, inline_seconds=0)
-async def publish(job: Job) -> dict:
-    """Publish the data."""
-    return {"rows": await job.ask("How many rows?")}
+@pytest.fixture
+async def may_end():
+    event = threading.Event()
+    yield event
+    event.set()
+
+
+@pytest.fixture
+def publish(may_end):
+    """If it ended at once, `answer_job` might show its result, which then gets no turn."""
+
+    @long_running(restartable=True, name="publish", check_ins=None, inline_seconds=0)
+    async def publish(job: Job) -> dict:
+        """Publish the data."""
+        rows = await job.ask("How many rows?")
+        await asyncio.to_thread(may_end.wait, PATIENCE)
+        return {"rows": rows}
+
+    return publish
 
 
 def answer(request):
@@ -358,17 +480,20 @@ def answer(request):
     return call("answer_job", job_id=asked["job_id"], question_id=asked["question_id"], answer="42")
 
 
-async def test_a_question_is_answered_by_voice_and_never_by_its_own_quotation():
+@on_disk
+async def test_a_question_is_answered_by_voice_and_never_by_its_own_quotation(publish, may_end):
     steps = (call("publish"), "Started.", answer, "How many?", answer, "Passed on.", tell)
     async with MockLive(*steps) as live, on_call(Talk(agent_with(live.model, publish))) as caller:
         await caller.asks("Publish it", "How many?")
-        await caller.asks("Forty-two", RESULT)
+        await caller.asks("Forty-two", "Passed on.")
+        may_end.set()
+        await caller.hears(RESULT)
     early, spoken = responses(caller.events, "answer_job")
     assert "has not spoken" in early["error"]
     assert spoken["answered"]
 
 
-async def test_words_said_before_the_model_has_put_a_question_do_not_answer_it():
+async def test_words_said_before_the_model_has_put_a_question_do_not_answer_it(publish):
     began = asyncio.Event()
 
     def think(request):
@@ -383,16 +508,9 @@ async def test_words_said_before_the_model_has_put_a_question_do_not_answer_it()
     assert "has not spoken" in responses(caller.events, "answer_job")[0]["error"]
 
 
-async def test_a_question_that_the_user_interrupts_with_its_answer_is_not_asked_again():
-    may_end = threading.Event()
-
-    @long_running(restartable=True, name="slow_publish", check_ins=None, inline_seconds=0)
-    async def publish(job: Job) -> dict:
-        """Publish the data."""
-        rows = await job.ask("How many rows?")
-        await asyncio.to_thread(may_end.wait, PATIENCE)
-        return {"rows": rows}
-
+async def test_a_question_that_the_user_interrupts_with_its_answer_is_not_asked_again(
+    publish, may_end
+):
     steps = (call("publish"), "Started.", ["How many", asyncio.Event()], answer, "Passed on.", tell)
     async with MockLive(*steps) as live, on_call(Talk(agent_with(live.model, publish))) as caller:
         caller.say("Publish it")
@@ -495,6 +613,7 @@ async def test_a_background_tool_goes_to_the_background_on_a_call():
             await caller.hears(RESULT)
 
 
+@on_disk
 async def test_a_background_tool_stays_in_the_foreground_on_a_thread_pools_loop():
     async def export() -> dict:
         await asyncio.sleep(0.05)
@@ -540,6 +659,7 @@ async def test_a_call_is_not_offered_the_tools_whose_words_nobody_would_speak(ex
     assert offered == {"cancel_job"}
 
 
+@on_disk
 async def test_a_harness_leaves_a_result_to_the_open_call(export, tmp_path):
     goes_on = asyncio.Event()
     async with MockLive(*START, ["Once upon", goes_on, "a time."], tell) as live:

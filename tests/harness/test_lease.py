@@ -9,7 +9,7 @@ from google.adk.sessions import InMemorySessionService
 from support.shared_sessions import SharedSessions, holders
 from support.talk import Talk, agent_with, finals, runner_of, sleeper, texts
 
-from adk_longrun import Harness, _runtime
+from adk_longrun import Harness, Jobs, _runtime
 from adk_longrun._model.record import Scope
 from adk_longrun._model.timing import timing
 from adk_longrun.offline import Situation
@@ -58,6 +58,19 @@ async def test_a_message_is_answered_though_an_earlier_one_still_waits_for_the_l
     assert [texts(events) for events in earlier] == [[]] * (waiting - 1)
     assert f"message {waiting - 1}" in texts(last)[0]
     assert holders() == []
+
+
+@virtual_time
+async def test_a_run_stops_waiting_for_the_lease_once_its_holder_has_delivered_the_result():
+    model = MockGemini(call("work", seconds=5), "started")
+    run = asyncio.create_task(Talk(agent_with(model, sleeper()), SharedSessions()).say("go"))
+    await asyncio.sleep(1)
+    another_replica_takes_it()
+    await asyncio.sleep(5)
+    [job] = await Jobs().list()
+    _runtime.current().mark_delivered(job["job_id"], 0)
+
+    assert texts(await asyncio.wait_for(run, 2)) == ["started"]
 
 
 async def test_a_tool_that_blocks_the_event_loop_keeps_the_lease(short_leases):
@@ -171,7 +184,8 @@ async def test_a_run_and_a_harness_on_in_memory_sessions_answer_a_result_once(op
         return "it is done"
 
     sessions = InMemorySessionService()
-    agent = agent_with(MockGemini(call("work", seconds=5), "started", then=slowly), sleeper())
+    model = MockGemini(call("work", seconds=5), "started", then=slowly)
+    agent = agent_with(model, sleeper())
     talk = Talk(agent, sessions)
     run = asyncio.create_task(talk.say("go"))
     await asyncio.sleep(opens_after + 0.1)
@@ -182,3 +196,4 @@ async def test_a_run_and_a_harness_on_in_memory_sessions_answer_a_result_once(op
 
     events = await talk.stored()
     assert (len(finals(events, "work")), texts(events)) == (1, ["started", "it is done"])
+    assert len(model.requests) == 3

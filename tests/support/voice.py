@@ -81,7 +81,7 @@ class Export:
     """`tool` reports 50% after `halfway`, if it has a milestone, and ends after `finish`."""
 
     def __init__(self, **options):
-        self._may_end, self._is_halfway = threading.Event(), threading.Event()
+        self.may_end, self._is_halfway = threading.Event(), threading.Event()
 
         @long_running(**{"check_ins": None, "inline_seconds": 0, **options})
         def export(job: Job) -> dict:
@@ -89,7 +89,7 @@ class Export:
             self.id = job.id
             if options.get("milestones") and self._is_halfway.wait(PATIENCE):
                 job.report(1, 2)
-            self._may_end.wait(PATIENCE)
+            self.may_end.wait(PATIENCE)
             return {"rows": 42}
 
         self.tool = export
@@ -98,7 +98,7 @@ class Export:
         self._is_halfway.set()
 
     async def finish(self):
-        self._may_end.set()
+        self.may_end.set()
         await until_job(lambda job: job["status"] == "done")
 
 

@@ -12,6 +12,9 @@ from .reading import from_model, is_empty
 PAUSE_SECONDS = 0.7
 #: A turn is taken to be over after this long with no sign of it. A model may choose not to reply.
 SILENCE_SECONDS = 10.0
+#: Audio arrives faster than it plays, and `turn_complete` comes only when it has been played. So
+#: this is the limit once the model has begun to speak. A connection lasts about as long.
+PLAYBACK_SECONDS = 600.0
 
 
 class Floor:
@@ -22,6 +25,7 @@ class Floor:
         #: Whether the model is in a turn, or is expected to begin one.
         self._is_taken = False
         self._user_speaks = False
+        self._model_speaks = False
         #: The calls whose responses the model waits for.
         self._calls: set[str | None] = set()
         #: Whether the model's next `turn_complete` only follows a call, or an interruption.
@@ -35,6 +39,8 @@ class Floor:
         """When a pause will have begun, if nothing more happens."""
         if self._user_speaks or self._calls:
             return math.inf
+        if self._model_speaks:
+            return self._active_at + PLAYBACK_SECONDS
         return self._active_at + (SILENCE_SECONDS if self._is_taken else PAUSE_SECONDS)
 
     def expect_turn(self, now: float) -> None:
@@ -57,6 +63,10 @@ class Floor:
         if said or (_has_words(event) and not calls):
             self._spoken |= self.given
             self._goes_on = False
+        # A transcription says nothing here, since it may come after the end of its turn.
+        self._model_speaks |= _has_words(event) and not calls
+        if event.interrupted or event.turn_complete:
+            self._model_speaks = False
         if activity := event.voice_activity:
             self._user_speaks = activity.voice_activity_type == "ACTIVITY_START"
         if event.interrupted:

@@ -132,26 +132,29 @@ class SessionLock:
 
     # Taking and releasing
 
-    async def take(self, holder: object, *, urgent: bool = False) -> None:
-        """Wait for the lock. If the store is down, only the session service guards the turn.
+    async def take(
+        self, holder: object, *, urgent: bool = False, seconds: float = math.inf
+    ) -> bool:
+        """Wait for the lock, and say False if another still has it after `seconds`.
 
         If it is `urgent`, a `wait` in the turn of the present holder ends early.
+        If the store is down, only the session service guards the turn.
         """
         self._holders.add(holder)
-        await self._take_lease(urgent)
+        return await self._take_lease(urgent, self._loop.time() + seconds)
 
     async def try_lease(self) -> bool:
-        """Take the lease if it is free. Call `release(None)` afterwards, whatever the answer."""
+        """For a `suffix`: take the lease if it is free. Call `release(None)` afterwards."""
         self._holders.add(None)
         self._engine = await _runtime.serving(self._cache)
         self._token = secrets.token_hex(8)
         return await self._ask(self._engine, self._token, urgent=False) != "refused"
 
-    async def _take_lease(self, urgent: bool) -> None:
+    async def _take_lease(self, urgent: bool, give_up_at: float = math.inf) -> bool:
         async with self._taking:
             is_needed = self._cache.loaded and (self.is_harness or self.is_shared)
             if self._token or self.is_superseded or not (is_needed and self._holders):
-                return
+                return True
             services.make_appends_persist(self.service)
             services.end_jobs_on_delete(self.service)
             self._token = token = secrets.token_hex(8)
@@ -159,18 +162,23 @@ class SessionLock:
                 if self.is_harness:
                     for run in self._other_runs():
                         await run.share()
-                if await self._wait_for_lease(token, urgent) == "taken over":
+                outcome = await self._wait_for_lease(token, urgent, give_up_at)
+                if outcome == "taken over":
                     await self._fence()
             except BaseException:
                 await self._release_lease()  # Another holder would take the token for the lease.
                 raise
+            if outcome == "refused" and token == self._token:
+                self._token = None
+                return False
+            return True
 
     async def share(self) -> None:
         """A run on in-memory sessions may have begun its turn while it needed no lease."""
         if self._loop is asyncio.get_running_loop() and not self._token:
             await self._take_lease(urgent=False)
 
-    async def _wait_for_lease(self, token: str, urgent: bool) -> str:
+    async def _wait_for_lease(self, token: str, urgent: bool, give_up_at: float) -> str:
         """A release, by a newer run, ends the wait too."""
         self._engine = engine = await _runtime.serving(self._cache)
         wakeup = Wakeup()
@@ -178,7 +186,7 @@ class SessionLock:
             while token == self._token:
                 version = watch.version
                 outcome = await self._ask(engine, token, urgent or self._has_mail())
-                if outcome != "refused":
+                if outcome != "refused" or self._loop.time() >= give_up_at:
                     return outcome
                 until = self._loop.time() + _ASK_AGAIN_SECONDS
                 while watch.version == version and self._loop.time() + 1e-3 < until:

@@ -58,8 +58,8 @@ class Owner(Protocol):
     async def idle(self, wakeup: Wakeup, until: float) -> None:
         """Return at a wake-up, at that time, or sooner."""
 
-    async def take_lock(self) -> None:
-        """Take the session's lock, and bring the snapshot up to date."""
+    async def take_lock(self) -> bool:
+        """Take the session's lock, and bring the snapshot up to date. False is to choose again."""
 
     async def release_lock(self) -> None: ...
 
@@ -123,8 +123,8 @@ class Loop:
                     await self._release()
                 await self._owner.idle(wakeup, action.until)
             elif not self._has_lock:
-                self._has_lock = True
-                await self._owner.take_lock()
+                self._has_lock = True  # A turn that fails here ends like any other.
+                self._has_lock = await self._owner.take_lock()
             else:
                 return await take_turn(action, self._backlog, self._via, self._owner)
         except Exception as error:

@@ -28,18 +28,26 @@ class MockLive:
     turn open until it is set. Any input interrupts an open turn, as it does Gemini's. Like the
     least able live models, it takes one response for a call, with no scheduling. Leaving the
     `async with` block calls `verify`.
+
+    With `seconds_per_word`, speech takes time to play. The audio is sent at once, and the turn
+    stays open until it would have been played, as Gemini's does.
     """
 
     model: Gemini
 
     def __init__(
-        self, *steps: Step, then: Step | None = None, name: str = "gemini-3.8-live"
+        self,
+        *steps: Step,
+        then: Step | None = None,
+        name: str = "gemini-3.8-live",
+        seconds_per_word: float = 0,
     ) -> None:
         #: For each turn so far, all that the model knew when it began.
         self.requests: list[LlmRequest] = []
         #: The setup message of each connection.
         self.setups: list[types.LiveClientSetup] = []
         self._steps, self._then, self._name = list(steps), then, name
+        self._seconds_per_word = seconds_per_word
         self._problems: list[str] = []
         self._resumable: dict[str, list[types.Content]] = {}
 
@@ -83,7 +91,10 @@ class MockLive:
             self.setups.append(
                 setup := _parse(await socket.recv()).setup or types.LiveClientSetup()
             )
-            await _Connection(socket, setup, self._answer, self._resumable, self._problems).run()
+            connection = _Connection(
+                socket, setup, self._answer, self._resumable, self._problems, self._seconds_per_word
+            )
+            await connection.run()
 
     async def _answer(self, request: LlmRequest) -> Turn:
         self.requests.append(request)
@@ -103,7 +114,11 @@ class _Connection:
         answer: Callable[[LlmRequest], Awaitable[Turn]],
         resumable: dict[str, list[types.Content]],
         problems: list[str],
+        seconds_per_word: float,
     ) -> None:
+        self._seconds_per_word = seconds_per_word
+        #: When the audio that has been sent will have been played, by the loop's clock.
+        self._played_at = 0.0
         self._socket, self._setup, self._answer = socket, setup, answer
         self._resumable, self._problems = resumable, problems
         handle = setup.session_resumption and setup.session_resumption.handle
@@ -174,6 +189,7 @@ class _Connection:
 
     async def _play(self, turn: Sequence[str | types.Part | asyncio.Event]) -> None:
         calls = []
+        self._played_at = 0
         for piece in turn:
             if isinstance(piece, asyncio.Event):
                 await piece.wait()
@@ -182,6 +198,10 @@ class _Connection:
                 calls.append(made.model_copy(update={"id": made.id or uuid.uuid4().hex}))
             elif words := piece if isinstance(piece, str) else piece.text:
                 await self._speak(words)
+        left = self._played_at - asyncio.get_running_loop().time()
+        if left > 0 and not calls:
+            await self._say(generation_complete=True)
+            await asyncio.sleep(left)
         self._turn = None
         if calls:
             self._awaited.update(each.id for each in calls)
@@ -199,6 +219,8 @@ class _Connection:
         config = self._setup.generation_config
         if config and config.response_modalities == [types.Modality.TEXT]:
             return await self._say(model_turn=text)
+        begins_at = max(self._played_at, asyncio.get_running_loop().time())
+        self._played_at = begins_at + len(words.split()) * self._seconds_per_word
         audio = types.Part(inline_data=MockLive.speech(words))
         await self._say(model_turn=types.ModelContent([audio]))
         if self._setup.output_audio_transcription:

@@ -241,7 +241,7 @@ class SessionTask:
         has_news = bool(records and self._watch and self._watch.take_news())
         return has_news or bool(self._strangers - before)
 
-    async def take_lock(self) -> None:
+    async def take_lock(self) -> bool:
         self._resting.clear()
         await self.load()
         await self._lock.take(self.via)
@@ -249,6 +249,7 @@ class SessionTask:
             self._swept = [job for job in self.backlog.cache.records() if job.has_news]
         await self._catch_up()
         await self.stream.catch_up()
+        return True
 
     async def release_lock(self) -> None:
         await self._lock.release(self.via)

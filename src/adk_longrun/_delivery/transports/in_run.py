@@ -31,6 +31,8 @@ KEEP_ALIVE_SECONDS = 20
 _SHOW_EVERY_PERCENT = 10
 _SHOW_EVERY_SECONDS = 1.0
 _LONG_SECONDS = 600
+#: How long an update waits for the session's lock, before we look whether it is still owed.
+_LOCK_SECONDS = 0.4
 _ASLEEP = f"{PREFIX} Nothing is due for a while. Any news will come with your next message."
 
 
@@ -204,12 +206,17 @@ class InRun:
                 lines.append(updates.line_of(record))
         return lines
 
-    async def take_lock(self) -> None:
-        if self._has_jobs:
-            await self._lock.take(self._holder, urgent=self._has_message)
-            if not await self._lock.catch_up():
-                self._is_over = True
-                await self._backlog.abandon()
+    async def take_lock(self) -> bool:
+        if not self._has_jobs:
+            return True
+        # A live call keeps the lock, and may deliver the very update that we are waiting with.
+        seconds = math.inf if self._has_message else _LOCK_SECONDS
+        if not await self._lock.take(self._holder, urgent=self._has_message, seconds=seconds):
+            return False
+        if not await self._lock.catch_up():
+            self._is_over = True
+            await self._backlog.abandon()
+        return True
 
     async def release_lock(self) -> None:
         await self._lock.release(self._holder)

@@ -20,7 +20,7 @@ from ..adk import Events, HookedAgent
 from ..backlog import Backlog
 from ..call_line import CallLine
 from ..events import set_heard
-from ..lock import SessionLock
+from ..lock import SessionLock, Superseded
 from ..plan import Budget, Failure, Terms, Work
 from ..transcript import Call, Stored
 from ..turn import Cause, Loop
@@ -85,7 +85,8 @@ class Live:
             tasks = [asyncio.create_task(self._relay()), asyncio.create_task(self._deliver())]
             tasks[0].add_done_callback(lambda _: self._outgoing.put_nowait(None))
             while outgoing := await self._outgoing.get():
-                yield outgoing[0]
+                with self._lock.stalled(None):
+                    yield outgoing[0]
                 outgoing[1].set()
             await tasks[0]
         finally:
@@ -150,6 +151,11 @@ class Live:
         await stored.wait()
 
     async def _hold_lock(self) -> None:
+        try:
+            await self._lock.check()
+        except Superseded:  # The client has stopped reading for a while, and the call goes on.
+            self._has_lock = False
+            await self._lock.release(None)
         if self._backlog.cache.loaded and not self._has_lock:
             self._awaits_lock = True
             try:
@@ -187,10 +193,11 @@ class Live:
         times = (self._pause_at, self._pause_at + LULL_SECONDS)
         await wakeup.wait(min([until, *(at for at in times if at > self._looked_at)]) - clock.now())
 
-    async def take_lock(self) -> None:
+    async def take_lock(self) -> bool:
         await self._lock.take(None)
         async with self._writing:
             await self._catch_up()
+        return True
 
     async def release_lock(self) -> None:
         if self._has_lock and self._lock.is_wanted:

@@ -106,7 +106,8 @@ class Backlog:
         for record in (*self.cache.records(), *lost):
             if calls := [call for call in self._owed_calls(record) if self._mine(call)]:
                 told = self._told(record)
-                found.append(Followed(record, calls, told, policy.news(record, told, now)))
+                whole = self.transcript.with_rewound_findings(record)
+                found.append(Followed(whole, calls, told, policy.news(whole, told, now)))
         return sorted(found, key=lambda job: job.calls[0].position)
 
     def _owed_calls(self, record: Record) -> list[Call]:

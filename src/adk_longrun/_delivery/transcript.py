@@ -9,10 +9,10 @@ from google.adk.events import Event, get_active_events
 from google.adk.sessions import Session
 
 from .._model import policy
-from .._model.marks import Line, Mark, Update
+from .._model.marks import Findings, Line, Mark, Update
 from .._model.policy import Told
-from .._model.record import FINAL, Record, Scope
-from . import adk
+from .._model.record import FINAL, Finding, Record, Scope
+from . import adk, rewound
 from .reading import (
     as_list,
     ends_turn,
@@ -149,8 +149,19 @@ class Transcript:
         self._records = {record.id: record for record in records if not record.damaged}
         self._jobs = {call: each.id for each in self._records.values() for call in each.calls}
         self._by_hand: dict[str, tuple[int, Event]] = {}
+        self._rewound: dict[str, list[Finding]] = {}
+        if len(active) < len(session.events):
+            kept = {event.id for event in active}
+            gone = [event for event in session.events if event.id not in kept]
+            self._rewound = {id: rewound.findings_in(gone, r) for id, r in self._records.items()}
         for position, event in enumerate(self.events):
             self._read(position, event)
+
+    def with_rewound_findings(self, record: Record) -> Record:
+        """The store lets findings go once they are read, and a rewind makes them unread again."""
+        first = record.findings[0].number if record.findings else math.inf
+        earlier = [each for each in self._rewound.get(record.id, ()) if each.number < first]
+        return record.but(findings=(*earlier, *record.findings)) if earlier else record
 
     def _read(self, position: int, event: Event) -> None:
         mark, heard = mark_of(event), heard_in(event)

@@ -9,7 +9,7 @@ from google.adk.events import Event, get_active_events
 from google.adk.sessions import Session
 
 from .._model import policy
-from .._model.marks import Findings, Line, Mark, Update
+from .._model.marks import Line, Mark, Update
 from .._model.policy import Told
 from .._model.record import FINAL, Finding, Record, Scope
 from . import adk, rewound

@@ -1,6 +1,7 @@
 """A job never runs another function's body."""
 
 import asyncio
+import dataclasses
 import functools
 import gc
 import json
@@ -9,6 +10,7 @@ import threading
 import weakref
 from pathlib import Path
 
+import pydantic
 import pytest
 from google.adk.tools.mcp_tool import StreamableHTTPConnectionParams
 from mcp import StdioServerParameters
@@ -95,9 +97,52 @@ def test_other_code_cannot_take_a_name():
         long_running(name="export")(Warehouse("acme").export)
 
 
-def test_the_same_code_under_one_name_replaces_the_earlier_function():
-    long_running(name="export")(closure_for("old"))
-    newer = long_running(name="export")(closure_for("new"))
+@dataclasses.dataclass
+class Tenant:
+    id: str
+
+
+def with_default(tenant):
+    def export(_tenant=tenant):
+        return _tenant
+
+    return export
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        closure_for,
+        with_default,
+        lambda tenant: Warehouse(tenant).export,
+        lambda tenant: closure_for({"folder": Path(tenant)}),
+        lambda tenant: closure_for(Tenant(tenant)),
+        lambda tenant: closure_for(pydantic.SecretStr(tenant)),
+        lambda tenant: closure_for(closure_for(tenant)),
+    ],
+)
+def test_two_tenants_functions_cannot_share_a_name(make):
+    long_running(name="export")(make("acme"))
+    again = long_running(name="export")(make("acme"))
+    with pytest.raises(ValueError, match=r"'export' is taken .* and another '.*tenant'"):
+        long_running(name="export")(make("globex"))
+    assert registry.named("export") is again.job_function
+
+
+def test_clients_and_shared_objects_do_not_tell_two_closures_apart():
+    long_running(name="export")(closure_for(threading.Event()))
+    long_running(name="export")(closure_for(threading.Event()))
+    long_running(name="cached")(closure_for(cache := {}))
+    cache["filled"] = True
+    newer = long_running(name="cached")(closure_for(cache))
+    assert registry.named("cached") is newer.job_function
+
+
+def test_a_reloaded_module_replaces_its_closure():
+    source = "def make(tenant):\n  def export(): return tenant\n  return export"
+    for tenant in ("old", "new"):
+        exec(source, module := {"__name__": "agent"})
+        newer = long_running(name="export")(module["make"](tenant))
     assert registry.named("export") is newer.job_function
 
 

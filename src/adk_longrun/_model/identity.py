@@ -1,13 +1,26 @@
 """The names by which every process knows a function."""
 
+import functools
 import hashlib
 import inspect
 import json
 import secrets
 import sys
 from collections.abc import Callable
-from pathlib import Path
-from typing import Any
+from contextlib import suppress
+from datetime import date, time, timedelta
+from enum import Enum
+from numbers import Number
+from pathlib import Path, PurePath
+from typing import Any, Self
+from uuid import UUID
+
+from pydantic import AnyUrl
+
+from .values import is_model
+
+_SCALARS = (type(None), str, bytes, Number, Enum, PurePath, UUID, AnyUrl, date, time, timedelta)
+_MAX_DEPTH = 8
 
 
 def check_name(name: object) -> str:
@@ -37,6 +50,70 @@ def is_made(body: Callable[..., Any]) -> bool:
     if named is None or named is body or not hasattr(body, "__wrapped__"):
         return False
     return inspect.unwrap(body, stop=lambda inner: inner is named) is named
+
+
+class Captured:
+    """What a closure or a method holds now, and so what tells it from others with its code."""
+
+    def __init__(self, body: Callable[..., Any]) -> None:
+        self._held = _held_by(body)
+        self._copies = {name: _plain(value, [id(body)]) for name, value in self._held.items()}
+
+    def difference(self, other: Self) -> str | None:
+        """The name of a value that differs. An object that both share may have changed since."""
+        for name in sorted(self._held.keys() & other._held.keys()):
+            is_shared = self._held[name] is other._held[name]
+            if not is_shared and self._copies[name] != other._copies[name]:
+                return name
+        return None
+
+
+def _held_by(function: Any) -> dict[str, Any]:
+    held: dict[str, Any] = {}
+    if inspect.ismethod(function):
+        owner = function.__self__
+        slots = [n for kind in type(owner).__mro__ for n in vars(kind).get("__slots__", ())]
+        fields = {name: getattr(owner, name, None) for name in slots if name[:2] != "__"}
+        fields |= {} if isinstance(owner, type) else getattr(owner, "__dict__", {})
+        held = {"self": owner if isinstance(owner, type) else type(owner)}
+        held |= {f"self.{name}": value for name, value in fields.items()}
+        function = function.__func__
+    if inspect.isfunction(function):
+        parameters = inspect.signature(function, follow_wrapped=False).parameters.values()
+        held |= {each.name: each.default for each in parameters if each.default is not each.empty}
+        for name, cell in zip(
+            function.__code__.co_freevars, function.__closure__ or (), strict=True
+        ):
+            with suppress(ValueError):  # It has no value yet.
+                held[name] = cell.cell_contents
+    return held
+
+
+def _plain(value: Any, seen: list[int]) -> Any:
+    """Data is copied. A client or any other object counts by its type."""
+    if isinstance(value, _SCALARS) or hasattr(type(value), "get_secret_value"):
+        return value
+    if isinstance(value, type):
+        return f"the class {value.__qualname__}"
+    if id(value) not in seen and len(seen) < _MAX_DEPTH:
+        inner = [*seen, id(value)]
+        if isinstance(value, functools.partial):
+            return _plain([value.func, value.args, value.keywords], inner)
+        if inspect.isfunction(value) or inspect.ismethod(value):
+            return value.__qualname__, _plain(_held_by(value), inner)
+        if is_model(value):
+            return _plain(vars(value), inner)
+        if isinstance(value, dict):
+            return {_key(key): _plain(each, inner) for key, each in list(value.items())}
+        if isinstance(value, list | tuple):
+            return [_plain(each, inner) for each in value]
+        if isinstance(value, set | frozenset):
+            return set(map(_key, value))
+    return type(value).__qualname__
+
+
+def _key(value: Any) -> Any:
+    return value if isinstance(value, _SCALARS) else repr(_plain(value, []))
 
 
 def fingerprint(credentials: Any) -> str:

@@ -1,6 +1,7 @@
 """Turns users' values into JSON and back. Pydantic does the work, and nothing is pickled."""
 
 import base64
+import dataclasses
 import functools
 import inspect
 import json
@@ -69,6 +70,17 @@ def _reveal(masked: Any, original: Any) -> Any:
     if isinstance(masked, list) and isinstance(original, list | tuple | set | frozenset):
         return list(map(_reveal, masked, original))
     return masked
+
+
+def is_model(value: Any) -> bool:
+    """Whether it is a pydantic model or a dataclass that holds data, and so counts by its fields.
+
+    ADK's agents and models are pydantic models too, but they are clients.
+    """
+    is_kind = isinstance(value, pydantic.BaseModel) or dataclasses.is_dataclass(type(value))
+    if not (is_kind and hasattr(value, "__dict__")):
+        return False
+    return not any(kind.__module__.startswith("google.adk.") for kind in type(value).__mro__)
 
 
 def resolve_hints(

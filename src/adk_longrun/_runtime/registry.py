@@ -15,7 +15,7 @@ import weakref
 from typing import Any
 
 from .._model.function import JobFunction
-from .._model.identity import new_instance, qualified_name
+from .._model.identity import Captured, new_instance, qualified_name
 from .._model.record import Record
 
 
@@ -24,6 +24,8 @@ class Registry:
         self._lock = threading.Lock()
         self._instances = weakref.WeakValueDictionary[str, JobFunction]()
         self._named: dict[str, JobFunction] = {}
+        #: What each of those held when it was defined.
+        self._captured: dict[str, Captured] = {}
         #: The names that no other code may take.
         self._taken: set[str] = set()
         #: Every tool's name, so that a session with none of them need not open the store.
@@ -42,7 +44,11 @@ class Registry:
                     "address or other credentials. Give each a name= of its own."
                 )
             elif not (function.is_local or function.question):
+                captured = Captured(function.body)
+                if old and _share_code(old, function):  # If not, its module has been reloaded.
+                    _refuse_a_difference(function, captured.difference(self._captured[name]))
                 self._named[name] = function
+                self._captured[name] = captured
                 self._taken.add(name)
             self._instances[function.instance] = function
             self.tool_names.add(function.name)
@@ -74,9 +80,23 @@ def _code_of(function: JobFunction) -> object:
 
 def _are_made_by_one_factory(old: JobFunction, new: JobFunction) -> bool:
     """A factory can disguise its closures as a module's functions, but they share their code."""
-    first, second = (getattr(inspect.unwrap(each.body), "__code__", None) for each in (old, new))
     is_unnamed = not (old.stored_name or new.stored_name)
-    return is_unnamed and old.body != new.body and first is second
+    return is_unnamed and _share_code(old, new)
+
+
+def _share_code(old: JobFunction, new: JobFunction) -> bool:
+    first, second = (getattr(inspect.unwrap(each.body), "__code__", None) for each in (old, new))
+    return old.body != new.body and first is second
+
+
+def _refuse_a_difference(function: JobFunction, variable: str | None) -> None:
+    """After a restart, the jobs of both would run in whichever was defined last."""
+    if variable:
+        raise ValueError(
+            f"The name {function.key!r} is taken by a function with the same code and another "
+            f"{variable!r}, so one's jobs could run in the other. Put what differs in the name, "
+            f'as in name=f"{function.name} for {{tenant}}".'
+        )
 
 
 def _pickle(function: JobFunction) -> tuple[Any, ...]:

@@ -83,7 +83,7 @@ def hide(value: Any, secrets: Set[str]) -> Any:
 
 def identity_of(provider: HeaderProvider | None) -> str | None:
     """Keeps two adapters with different providers from taking one name, and each other's jobs."""
-    return None if provider is None else purposes.of_step(provider)
+    return None if provider is None else purposes.of_function(provider)
 
 
 def _is_valid(text: object) -> bool:

@@ -36,6 +36,8 @@ class Entry(Stored):
     state: Literal["began", "done", "failed", "undone", "damaged", "dropped"] = "began"
     #: What it is for, such as a poll's check. Entries of format 2 do not say.
     purpose: str | None = None
+    #: Fingerprints of the values that it was given. Entries of earlier releases have none.
+    arguments: dict[str, str] | None = None
     began_at: float
     ended_at: float | None = None
     #: Its place in the journal.
@@ -65,6 +67,8 @@ class Entry(Stored):
     undo_error: str | None = None
     #: Whether the step was clean-up after an error or a stop.
     cleanup: bool = False
+    #: The variable of the body that it has changed, which fails the job.
+    changed: str | None = None
     #: Whether a stop found the body here. The replay that cleans up goes no further.
     stopped: bool = False
     question: str | None = None
@@ -157,7 +161,7 @@ def _history_carried_over(entries: list[Entry], keeps_failures: bool) -> list[En
     """
 
     def runs_again(entry: Entry) -> bool:
-        if entry.state == "undone" or (entry.cleanup and entry.entered is None):
+        if entry.state == "undone" or entry.changed or (entry.cleanup and entry.entered is None):
             return True
         return (entry.state == "failed" or entry.cleanup) and not keeps_failures
 

@@ -59,7 +59,7 @@ _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 _UNENCODABLE = re.compile("[\x00\ud800-\udfff]")
 
 
-def _secrets(wide: bool) -> list[str]:
+def environment_secrets(wide: bool) -> list[str]:
     """The environment's secrets, longest first."""
     return _secrets_in(tuple(os.environ.items()), wide)
 
@@ -80,7 +80,7 @@ def _secrets_in(variables: tuple[tuple[str, str], ...], wide: bool) -> list[str]
 
 def scrub(text: str, secrets: list[str] | None = None, *, wide: bool = True) -> str:
     """Mask secrets, and replace what cannot be stored."""
-    for secret in _secrets(wide) if secrets is None else secrets:
+    for secret in environment_secrets(wide) if secrets is None else secrets:
         text = text.replace(secret, _MASK)
     for pattern in (_URL_PASSWORD, *(_WIDE if wide else ())):
         text = pattern.sub(rf"\1{_MASK}", text)
@@ -88,7 +88,7 @@ def scrub(text: str, secrets: list[str] | None = None, *, wide: bool = True) -> 
 
 
 def one_line(text: str, limit: int = LINE_CHARS, *, wide: bool = True) -> str:
-    return printable(_shown(" ".join(text.split()), limit, _secrets(wide), wide))
+    return printable(_shown(" ".join(text.split()), limit, environment_secrets(wide), wide))
 
 
 def printable(text: str) -> str:
@@ -104,7 +104,7 @@ def bounded(value: Any, limit: int = MAX_SHOWN_CHARS, *, wide: bool = False) -> 
     """
     if not isinstance(value, str | list | dict):
         return value, False
-    secrets, room, depth = _secrets(wide), limit, _MAX_DEPTH
+    secrets, room, depth = environment_secrets(wide), limit, _MAX_DEPTH
 
     def within(room: int) -> tuple[Any, bool] | None:
         # Masking can shorten the text, so a pass gives up only when it is far over the limit.

@@ -286,6 +286,11 @@ def _kept_by_retry(failed: Record, entries: list[Entry], force: bool) -> list[En
     if unsafe:
         title = unsafe[0].but(purpose=None).title
         risk = f"Its {title} was cut off, and is not safe to repeat. {_FIND_OUT}"
+    elif changed := [each for each in whole if each.changed]:
+        risk = (
+            f"Work that changed the variable {changed[0].changed!r} would run again. "
+            "Mend its code first."
+        )
     elif lost:
         risk = f"Part of its journal is damaged, so a finished step may run again. {_FIND_OUT}"
     elif failed.activity.cleaned_up and kept and not failed.retries_afresh:
@@ -298,7 +303,10 @@ def _kept_by_retry(failed: Record, entries: list[Entry], force: bool) -> list[En
             f"{failed.id} is not retried. {risk} "
             "To run it regardless, retry with --force (force=True)."
         )
-    return [] if failed.retries_afresh else [each for each in kept if each not in unsafe]
+    kept = [each for each in kept if each not in unsafe]
+    if force and failed.code_differs:  # Its steps and polls accept other arguments.
+        kept = [each.but(arguments={}) if each.arguments else each for each in kept]
+    return [] if failed.retries_afresh else kept
 
 
 def _lost_entry(whole: list[Entry]) -> Entry:

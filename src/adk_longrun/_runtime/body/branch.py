@@ -9,10 +9,12 @@ from typing import Any
 
 from ..._model import clock
 from ..._model.ids import branch_tag
-from ..._model.journal import RETURNED, STOPPED, WAITING, Entry, Outcome
+from ..._model.journal import RETURNED, STOPPED, WAITING, Entry, Outcome, label_of
 from ..._model.record import Activity, Wait
 from ..._model.stored import Stored
 from ..._model.values import Returned
+from . import variables
+from .captures import Captures
 from .channel import AfterStop, StopReason
 from .journal import size_of
 from .operations import Operations, running
@@ -37,7 +39,9 @@ class Branch:
         key: str,
         call: "Callable[[Operations], partial[Any]]",
         returned: Returned,
+        captures: Captures,
     ) -> None:
+        self._captures = captures
         self.key, self._parent, self._call, self._returned = key, parent, call, returned
         self._journal = parent.replay.journal
         self.entries = self._journal.branches.setdefault(key, {})
@@ -74,7 +78,7 @@ class Branch:
         tally = BranchTally(parent.tally, self.key, journal.secrets, stored)
         url = parent.callback_url and f"{parent.callback_url}-{self.tag}"
         replay = Replay(tally, journal, after_stop)
-        operations = Operations(replay, parent.attachments, url, None, parent.notes.turn_to_ask)
+        operations = Operations(replay, parent.attachments, url, parent=parent)
         self._operations = operations
         if parent.tally.stop_reason and not after_stop:
             operations.stop(parent.tally.stop_reason, must_wait=parent.tally.runs_again)
@@ -92,23 +96,32 @@ class Branch:
         in_branch.set(tally)
         running.set(operations)
         try:
-            outcome = await operations.run(
-                partial(self._body, operations), lambda value: Outcome(kind="done", result=value)
-            )
+            with self._parent.replay.variables.watching(self._captures.changeable) as watch:
+                outcome = await operations.run(
+                    partial(self._body, operations),
+                    lambda value: Outcome(kind="done", result=value),
+                )
             if outcome.kind == "done" and (self._is_whole or not tally.knows_of_stop):
                 with suppress(asyncio.CancelledError):  # The job has moved to another process.
-                    await self._keep(outcome.result)
-                    return outcome
+                    await self._keep(outcome.result, watch.changed)
+                    return self.blame(watch.changed) if watch.changed else outcome
             if not tally.runs_again and self.entries and self._journal.restartable:
                 await self._note_stopped()
         finally:
             del self._parent.parking.branches[self.tag]
         if operations.is_stopped or outcome.kind == "done":
             return Outcome(kind="stopped")
+        if watch.changed and (outcome.wait or self.error):
+            self.error = None  # The body could catch that, and go on.
+            return self.blame(watch.changed)
         if outcome.wait:
             seen, self.is_dirty, self.has_emitted = outcome.signals_seen, True, tally.has_emitted
             self.waiting = Waiting(wait=outcome.wait, signals_seen=seen, activity=tally.activity)
         return outcome
+
+    def blame(self, variable: str) -> Outcome:
+        error = variables.advice(f"Branch {label_of(self.key)}", variable)
+        return Outcome(kind="failed", error=error)
 
     async def _body(self, operations: Operations) -> Any:
         call = self._call(operations)
@@ -138,11 +151,12 @@ class Branch:
         async with self._journal.saving:
             await self._journal.store([note])
 
-    async def _keep(self, value: Any) -> None:
+    async def _keep(self, value: Any, changed: str | None) -> None:
         """Its value takes the place of its history, unless that has a step to be undone."""
         journal, entries, now = self._journal, self.entries, clock.now()
         end = Entry(name=RETURNED, branch=self.key, kind="step", state="done", began_at=now)
-        end, is_kept = end.but(value=value), any(each.undoable for each in entries.values())
+        end = end.but(value=value, changed=changed)
+        is_kept = any(each.undoable for each in entries.values())
         spent = [e for e in entries.values() if e.name == WAITING or not is_kept]
         async with journal.saving:
             dropped = [each.but(state="dropped", value=None) for each in spent]

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from . import finally_blocks, timeouts
+from . import finally_blocks, timeouts, variables
 
 
 class WatchingLoop(asyncio.BaseEventLoop):
@@ -25,6 +25,15 @@ class WatchingLoop(asyncio.BaseEventLoop):
             return super().call_at(when, callback, *args, context=context)
         schedule = partial(super().call_at, when, context=context)
         return of_body.add(when - self.time(), partial(callback, *args), schedule)
+
+    def call_soon(  # type: ignore[override]
+        self, callback: Callable[..., Any], *args: Any, context: contextvars.Context | None = None
+    ) -> asyncio.Handle:
+        """A change to a variable during a turn of the body is no step's doing."""
+        of_body = variables.current.get() if context is None else context.get(variables.current)
+        if of_body is None:
+            return super().call_soon(callback, *args, context=context)
+        return super().call_soon(of_body.run_body, callback, *args, context=context)
 
     def create_task(self, coro: Any, **options: Any) -> asyncio.Task[Any]:
         """A task that clean-up code starts is clean-up code too."""

@@ -4,6 +4,7 @@ import inspect
 import os
 from collections.abc import Callable, Coroutine, Iterable, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -156,7 +157,8 @@ class Job:
             repeat: Whether the step may run again after a crash has cut it off.
         """
         step = Step(name, func, args, retries, undo, repeat, finally_blocks.cause())
-        self._operations.replay.admit("job.step" + "(undo=)" * bool(undo), replays=bool(undo))
+        self._operations.replay.admit("job.step(undo=)" if undo else "job.step", replays=bool(undo))
+        step = replace(step, captures=self._operations.captures(func, args))
         return self._operations.steps.run(step)
 
     def map(
@@ -214,7 +216,9 @@ class Job:
         with suppress(ValueError):  # A builtin has no signature.
             inspect.signature(check).bind(*args)  # Or the TypeError would be outlasted.
         self._admit_wait("job.poll")
-        return self._operations.waits.poll(check, args, every)
+        return self._operations.waits.poll(
+            check, args, every, self._operations.captures(check, args)
+        )
 
     def receive(
         self, expires_seconds: float | None = None, topic: str | None = None

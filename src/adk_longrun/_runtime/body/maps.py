@@ -14,7 +14,7 @@ from pydantic import BaseModel
 
 from ..._model import clock
 from ..._model.errors import JobError
-from ..._model.journal import RETURNED, STOPPED, Entry, Outcome, label_of
+from ..._model.journal import RETURNED, STOPPED, Entry, Outcome, label_of, map_of
 from ..._model.record import Wait, WaitKind
 from ..._model.values import Returned
 from . import failures, purposes, timeouts
@@ -47,7 +47,8 @@ class Map:
         self._parent, self._replay, self._handle = parent, parent.replay, handle
         self._name, self._function, self._concurrency = name, function, concurrency
         self._items = _listed(items)
-        self._fingerprint = purposes.of_items(self._items)
+        self._fingerprint = self._fingerprint_of_items()
+        self._captures = parent.captures(function)
         self._returned = Returned(function, f"value of map {name!r}")
         #: The branches that have begun and not ended.
         self._open: list[Branch] = []
@@ -56,8 +57,14 @@ class Map:
         self._error: Exception | None = None
 
     async def run(self) -> list[Any]:
-        purpose = f"{purposes.of_step(self._function)}, items {self._fingerprint}"
-        new = Entry(name=f"#map {self._name}", kind="map", purpose=purpose, began_at=clock.now())
+        purpose = f"{purposes.of_function(self._function)}, items {self._fingerprint}"
+        new = Entry(
+            name=f"#map {self._name}",
+            kind="map",
+            purpose=purpose,
+            arguments={},
+            began_at=clock.now(),
+        )
         try:
             values: list[Any] = await self._parent.waits.map(
                 new, self._work, self._values, self._undo
@@ -75,6 +82,20 @@ class Map:
             raise stored from self._error  # As a replay will give it.
         return values
 
+    def _fingerprint_of_items(self) -> str:
+        """It is in the branches' names and ids, so a map that release 0.3.0 began keeps its own."""
+        journal, name = self._replay.journal, f"#map {self._name}"
+        fingerprint = purposes.of_items(self._items, journal.secrets)
+        if stored := self._replay.entries.get(name):
+            known = {(stored.purpose or "").rpartition(" ")[2]}
+        else:  # A retry keeps the branches of a map that failed.
+            keys = filter(None, journal.branches)
+            known = {key.rpartition("@")[2] for key in keys if map_of(key) == name}
+        if known and fingerprint not in known:
+            earlier = purposes.of_items_in_format_3(self._items)
+            return earlier if earlier in known else fingerprint
+        return fingerprint
+
     def _key(self, index: int) -> str:
         return f"{self._name}[{index}]@{self._fingerprint}"
 
@@ -90,13 +111,16 @@ class Map:
             item = _fresh(self._items[index]) if self._replay.restartable else self._items[index]
             return partial(self._function, item, self._handle(operations))
 
-        return Branch(self._parent, self._key(index), call, self._returned)
+        return Branch(self._parent, self._key(index), call, self._returned, self._captures)
 
     # Running
 
     async def _work(self, entry: Entry) -> dict[str, Any]:
         parking, count = self._parent.parking, len(self._items)
         left = deque(each for each in range(count) if RETURNED not in self._entries(each))
+        for index in range(count):
+            if (returned := self._entries(index).get(RETURNED)) and returned.changed:
+                self._replay.end(self._branch(index).blame(returned.changed))
         parking.active_steps += 1  # Only in its own pause may the job park.
         try:
             while not (failure := self._collect()):

@@ -1,13 +1,14 @@
 """The parts behind one `Job`, and one run of the code that holds it."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from contextvars import ContextVar
 from typing import Any
 
 from ..._model.journal import Outcome
-from . import failures, finally_blocks, timeouts
+from . import failures, finally_blocks, timeouts, variables
 from .attachments import Attachments
+from .captures import Captures, captures_of
 from .channel import StopReason
 from .cleanup import Cleanup
 from .journal import Journal
@@ -23,7 +24,7 @@ from .waits import Waits
 
 
 class Operations:
-    """`next_round` makes the outcome of `job.start_over` from its arguments."""
+    """`next_round` makes the outcome of `job.start_over`. A branch has a `parent` instead."""
 
     def __init__(
         self,
@@ -31,7 +32,7 @@ class Operations:
         attachments: Attachments,
         callback_url: str | None,
         next_round: Callable[[dict[str, Any]], Outcome] | None = None,
-        turn_to_ask: asyncio.Lock | None = None,
+        parent: "Operations | None" = None,
     ) -> None:
         self.replay, self.tally, self.callback_url = replay, replay.tally, callback_url
         self.attachments, self.parking, self.undo = attachments, Parking(replay), Undo(replay)
@@ -39,7 +40,8 @@ class Operations:
         parts = (replay, self.parking, self.undo, self.cleanup)
         self.steps = Steps(*parts)
         self.waits = Waits(*parts)
-        self.notes = Notes(*parts, turn_to_ask or asyncio.Lock())
+        self.notes: Notes = Notes(*parts, parent.notes.turn_to_ask if parent else asyncio.Lock())
+        self._parent = parent
         self.next_round = next_round
         #: Why the run has been told to stop.
         self._stopped_by: StopReason | None = None
@@ -54,6 +56,14 @@ class Operations:
         tally = Tally((), lambda urgent: None, secrets)
         replay = Replay(tally, Journal(secrets, Places()))
         return Operations(replay, Attachments(tally, None), "https://job.invalid/callbacks/test")
+
+    def captures(self, function: Callable[..., Any], args: Sequence[Any] = ()) -> Captures:
+        """Only a restartable body must leave its variables alone."""
+        if self.replay.is_bare:
+            return Captures()
+        tasks = [each.replay.task for each in (self._parent, self) if each and each.replay.task]
+        found = captures_of(function, args, tasks)
+        return found if self.replay.restartable else Captures(values=found.values)
 
     async def run(
         self, begin: Callable[[], Awaitable[Any]], done: Callable[[Any], Outcome]
@@ -105,6 +115,7 @@ class Operations:
             if self.is_stopped:
                 raise asyncio.CancelledError
             timeouts.current.set(self.replay.timeouts)
+            variables.current.set(self.replay.variables)
             finally_blocks.inherited.set(None)
             result = await begin()
             self.tally.knows_of_stop |= self.is_stopped  # It may have swallowed the cancel.

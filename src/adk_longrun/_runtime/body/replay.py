@@ -12,12 +12,13 @@ from ..._model import clock
 from ..._model.errors import JobError
 from ..._model.ids import digest
 from ..._model.journal import BRANCH_NOTES, Entry, Outcome
-from . import failures, timeouts
+from . import failures, purposes, timeouts
 from .channel import AfterStop, StopReason
 from .finally_blocks import Unwind
 from .history import History
 from .journal import Journal, size_of
 from .tally import Tally
+from .variables import Variables
 
 MAX_ENTRIES = 10_000
 MAX_JOURNAL_BYTES = 16 << 20
@@ -25,6 +26,11 @@ MAX_JOURNAL_BYTES = 16 << 20
 _ADVICE = (
     "It has run nothing new. If the code has changed, put back the code that began this job and "
     "retry it. Otherwise put whatever can differ between runs in a step."
+)
+_ARGUMENT_ADVICE = (
+    "Its stored value may be wrong for that, so it has run nothing new. Fetch whatever changes "
+    "inside the step, or in a step of its own. "
+    "To go on regardless, retry with --force (force=True)."
 )
 
 
@@ -41,6 +47,7 @@ class Replay:
         self.has_ended = False
         self.entries = journal.branches.setdefault(tally.branch, {})
         self.timeouts = timeouts.Timeouts()
+        self.variables = Variables()
         self.history = History(self.entries.values(), self.timeouts, self._stuck)
         if self.cleaning_up:
             self.history.forget_deadlines()
@@ -121,11 +128,27 @@ class Replay:
             self.differs(f"comes to {new.title}, where it had come to {stored.title}")
         if not stored:
             self.add(new)
+        elif new.arguments != stored.arguments and not self.after_stop:
+            self._compare_arguments(stored, new)
         self.history.enter(new.name)
         if not stored or stored.entered is None:
             number, expired = self.history.next_number(new.name), self.timeouts.take_expired()
             self.update(new.name, entered=number, expired=(expired, ()))
         return self.entries[new.name]
+
+    def _compare_arguments(self, stored: Entry, new: Entry) -> None:
+        """A step's function may have been edited to take more or fewer, so those do not count."""
+        if stored.kind == "step" and stored.state != "done":
+            self.update(new.name, arguments=new.arguments, purpose=new.purpose)
+            return
+        before, now = stored.arguments or {}, new.arguments or {}
+        for words in before:
+            if now.get(words, before[words]) != before[words]:
+                error = f"On its replay the job gives {new.title} another value for its {words}."
+                error = f"{error} {_ARGUMENT_ADVICE}"
+                self.end(Outcome(kind="failed", error=error, code_differs=True))
+        if not before and not stored.ended:
+            self.update(new.name, arguments=new.arguments, purpose=new.purpose)
 
     def add(self, new: Entry) -> None:
         if len(self.entries) >= MAX_ENTRIES:
@@ -299,7 +322,7 @@ class Replay:
 
 def _is_the_same(stored: Entry, new: Entry) -> bool:
     """A question may be reworded, which `Waits.ask` sees to."""
-    is_for_the_same = stored.purpose in (None, new.purpose) or new.kind == "ask"
+    is_for_the_same = new.kind == "ask" or purposes.is_the_same(stored, new)
     return stored.kind == new.kind and is_for_the_same and stored.topic == new.topic
 
 

@@ -1,8 +1,11 @@
 """Hides a job's own secrets from its errors, logs and progress messages."""
 
+import functools
 import re
 from collections.abc import Iterator
 from typing import Any
+
+from ..._model.text import environment_secrets, scrub
 
 # The last words of a key, so "api_key" and "authToken", but not "s3_key" or "author".
 _SECRET_KEY = re.compile(
@@ -19,6 +22,14 @@ class Secrets:
     def __init__(self, context: Any = None, callback_token: str = "") -> None:
         found = {callback_token, *_texts(context, isinstance(context, str))}
         self._texts = sorted((each for each in found if len(each) >= _SHORTEST), key=len)
+
+    @functools.cached_property
+    def _of_environment(self) -> list[str]:
+        return environment_secrets(wide=False)
+
+    def hide_all(self, text: str) -> str:
+        """Also hides the environment's secrets, which may be renewed while the job is open."""
+        return scrub(self.hide(text), self._of_environment, wide=False)
 
     def hide(self, value: Any) -> Any:
         if not self._texts:

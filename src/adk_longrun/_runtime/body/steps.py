@@ -4,7 +4,7 @@ import asyncio
 import inspect
 from collections.abc import Callable, Coroutine
 from contextlib import nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, TypeVar
 
@@ -14,7 +14,8 @@ from ..._model.journal import Entry
 from ..._model.record import Wait
 from ..._model.values import Returned
 from .. import telemetry
-from . import failures, purposes
+from . import failures, purposes, variables
+from .captures import Captures
 from .cleanup import CLEANUP_SECONDS, Cleanup
 from .finally_blocks import Cause, Unwind
 from .parking import Parking
@@ -48,6 +49,7 @@ class Step:
     repeat: bool
     #: Set if it is part of the body's clean-up.
     cleanup: Cause | None
+    captures: Captures = field(default_factory=Captures)
 
     def __post_init__(self) -> None:
         name = check_name(self.name, "step", 'job.step("name", function, *args)')
@@ -72,12 +74,13 @@ class Steps:
             replay.fail(f"Two steps are named {name!r}. In a loop, put the index in the name.")
         self._names.add(name)
         returned = Returned(step.function, f"value of step {name!r}")
-        purpose = purposes.of_step(step.function)
-        new = Entry(name=name, kind="step", purpose=purpose, began_at=clock.now())
+        new = self._entry_of(step)
         stored = replay.entries.get(name)
         is_history = stored and stored.entered is not None and (stored.ended or stored.abandoned)
         if step.cleanup and replay.is_ending and not is_history:
-            cleaning_up = partial(self._clean_up, replace(step, undo=None), new, returned)
+            cleaning_up = partial(
+                self._clean_up, replace(step, undo=None, captures=Captures()), new, returned
+            )
             return await self._cleanup.run_step(name, cleaning_up)
         protecting = self._cleanup.protecting(name) if step.cleanup else nullcontext()
         with protecting, replay.operation(new) as entry:
@@ -87,6 +90,7 @@ class Steps:
                 await self._cleanup.reached(entry)
             if entry.abandoned:
                 await replay.history.never()
+            self._refuse_a_change(entry)
             if entry.ended:
                 return await replay.give(name, returned.load, live=False)
             await replay.begin(entry)
@@ -97,6 +101,7 @@ class Steps:
                 replay.tally.note_cleanup()
                 replay.update(name, cleanup=True)
             error = await self._tried_to_the_end(step, returned)
+            self._refuse_a_change(replay.entries[name])
             try:
                 return await replay.give(name, returned.load, live=True)
             except Exception as stored_error:
@@ -104,6 +109,20 @@ class Steps:
                     raise error from error.__cause__
                 # The body must handle the error as a replay will give it, and is best tested so.
                 raise stored_error from error
+
+    def _entry_of(self, step: Step) -> Entry:
+        captured, secrets = step.captures.values, self._replay.secrets
+        return Entry(
+            name=step.name,
+            kind="step",
+            purpose=purposes.of_function(step.function),
+            arguments=purposes.of_arguments(step.function, step.args, captured, secrets),
+            began_at=clock.now(),
+        )
+
+    def _refuse_a_change(self, entry: Entry) -> None:
+        if entry.changed and not self._replay.after_stop:
+            self._replay.fail(variables.advice(f"Step {entry.name!r}", entry.changed))
 
     async def _clean_up(self, step: Step, new: Entry, returned: Returned) -> Any:
         """A step of a run that is ending. It is found by name, and is not part of the history."""
@@ -137,7 +156,7 @@ class Steps:
 
     async def _tried_to_the_end(self, step: Step, returned: Returned) -> BaseException | None:
         error = None
-        while not (entry := self._replay.entries[step.name]).ended:
+        while not (entry := self._replay.entries[step.name]).ended and not entry.changed:
             if entry.until is not None:
                 wait = Wait(kind="retry", entry=entry.name, until=entry.until)
                 await self._parking.pause(wait, since=clock.now())
@@ -183,14 +202,15 @@ class Steps:
             elif step.undo or not step.repeat or replay.history.has_raced or has_attached:
                 await self._save_beginning(name)
             try:
-                with telemetry.span(f"step {name}"):
+                watching = replay.variables.watching(step.captures.changeable)
+                with watching as watch, telemetry.span(f"step {name}"):
                     value = returned.store(await replay.call(name, step.function, *step.args))
             except Exception as error:
-                await replay.save(name, **self._failed(step, error))
+                await replay.save(name, changed=watch.changed, **self._failed(step, error))
                 return error
             if name in replay.tally.saw_the_stop and not (step.undo or step.cleanup):
                 raise asyncio.CancelledError  # It may have returned early, with half its work done.
-            await replay.save(name, state="done", value=value)
+            await replay.save(name, state="done", value=value, changed=watch.changed)
         except (SystemExit, KeyboardInterrupt, Unwind) as error:
             return error  # Raised inside a task, the first two would stop the event loop.
         return None

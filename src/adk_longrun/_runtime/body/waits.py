@@ -11,7 +11,8 @@ from ..._model.ids import digest
 from ..._model.journal import Entry
 from ..._model.record import Question, Wait
 from ..._model.values import Returned
-from . import failures, purposes
+from . import failures, purposes, variables
+from .captures import Captures
 from .cleanup import Cleanup
 from .parking import Parking
 from .replay import Replay
@@ -40,7 +41,9 @@ class Waits:
 
         await self._run(self._entry("sleep", seconds), wait)
 
-    async def poll(self, check: Callable[..., Any], args: Sequence[Any], every: float) -> Any:
+    async def poll(
+        self, check: Callable[..., Any], args: Sequence[Any], every: float, captures: Captures
+    ) -> Any:
         replay, parking, tally = self._replay, self._parking, self._replay.tally
         returned = Returned(check, "value of the poll")
 
@@ -50,8 +53,11 @@ class Waits:
                 signals_seen, problem = parking.signals, None
                 parking.active_steps += 1
                 try:
-                    async with asyncio.timeout(_CHECK_SECONDS):
-                        value = await replay.call(entry.name, check, *args)
+                    with replay.variables.watching(captures.changeable) as watch:
+                        async with asyncio.timeout(_CHECK_SECONDS):
+                            value = await replay.call(entry.name, check, *args)
+                    if watch.changed:
+                        replay.fail(variables.advice(f"The check of {entry.title}", watch.changed))
                     if value is not None:
                         done = {"state": "done", "value": returned.store(value)}
                         return done | {"signals": (before, signals_seen)}
@@ -71,7 +77,9 @@ class Waits:
                 await parking.pause(next_check, entry.began_at, signals_seen)
 
         signals = (parking.signals, parking.signals)
-        new = self._entry("poll", None, purpose=purposes.of_poll(check, args), signals=signals)
+        purpose = purposes.of_function(check)
+        arguments = purposes.of_poll(check, args, captures.values, replay.secrets)
+        new = self._entry("poll", None, purpose=purpose, arguments=arguments, signals=signals)
         return await self._run(new, wait, returned.load)
 
     def _has_failed_for_long(self) -> bool:

@@ -1,12 +1,14 @@
 """Jobs as the nodes of a `Workflow`."""
 
 import asyncio
+import json
 from contextlib import AsyncExitStack
 from itertools import pairwise
 
 import pytest
 from google.adk.apps.app import ResumabilityConfig
 from google.adk.events import Event, RequestInput
+from google.adk.plugins import BasePlugin
 from google.adk.runners import Runner
 from google.adk.tools import LongRunningFunctionTool
 from google.adk.workflow import JoinNode, RetryConfig, Workflow, node
@@ -473,3 +475,281 @@ async def test_a_kept_result_that_is_cancelled_is_not_reused(shop):
         assert (await Jobs().cancel(job["job_id"]))["state"] == "done"
         await shop.finish("go")
     assert (shop.ran, len(shop.got), await Jobs().prune(0)) == (["draft"] * 2, 1, 2)
+
+
+def failing_once():
+    runs = []
+
+    def check(node_input):
+        runs.append(node_input)
+        if len(runs) == 1:
+            raise ValueError("The printer is jammed.")
+        return node_input
+
+    return check
+
+
+@pytest.mark.parametrize(("minutes", "looks"), [(50, 1), (61, 2), (30 * 24 * 60, 2)])
+@pytest.mark.parametrize("is_pushed", [False, True])
+@virtual_time
+async def test_a_new_run_reuses_a_finished_job_for_an_hour_after_the_cut(is_pushed, minutes, looks):
+    async def pack(node_input):
+        await asyncio.sleep(15 * 60)
+        return node_input
+
+    shop = Shop(is_pushed, is_pushed, False)
+    async with shop.graph(shop.job("look"), pack, failing_once()):
+        first = asyncio.gather(shop.say("go"), return_exceptions=True)
+        await asyncio.sleep((15 + minutes) * 60)
+        await first
+        await shop.finish("go")
+        await asyncio.sleep(15 * 60)
+    assert (shop.ran, len(shop.got)) == (["look"] * looks, 1)
+
+
+@pytest.mark.parametrize("hours", [2, 3.5], ids=["still open", "just ended"])
+@virtual_time
+async def test_the_hour_begins_only_when_the_last_job_of_a_stopped_run_ends(hours):
+    shop = Shop(False, False, False)
+    shop.graph(shop.job("charge"), shop.job("ship", then=lambda job: asyncio.sleep(3 * 3600)))
+    with pytest.raises(TimeoutError):
+        await asyncio.wait_for(shop.talk.say("go"), 30)
+    await asyncio.sleep(hours * 3600)
+    await shop.finish("go")
+    assert (shop.ran, len(shop.got)) == (["charge", "ship"], 1)
+
+
+@virtual_time
+async def test_the_job_of_an_agent_that_is_a_node_is_not_reused_a_day_later():
+    shop, charged = Shop(False, False, False), []
+    shop.graph(charging_agent(charged), failing_once())
+    await shop.finish("go")
+    await asyncio.sleep(86400)
+    await shop.finish("go")
+    assert (len(charged), shop.got) == (2, ["charged"])
+
+
+async def asks_in_a_branch(job):
+    async def branch(item, job):
+        return await asks(job)
+
+    return (await job.map("each", branch, [1]))[0]
+
+
+@pytest.mark.parametrize("how", ["a task", "ask", "a branch"])
+@virtual_time
+async def test_a_new_run_asks_again_for_an_approval(shop, how):
+    @person_task(choices=["yes", "no"])
+    def approve() -> str:
+        return "Approve?"
+
+    if how == "a task":
+        approval = shop.node(approve)
+    else:
+        approval = shop.job("approve", 0, asks if how == "ask" else asks_in_a_branch)
+    async with shop.graph(approval, failing_once()):
+        for answer in ("yes", "no"):
+            run = shop.say("go")
+            await asyncio.sleep(20)
+            [job] = await Jobs().list(0, state="pending")
+            await Jobs().resolve(job["job_id"], answer)
+            await asyncio.gather(run, return_exceptions=True)
+            if shop.is_wrapped and not shop.is_pushed and how != "a task":
+                pause = calls(await shop.talk.stored(), PAUSE)[-1]
+                await shop.finish(by_hand(pause.id, PAUSE, {"result": answer}))
+            await asyncio.sleep(20)
+    assert [each.get("answer") or each["by"] for each in shop.got] == ["no"]
+
+
+@virtual_time
+async def test_a_run_that_is_resumed_a_month_later_keeps_its_approval():
+    shop = Shop(False, True, False)
+    async with shop.graph(shop.job("approve", 0, asks)):
+        first = shop.say("go")
+        await asyncio.sleep(20)
+        first.cancel()
+    await Jobs().resolve((await Jobs().list())[0]["job_id"], "yes")
+    await asyncio.sleep(30 * 86400)
+    async with shop:
+        await asyncio.sleep(20)
+    assert (shop.ran, shop.got) == (["approve"] * 2, [{"item": "book", "by": "yes"}])
+
+
+def slowly_tried(step):
+    return node(step, retry_config=RetryConfig(max_attempts=2, initial_delay=60, jitter=0))
+
+
+async def cut_short_and_left_to_a_new_harness(shop, seconds, *, is_opened=True):
+    async def on_turn(conversation, turn):
+        pass
+
+    async with shop:
+        first = shop.say("go")
+        await asyncio.sleep(seconds)
+        first.cancel()
+    async with shop if is_opened else Harness(shop.talk.runner, on_turn=on_turn):
+        await asyncio.sleep(300)
+
+
+@pytest.mark.parametrize("is_opened", [True, False], ids=["opened", "swept"])
+@pytest.mark.parametrize("is_wrapped", [False, True])
+@pytest.mark.parametrize("failures", [1, 2])
+@virtual_time
+async def test_the_harness_resumes_a_graph_that_was_cut_short_between_two_attempts(
+    is_wrapped, is_opened, failures
+):
+    async def ship(job):
+        return await no_van(job) if len(shop.ran) <= failures else None
+
+    shop = Shop(is_wrapped, True, False)
+    shop.graph(slowly_tried(shop.job("ship", then=ship)))
+    await cut_short_and_left_to_a_new_harness(shop, 20, is_opened=is_opened)
+    assert (shop.ran, len(shop.got)) == (["ship"] * 2, 2 - failures)
+    assert await Jobs().prune(0) == 2
+
+
+@virtual_time
+async def test_the_harness_resumes_a_graph_between_two_attempts_of_a_plain_node():
+    shop = Shop(False, True, False)
+    shop.graph(shop.job("charge"), slowly_tried(failing_once()))
+    await cut_short_and_left_to_a_new_harness(shop, 20)
+    assert (shop.ran, len(shop.got)) == (["charge"], 1)
+
+
+@pytest.mark.parametrize("is_wrapped", [False, True])
+@virtual_time
+async def test_a_failure_that_a_node_has_caught_neither_stops_the_graph_nor_recurs(is_wrapped):
+    shop = Shop(is_wrapped, True, False)
+    ship, post = shop.job("ship", then=no_van), shop.job("post", 30)
+
+    @node(rerun_on_resume=True)
+    async def send(ctx, node_input):
+        try:
+            return await ctx.run_node(ship, node_input)
+        except Exception:
+            return await ctx.run_node(post, node_input)
+
+    await cut_short_and_left_to_a_new_harness(shop.graph(send), 20)
+    assert (shop.ran, len(shop.got)) == (["ship", "post"], 1)
+
+
+@pytest.mark.parametrize("is_wrapped", [False, True])
+@virtual_time
+async def test_a_new_harness_leaves_a_failed_graph_alone(is_wrapped):
+    shop = Shop(is_wrapped, True, False)
+    async with shop.graph(shop.job("charge"), failing_once()):
+        await shop.finish("go")
+    async with shop:
+        await asyncio.sleep(300)
+    assert (shop.ran, shop.got) == (["charge"], [])
+
+
+@pytest.mark.parametrize("is_opened", [True, False], ids=["opened", "swept"])
+@virtual_time
+async def test_the_harness_resumes_a_graph_whose_only_job_an_agent_has_read(is_opened):
+    async def slow(node_input):
+        await asyncio.sleep(60)
+        return node_input
+
+    shop, charged = Shop(False, True, False), []
+    shop.graph(charging_agent(charged), slow)
+    await cut_short_and_left_to_a_new_harness(shop, 20, is_opened=is_opened)
+    assert (len(charged), shop.got, await Jobs().prune(0)) == (1, ["charged"], 1)
+
+
+@virtual_time
+async def test_a_plain_run_waits_for_the_job_that_a_harness_has_left():
+    shop = Shop(True, True, False)
+    async with shop.graph(shop.job("charge", 60)):
+        await shop.say("go")
+    await shop.talk.say("go")
+    assert (shop.ran, len(shop.got)) == (["charge"], 1)
+
+
+@pytest.mark.parametrize("silent_nodes", [1, 2])
+@virtual_time
+async def test_a_run_that_may_have_ended_with_no_output_is_not_reused_in_silence(silent_nodes):
+    def ask():
+        yield RequestInput(message="Ship it?")
+
+    shop = Shop(False, False, False)
+    last = [node(lambda: None, name=f"log{number}") for number in range(silent_nodes)]
+    shop.graph(edges=lambda begin, note: [("START", shop.job("charge"), ask, *last)])
+    pause, old = calls(await shop.finish("go"), PAUSE)[-1], shop.talk.runner
+    shop.talk.runner = Runner(
+        agent=old.agent, app_name=old.app_name, session_service=old.session_service
+    )
+    await shop.finish(by_hand(pause.id, PAUSE, {"result": "yes"}))
+    with pytest.raises(JobError, match="last node return a value"):
+        await shop.talk.say("go")
+    assert shop.ran == ["charge"]
+    await shop.finish("go")
+    assert shop.ran == ["charge"] * 2
+
+
+def emitting(count, pause):
+    async def emit(job):
+        for number in range(count):
+            job.emit(number)
+            await asyncio.sleep(pause)
+
+    return emit
+
+
+def found(events):
+    blocks = [text for text in texts(events) if text.startswith("watch has found:")]
+    return [json.loads(row) for text in blocks for row in text.splitlines()[2:-1]]
+
+
+@virtual_time
+async def test_a_nodes_findings_are_shown_and_count_as_read(shop):
+    async with shop.graph(shop.job("watch", 0, emitting(1200, 0.02))):
+        events = await shop.finish("go")
+    assert (found(events), len(shop.got)) == (list(range(1200)), 1)
+    assert len(texts(events)) < 10
+
+
+@pytest.mark.parametrize("is_wrapped", [False, True])
+@virtual_time
+async def test_a_graph_that_is_cut_short_shows_each_finding_once(is_wrapped):
+    shop = Shop(is_wrapped, True, False)
+    shop.graph(shop.job("watch", 0, emitting(40, 1)))
+    await cut_short_and_left_to_a_new_harness(shop, 20)
+    assert (found(await shop.talk.stored()), len(shop.got)) == (list(range(40)), 1)
+
+
+@virtual_time
+async def test_on_turn_gets_a_paused_nodes_findings_while_nobody_has_the_session_open():
+    async def on_turn(conversation, turn):
+        told.extend(found(turn.events))
+
+    async def watch(job):
+        await asyncio.sleep(600)
+        await emitting(5, 1)(job)
+        await asyncio.sleep(600)
+
+    shop, told = Shop(True, True, False), []
+    async with shop.graph(shop.job("watch", 0, watch)):
+        await shop.say("go")
+    async with Harness(shop.talk.runner, on_turn=on_turn):
+        await asyncio.sleep(700)
+    assert told == list(range(5))
+
+
+@pytest.mark.parametrize(
+    ("screened", "shown"),
+    [({"emitted": ["***"]}, '"***"'), ({"error": "No."}, "a callback has withheld")],
+)
+@virtual_time
+async def test_a_nodes_findings_pass_the_plugins(screened, shown):
+    class Redact(BasePlugin):
+        async def after_tool_callback(self, *, tool, tool_args, tool_context, result):
+            return screened if "emitted" in result else None
+
+    @long_running
+    async def watch(job: Job):
+        job.emit("a password")
+
+    talk = Talk(Workflow(name="shop", edges=[("START", watch)]), plugins=[Redact("redact")])
+    [text] = texts(await talk.say("go"))
+    assert (shown in text, "a password" in text) == (True, False)

@@ -1,5 +1,7 @@
 """A job as a `Workflow` node: it waits or pauses, and its output is the job's result."""
 
+import json
+import math
 import secrets
 from contextlib import suppress
 from typing import Any
@@ -17,9 +19,9 @@ from .._delivery.memo import transcript_of
 from .._delivery.screen import screen
 from .._delivery.transports.in_run import KEEP_ALIVE_SECONDS
 from .._delivery.updates import line_of
-from .._model import clock, policy
+from .._model import clock, policy, transitions
 from .._model.errors import JobError
-from .._model.marks import Line
+from .._model.marks import Findings, Line
 from .._model.payload import payload_of
 from .._model.record import Record
 from .._runtime.job_cache import JobCache
@@ -44,20 +46,23 @@ async def output_of(record: Record, context: ToolContext, *, is_reused: bool) ->
         while True:
             record = cache.record(record.id) or await engine.call(engine.get, record.id)
             question, now = record.question, clock.now()
-            if record.final and now + policy.TIMER_SLACK >= policy.complete_at(record):
+            is_over = record.final and now + policy.TIMER_SLACK >= policy.complete_at(record)
+            asks = bool(question and not question.operator_only)
+            pauses = can_pause and not record.final and (is_pushed or asks)
+            findings_at = policy.findings_due_at(record, transcript_of(ctx.session).told(record.id))
+            if is_over or pauses or now + policy.TIMER_SLACK >= findings_at:
+                await _show_findings(record, ctx)
+                findings_at = math.inf
+            if is_over:
                 return await _take_outcome(record, context, is_reused)
-            if (
-                can_pause
-                and not record.final
-                and (is_pushed or (question and not question.operator_only))
-            ):
+            if pauses:
                 return await _pause(record, ctx)
             progress = (record.status, record.percent // _SHOW_EVERY_PERCENT)
             if progress != shown or now + policy.TIMER_SLACK >= shown_at + KEEP_ALIVE_SECONDS:
                 await _show(record, ctx, is_news=progress != shown and record.percent < 100)
                 shown, shown_at = progress, now
             until = policy.complete_at(record) if record.final else shown_at + KEEP_ALIVE_SECONDS
-            await wakeup.wait(until - now)
+            await wakeup.wait(min(until, findings_at) - now)
 
 
 async def _show(record: Record, ctx: InvocationContext, *, is_news: bool) -> None:
@@ -66,6 +71,25 @@ async def _show(record: Record, ctx: InvocationContext, *, is_news: bool) -> Non
     if is_news:
         event = beside(event, "model", types.Part(text=line_of(record) + " "), Line())
     await adk.emit(ctx, event.model_copy(update={"partial": True}))
+
+
+async def _show_findings(record: Record, ctx: InvocationContext) -> None:
+    """Store them as a message from the node, in a code block, and count them as read."""
+    findings = policy.untold(record, transcript_of(ctx.session).told(record.id))
+    call = graphs.call_of(record)
+    if findings and call:
+        payload = payload_of(record, clock.now()) | {"emitted": [each.data for each in findings]}
+        shown = (await screen(ctx, call, payload)).response.get("emitted")
+        text = f"{record.name} has findings, which a callback has withheld."
+        if isinstance(shown, list):
+            rows = "\n".join(json.dumps(each, ensure_ascii=False, default=str) for each in shown)
+            text = f"{record.name} has found:\n```json\n{rows}\n```"
+        origin = Event(author=record.name, branch=ctx.branch)
+        mark = Findings(findings_of=record.id, emitted=findings[-1].number)
+        await adk.emit(ctx, beside(origin, "model", types.Part(text=text), mark))
+    if record.findings:
+        engine = await _runtime.get()
+        await engine.call(engine.mark_read, record.id, record.findings[-1].number)
 
 
 async def _pause(record: Record, ctx: InvocationContext) -> RequestInput:
@@ -104,7 +128,7 @@ async def _take_outcome(record: Record, context: ToolContext, is_reused: bool) -
     await adk.emit(ctx, ended)
     if record.state != "done":
         # From now on the node may start a new job, if it is run again.
-        await engine.call(engine.mark_delivered, record.id, record.revision)
+        await engine.call(engine.apply, record.id, lambda job, _: transitions.raise_in_node(job))
         raise failure_of(record)
     context.state.update(changes.state_delta)
     return (await Jobs().get(record.id))["result"]

@@ -8,19 +8,23 @@ from google.adk.tools import ToolContext
 from google.adk.workflow import BaseNode, Workflow
 
 from .. import _runtime
-from .._delivery import adk, graphs
+from .._delivery import adk, graphs, trees
 from .._delivery.memo import transcript_of
 from .._delivery.transcript import scope_of
+from .._delivery.transports.plugin import HarnessPlugin
 from .._delivery.transports.routing import Steps
 from .._delivery.updates import line_of
-from .._model import transitions
+from .._model import clock, transitions
 from .._model.errors import JobError
 from .._model.queries import Filter
 from .._model.record import Record
 from .._runtime.job_cache import JobCache
+from .._runtime.registry import registry
 from .nodes import failure_of
 
 _PLUGIN = "adk_longrun_graphs"
+#: For how long after a run was cut short a new run may reuse its finished jobs.
+_REUSE_SECONDS = 3600
 
 
 def is_in_graph(context: ToolContext) -> bool:
@@ -29,6 +33,13 @@ def is_in_graph(context: ToolContext) -> bool:
     return bool(context.node) or (
         isinstance(agent, adk.HookedAgent) and agent.mode == "single_turn"
     )
+
+
+def is_under_harness(ctx: InvocationContext) -> bool:
+    """Whether this is a harness's run, and its root is a graph."""
+    plugin = ctx.plugin_manager.get_plugin(trees.HARNESS)
+    run = plugin.runs.get(scope_of(ctx.session)) if isinstance(plugin, HarnessPlugin) else None
+    return bool(run and run.is_graph)
 
 
 def watch(ctx: InvocationContext) -> None:
@@ -65,6 +76,7 @@ async def earlier_job(new: Record, context: ToolContext) -> Record | None:
     if new.node and (own := [job for job in jobs if new.calls[0] in job.calls]):
         return _own_job(own, context)
     jobs = [job for job in jobs if job.in_graph and not (job.node and job.delivered)]
+    in_graph = jobs
     ended = graphs.jobs_of_ended_runs(transcript, jobs, _last_nodes(context)) if jobs else ()
     jobs = [
         job
@@ -74,10 +86,12 @@ async def earlier_job(new: Record, context: ToolContext) -> Record | None:
     ]
 
     def claim(job: Record, now: float) -> Record:
-        return job if _is_taken(job, context) else transitions.join(job, new.calls)
+        return job if _is_taken(job, context) else transitions.join_graph(job, new)
 
     for job in jobs:
-        if job.state != "failed" and not job.cancelled_by and _is_same(job, new):
+        is_usable = job.state != "failed" and not job.cancelled_by and _is_same(job, new)
+        if is_usable and _is_current(job, in_graph, context):
+            await _refuse_if_it_may_have_ended(job, in_graph, context)
             job = await engine.call(engine.apply, job.id, claim)
             if new.calls[0] in job.calls:
                 return job
@@ -91,16 +105,56 @@ async def earlier_job(new: Record, context: ToolContext) -> Record | None:
     return None
 
 
+def _is_current(job: Record, others: list[Record], context: ToolContext) -> bool:
+    """Whether its result still stands. An answer is given to one run, and any fact goes stale."""
+    transcript, run = transcript_of(context.session), context.invocation_id
+    if not job.final or graphs.is_used_by(job, run, transcript):
+        return True
+    if job.has_asked:
+        return False
+    # The run's start decides, so that a slow node before this one makes no difference.
+    times = (event.timestamp for event in transcript.events if event.invocation_id == run)
+    began_at = next(times, clock.now())
+    return began_at <= graphs.cut_at(job, transcript, others, run) + _REUSE_SECONDS
+
+
+async def _refuse_if_it_may_have_ended(
+    job: Record, others: list[Record], context: ToolContext
+) -> None:
+    """A new runner that resumes a graph past its last job has no plugin to hear the end.
+
+    If the last node then gives no output, the end looks just like a crash, and only the user knows.
+    """
+    transcript = transcript_of(context.session)
+    jobs = graphs.jobs_of_unheard_run(job, transcript, others, _nodes_near_the_end(context))
+    if not jobs or job.graph_goes_on:
+        return
+    engine = await _runtime.get()
+    for each in jobs:
+        await engine.call(engine.apply, each.id, lambda it, _: transitions.leave_graph(it))
+    raise JobError(
+        f"The graph's last run may have ended or been cut short, after {job.name} was done. "
+        "Nothing has been started. Send the message again to run all its jobs anew. "
+        "To avoid this, have the graph's last node return a value."
+    )
+
+
+def _has_been_raised(job: Record) -> bool:
+    return job.delivered or bool(job.node and job.node.has_raised)
+
+
 def _own_job(own: list[Record], context: ToolContext) -> Record | None:
     """Of the jobs that this node has had in this run, the one that stands. None allows another."""
-    if untaken := [job for job in own if job.state == "done" or not job.delivered]:
+    if untaken := [job for job in own if job.state == "done" or not _has_been_raised(job)]:
         return untaken[-1]
     # ADK counts a node's attempts from one again each time that its graph is resumed.
     configs = [node.retry_config for node in _nodes(context) if not isinstance(node, Workflow)]
     limits = [
         5 if each.max_attempts is None else each.max_attempts or 1 for each in configs if each
     ]
-    if own[-1].state == "cancelled" or (limits and len(own) >= math.prod(limits)):
+    # A harness resumes by itself, which nobody means as a request for one more attempt.
+    is_limited = limits or is_under_harness(context.get_invocation_context())
+    if own[-1].state == "cancelled" or (is_limited and len(own) >= math.prod(limits)):
         raise failure_of(own[-1])
     return None
 
@@ -112,9 +166,26 @@ def _nodes(context: ToolContext | None) -> list[BaseNode]:
 
 def _last_nodes(context: ToolContext) -> set[str]:
     """The names of the root graph's nodes from which no edge leads on."""
+    edges = _edges(context)
+    return {to for _, to in edges} - {source for source, _ in edges}
+
+
+def _nodes_near_the_end(context: ToolContext) -> set[str]:
+    """The names of the root graph's nodes from which it can end with no further job."""
+    edges = _edges(context)
+    found = _last_nodes(context)
+    while True:
+        plain = found.difference(registry.tool_names)
+        before = {source for source, to in edges if to in plain}
+        if before <= found:
+            return found
+        found |= before
+
+
+def _edges(context: ToolContext) -> list[tuple[str, str]]:
     roots = [node for node in _nodes(context)[-1:] if isinstance(node, Workflow)]
     edges = roots[0].graph.edges if roots and roots[0].graph else []
-    return {edge.to_node.name for edge in edges} - {edge.from_node.name for edge in edges}
+    return [(edge.from_node.name, edge.to_node.name) for edge in edges]
 
 
 def _is_same(job: Record, new: Record) -> bool:

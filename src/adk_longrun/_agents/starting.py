@@ -180,13 +180,15 @@ def _new_record(
         is_pushed = ctx.agent is None and bool(ctx.plugin_manager.get_plugin(trees.HARNESS))
         node = Node(args=bounded(listed, 2000)[0], is_pushed=is_pushed)
         call_id = graphs.call_id(ctx.invocation_id, context.node_path)
+    in_graph = reuse.is_in_graph(context) and function.key != BACKGROUND
     return Record(
         id=new_job_id(),
         scope=scope_of(context.session),
         name=function.name,
         calls=[call_id],
         node=node,
-        in_graph=reuse.is_in_graph(context) and function.key != BACKGROUND,
+        in_graph=in_graph,
+        graph_goes_on=in_graph and reuse.is_under_harness(ctx),
         created_at=clock.now(),
         function=function.key,
         instance=function.instance,

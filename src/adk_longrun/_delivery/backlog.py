@@ -207,6 +207,7 @@ class Backlog:
                 or (record.damaged and record.id not in transcript.awaited())
             )
             and record.id not in unread
+            and not record.graph_goes_on
             and not (self._owed_calls(record) or transcript.unsaved_files(record.id))
         ]
 

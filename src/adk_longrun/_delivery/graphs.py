@@ -1,5 +1,6 @@
 """Where a session's `Workflow` stands, read from its events and from the jobs of its nodes."""
 
+import math
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
@@ -7,6 +8,7 @@ from google.adk.agents import BaseAgent
 from google.adk.events import Event
 from google.genai import types
 
+from .._model import clock, policy
 from .._model.ids import digest
 from .._model.record import Record
 from .events import response_part
@@ -63,6 +65,49 @@ def jobs_of_ended_runs(
     return ended
 
 
+def jobs_of_unheard_run(
+    job: Record, transcript: Transcript, records: Collection[Record], near_the_end: Collection[str]
+) -> list[Record]:
+    """The jobs of the last run that had this one, if that run may have ended with no sign.
+
+    It was resumed after its last job, and has since neither failed, stopped nor paused. It has
+    reached one of the nodes `near_the_end`.
+    """
+    runs = dict.fromkeys(event.invocation_id for event in reversed(transcript.events))
+    run = next((each for each in runs if is_used_by(job, each, transcript)), None)
+    events = [event for event in transcript.events if event.invocation_id == run]
+    resumed = [event.timestamp for event in events if event.author == "user" and responds_in(event)]
+    if not (run and resumed) or open_requests(transcript, run):
+        return []
+    if any(event.error_code and event.timestamp >= resumed[-1] for event in events):
+        return []
+    jobs = [each for each in records if is_used_by(each, run, transcript)]
+    taken_at = (transcript.node_ends.get(j.id) if j.node else j.ended_at for j in jobs)
+    if any(at is None or at > resumed[-1] for at in taken_at):
+        return []
+    reached = {_top_node(event) for event in events}
+    return jobs if reached.intersection(near_the_end) else []
+
+
+def _top_node(event: Event) -> str:
+    """The name of the root graph's node that the event comes from."""
+    return event.node_info.path.partition("/")[2].partition("@")[0]
+
+
+def cut_at(job: Record, transcript: Transcript, records: Collection[Record], now_in: str) -> float:
+    """When the runs that have had this job last did anything, leaving out the run `now_in`.
+
+    That is their last event, or the end of their last job. With an open job they are not over.
+    """
+    last_events = {event.invocation_id: event.timestamp for event in transcript.events}
+    times = [job.ended_at or math.inf]
+    for run, at in last_events.items():
+        if run != now_in and is_used_by(job, run, transcript):
+            others = (each for each in records if is_used_by(each, run, transcript))
+            times += [at, *(each.ended_at or math.inf for each in others)]
+    return max(times)
+
+
 def open_requests(transcript: Transcript, invocation_id: str) -> list[Call]:
     """The calls for which this run of a graph has paused."""
     calls = (
@@ -78,6 +123,9 @@ class Graph:
     invocation_id: str
     jobs: dict[str, Record]
     requests: list[Call]
+    transcript: Transcript
+    #: Whether a node's last event is an error, which a retry or its caller may yet deal with.
+    has_error: bool
 
     @staticmethod
     def of(root: object, transcript: Transcript, records: Iterable[Record]) -> "Graph | None":
@@ -92,27 +140,40 @@ class Graph:
         jobs = {job.id: job for job in records if is_used_by(job, run, transcript)}
         last = {e.node_info.path: e for e in of_nodes if e.invocation_id == run}
         newest = {call: job.created_at for job in records for call in job.calls}
-        for path, event in last.items():
-            is_tried_again = newest.get(call_id(run, path), 0) > event.timestamp
-            if event.error_code not in (None, ABORTED) and not is_tried_again:
-                return None
+        has_error = any(
+            event.error_code not in (None, ABORTED)
+            and newest.get(call_id(run, path), 0) <= event.timestamp
+            for path, event in last.items()
+        )
+        if has_error and not any(job.graph_goes_on for job in jobs.values()):
+            return None
         began_at = max(job.created_at for job in jobs.values())
         if any(e.invocation_id != run and e.timestamp > began_at for e in of_nodes[-1:]):
             return None  # A later run has taken its place.
-        return Graph(run, jobs, open_requests(transcript, run))
+        return Graph(run, jobs, open_requests(transcript, run), transcript, has_error)
 
     @property
     def pauses(self) -> list[Call]:
         return [call for call in self.requests if is_pause(call.id, call.name)]
 
+    @property
+    def resumes_at(self) -> float:
+        """From when on it has a next step."""
+        if not self.requests:
+            return -math.inf
+        return min(map(self._news_at, self.pauses), default=math.inf)
+
     def next_step(self) -> Cause | None:
         """What makes it go on now, if anything does."""
         if not self.requests:
             return Event(author="user", invocation_id=self.invocation_id)
-        answers = [response_part(call, {}) for call in self.pauses if self._has_news(call)]
+        soon = clock.now() + policy.TIMER_SLACK
+        answers = [response_part(call, {}) for call in self.pauses if soon >= self._news_at(call)]
         return Message(types.UserContent(answers)) if answers else None
 
-    def _has_news(self, pause: Call) -> bool:
+    def _news_at(self, pause: Call) -> float:
         job_id, question_id, _ = pause.id.split(".")
         job = self.jobs.get(job_id)
-        return not job or job.final or bool(job.question and job.question.id != question_id)
+        if not job or job.final or (job.question and job.question.id != question_id):
+            return -math.inf
+        return policy.findings_due_at(job, self.transcript.told(job.id))

@@ -118,8 +118,8 @@ class Terms:
     #: Whether the client has been asked something, so that no turn may come before its answer.
     is_paused: bool = False
     is_superseded: bool = False
-    #: Whether a graph has been cut short, or has paused for a job that now has news.
-    can_resume: bool = False
+    #: When a graph can go on: it has been cut short, or the job that it has paused for has news.
+    resumes_at: float = math.inf
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -218,11 +218,12 @@ def next_action(view: View, now: float) -> Action:
     is_active = terms.wants != "nothing" and not terms.is_paused
     if terms.has_message:
         return Answer(has_calls)
-    if terms.wants != "nothing" and terms.can_resume:
+    graph_at = math.inf if terms.wants == "nothing" else terms.resumes_at
+    if soon >= graph_at:
         at = max(resumes_at, terms.budget.free_at())
         return Resume() if soon >= at else _rest(view, at, soon)
     if not is_active:
-        return _rest(view, math.inf, soon)
+        return _rest(view, graph_at, soon)
     if failure and soon < resumes_at:
         stays = view.unread and failure.count < TRIES
         return Sleep(resumes_at) if stays else _rest(view, resumes_at, soon)
@@ -245,7 +246,7 @@ def next_action(view: View, now: float) -> Action:
     moment = soon + GATHER_SECONDS
     if any(job.record.final or job.has_news or job.findings_at <= moment for job in view.jobs):
         return Sleep(next_at)
-    return _rest(view, min(next_at, view.files_at), soon)
+    return _rest(view, min(next_at, view.files_at, graph_at), soon)
 
 
 def after(before: Failure | None, action: Action, outcome: Outcome, now: float) -> Failure | None:

@@ -7,7 +7,7 @@ from google.genai import types
 
 from .._model import marks
 from .._model.ids import JOB_ID
-from .._model.marks import Line, Mark, Speech, Update
+from .._model.marks import Findings, Line, Mark, Speech, Update
 from . import adk
 
 #: In place of a mark, on a live call's event: the updates that the user has heard by then.
@@ -93,7 +93,7 @@ def job_id_in(response: Any) -> str | None:
 
 
 def is_model_call(event: Event, mark: Mark | None) -> bool:
-    if isinstance(mark, Speech) or event.actions.compaction:
+    if isinstance(mark, Speech | Findings) or event.actions.compaction:
         return False
     is_adks = any(call.name in adk.CLIENT_REQUESTS for call in event.get_function_calls())
     return (from_model(event) and not is_adks) or bool(event.usage_metadata or event.finish_reason)

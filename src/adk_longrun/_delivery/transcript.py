@@ -9,7 +9,7 @@ from google.adk.events import Event, get_active_events
 from google.adk.sessions import Session
 
 from .._model import policy
-from .._model.marks import Line, Mark, Update
+from .._model.marks import Findings, Line, Mark, Update
 from .._model.policy import Told
 from .._model.record import FINAL, Finding, Record, Scope
 from . import adk, rewound
@@ -145,6 +145,8 @@ class Transcript:
         self.gave_up: set[str] = set()
         #: When a graph's node took the outcome of each of its jobs.
         self.node_ends: dict[str, float] = {}
+        #: For each node's job, the number and the time of each showing of its findings.
+        self._node_findings: dict[str, list[tuple[int, float]]] = {}
         self._saved_late: set[str] = set()
         self._records = {record.id: record for record in records if not record.damaged}
         self._jobs = {call: each.id for each in self._records.values() for call in each.calls}
@@ -195,6 +197,9 @@ class Transcript:
                     self._note(position, event, call, given.response or {}, mark)
         if event.author == "user":
             self.last_message = position if from_user(event) else self.last_message
+        elif isinstance(mark, Findings):
+            shown = self._node_findings.setdefault(mark.findings_of, [])
+            shown.append((mark.emitted, event.timestamp))
         elif isinstance(mark, Line):
             self._read_line(mark)
             self.node_ends.update({mark.node_job: event.timestamp} if mark.node_job else {})
@@ -290,6 +295,9 @@ class Transcript:
 
     def told(self, job_id: str) -> Told:
         told = Told()
+        if shown := self._node_findings.get(job_id):
+            told.finding = shown[-1][0]
+            told.findings_at = tuple(at for _, at in shown[-10:])
         for mark in (each.mark for each in self.of_job.get(job_id, ())):
             told.at, told.milestone = mark.at, max(told.milestone, mark.milestone)
             told.question = mark.question or told.question

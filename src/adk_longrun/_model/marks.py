@@ -84,7 +84,16 @@ class Interim:
     """On a reply that is not the agent's output, because a job is still open."""
 
 
-Mark = Update | Line | Speech | Interim
+@dataclass(frozen=True, kw_only=True)
+class Findings:
+    """On the findings of a node's job. No model reads those, so the user is shown them."""
+
+    findings_of: str
+    #: The number of the last one.
+    emitted: int
+
+
+Mark = Update | Line | Speech | Interim | Findings
 
 _TEXTS = ("job", "call", "reason", "job_status", "question", "digest", "signature")
 
@@ -122,6 +131,11 @@ def decode(stored: object) -> Mark | None:
             gave_up=str(stored.get("gave_up") or "") or None,
             saved=tuple(map(str, saved)) if isinstance(saved, list) else (),
         )
+    if isinstance(job := stored.get("findings_of"), str):
+        try:
+            return Findings(findings_of=job, emitted=int(stored.get("emitted", 0)))
+        except (TypeError, ValueError, OverflowError):
+            return None
     if "hand_back" in stored:
         return Speech(hand_back=bool(stored["hand_back"]))
     return Interim() if stored.get("interim") else None

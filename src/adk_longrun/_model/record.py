@@ -161,6 +161,8 @@ class Node(Stored):
     args: Any = None
     #: Whether a harness runs the graph, and so may make it go on.
     is_pushed: bool = False
+    #: Whether the node has raised the job's failure, so that another attempt starts a new job.
+    has_raised: bool = False
 
 
 class Record(Stored):
@@ -192,6 +194,11 @@ class Record(Stored):
     node: Node | None = None
     #: Whether it belongs to a graph that has not ended, so that another run may reuse its result.
     in_graph: bool = False
+    #: Whether a harness runs that graph, and no error has ended the run. Until then the job stays
+    #: undelivered, so that a harness finds the graph after a crash.
+    graph_goes_on: bool = False
+    #: Whether it has ever put a question to a person.
+    has_asked: bool = False
     #: The W3C trace context of the call.
     trace: dict[str, str] | None = None
 
@@ -303,7 +310,8 @@ class Record(Stored):
     @property
     def has_news(self) -> bool:
         """Whether its session should be woken for it."""
-        is_owed = self.final or self.question or (self.findings and not self.node)
+        has_reader = not self.node or self.node.is_pushed
+        is_owed = self.final or self.question or (self.findings and has_reader)
         return bool(is_owed) and not (self.delivered or self.abandoned)
 
     @property

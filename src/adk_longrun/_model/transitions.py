@@ -25,6 +25,8 @@ _KEPT_SIGNAL_IDS = 200
 
 
 def _note(record: Record, now: float, event: str) -> Record:
+    if event == "pending":
+        record = record.but(has_asked=True)
     return record.but(history=(*record.history, (now, event))[-_KEPT_HISTORY:])
 
 
@@ -384,7 +386,7 @@ def set_check_in(record: Record, at: float) -> Record:
 def set_delivered(record: Record, delivered: bool) -> Record:
     if record.delivered == delivered:
         return record
-    is_read = delivered and not record.node  # No model reads a node's findings, so they stay.
+    is_read = delivered and not record.node  # A node's graph may have ended without them.
     return record.but(delivered=delivered, findings=() if is_read else record.findings)
 
 
@@ -393,11 +395,28 @@ def read_findings(record: Record, up_to: int) -> Record:
     return record if unread == record.findings else record.but(findings=unread)
 
 
+def join_graph(record: Record, new: Record) -> Record:
+    """Another run of its graph takes the job over, in place of starting `new`."""
+    return join(record, new.calls).but(node=new.node, graph_goes_on=new.graph_goes_on)
+
+
+def raise_in_node(record: Record) -> Record:
+    """Its node has taken its failure."""
+    node = record.node and record.node.but(has_raised=True)
+    return record.but(node=node, delivered=record.delivered or not record.graph_goes_on)
+
+
+def fail_graph(record: Record) -> Record:
+    """An error has ended its graph's run. A later run may still reuse it."""
+    has_raised = bool(record.node and record.node.has_raised)
+    return record.but(graph_goes_on=False, delivered=record.delivered or has_raised)
+
+
 def leave_graph(record: Record) -> Record:
     """Its graph has ended. Nothing else will read a node's result."""
     if record.final:
         record = record.but(private_digest=None, delivered=record.delivered or bool(record.node))
-    return record.but(in_graph=False)
+    return record.but(in_graph=False, graph_goes_on=False)
 
 
 def abandon(record: Record, now: float) -> Record:
@@ -433,7 +452,8 @@ def successor(failed: Record, new_id: str, seal: str, now: float, kept: list[Ent
         *("scope", "name", "calls", "function", "instance", "tied", "args_digest", "trace"),
         *("restartable", "max_attempts", "expected_seconds", "deadline_seconds", "check_ins"),
         *("hint", "state_delta", "has_private", "worker", "lacks_name"),
-        *("retries_afresh", "signals", "signal_ids", "signalled", "node", "in_graph", "round"),
+        *("retries_afresh", "signals", "signal_ids", "signalled", "in_graph", "round"),
+        *("graph_goes_on", "has_asked"),
     )
     record = Record(
         **{field: getattr(failed, field) for field in same},
@@ -442,6 +462,7 @@ def successor(failed: Record, new_id: str, seal: str, now: float, kept: list[Ent
         seal=seal,
         private_digest=new_id,  # No later call joins it.
         retry_of=failed.id,
+        node=failed.node and failed.node.but(has_raised=False),
         files=failed.files if kept else {},
         undo="possible" if any(entry.undoable for entry in kept) else None,
         activity=Activity(has_steps=bool(kept), next_firing=failed.activity.next_firing),

@@ -79,7 +79,8 @@ async def _answers(graph: Graph, text: str, message: Message) -> bool:
 
 
 def _status(graph: Graph) -> str:
-    jobs = [f"{job.name} {_in_words(job)}." for job in graph.jobs.values()]
+    last_attempts = {job.calls[-1]: job for job in graph.jobs.values()}
+    jobs = [f"{job.name} {_in_words(job)}." for job in last_attempts.values()]
     questions = [str(pause.args.get("message")) for _, pause in _asking(graph)]
     return "\n\n".join(
         ["The graph is still under way, so that has started nothing.", *jobs, *questions]

@@ -19,8 +19,8 @@ from ..._delivery.lock import SessionLock
 from ..._delivery.plan import Failure, Terms, Work
 from ..._delivery.transports.new_run import NewRun, Turn
 from ..._delivery.turn import Cause, Loop
-from ..._model import clock
-from ..._model.errors import StoreError
+from ..._model import clock, transitions
+from ..._model.errors import JobError, StoreError
 from ..._model.record import Record, Scope
 from ..._model.text import one_line
 from ..._runtime.job_cache import Wakeup
@@ -204,6 +204,7 @@ class SessionTask:
         open_until = math.inf if self._listeners or is_kept else self._used_at + IDLE_SECONDS
         is_open = clock.now() < open_until
         is_wanted = (is_open or self.setup.has_on_turn) and not self._closers
+        graph = self._graph()
         return Terms(
             budget=self.via.budget(),
             has_message=bool(self._mailbox) or (self.inbox.has_mail and not self._closers),
@@ -212,7 +213,7 @@ class SessionTask:
             is_patient=True,
             is_paused=self.backlog.transcript.awaits_client(),
             is_superseded=self.is_closed,
-            can_resume=bool(self._graphs_next_step()),
+            resumes_at=graph.resumes_at if graph else math.inf,
         )
 
     async def idle(self, wakeup: Wakeup, until: float) -> None:
@@ -291,15 +292,28 @@ class SessionTask:
             return self._graphs_next_step()
         return None
 
+    def _graph(self) -> Graph | None:
+        backlog = self.backlog
+        return Graph.of(self.via.runner.agent, backlog.transcript, backlog.cache.records())
+
     def _graphs_next_step(self) -> Cause | None:
-        graph = Graph.of(
-            self.via.runner.agent, self.backlog.transcript, self.backlog.cache.records()
-        )
+        graph = self._graph()
         return graph.next_step() if graph else None
+
+    async def _note_failed_graph(self) -> None:
+        """The session does not show whether a node's error has ended the run, so its jobs do."""
+        graph = self._graph()
+        if graph and graph.has_error:
+            engine = await _runtime.get()
+            for job_id in graph.jobs:
+                await engine.call(engine.apply, job_id, lambda job, _: transitions.fail_graph(job))
 
     async def end(self, failure: Failure | None) -> None:
         purpose, self._purpose, error = self._purpose, None, failure.raised if failure else None
         is_unfinished = bool(failure and failure.kind in ("outage", "fault"))
+        if failure and failure.kind != "superseded":
+            with suppress(StoreError, JobError):  # The graph is then resumed, and fails again.
+                await self._note_failed_graph()
         try:
             if isinstance(purpose, Request):
                 purpose.finish(error or self.via.turn)
@@ -361,6 +375,9 @@ class SessionTask:
                 if (job.record.final and not job.reason)
                 or (job.findings and not self.terms().is_paused)
             }
+            graph = self._graph()
+            if graph and graph.resumes_at < math.inf:
+                early.update(graph.jobs)
             left = [job for job in swept if cache.record(job.id) and job.id not in early]
             await engine.call(engine.sessions.owed.notice, left)
 

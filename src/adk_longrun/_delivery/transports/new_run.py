@@ -199,7 +199,8 @@ class NewRun:
             state_delta=message.state_delta if message else None,
             run_config=self._config(message),
         )
-        self.plugin.runs[scope] = RunHooks(before_run, self._before_writing)
+        is_graph = not isinstance(self.runner.agent, BaseAgent)
+        self.plugin.runs[scope] = RunHooks(before_run, self._before_writing, is_graph)
         try:
             async with aclosing(run) as events:
                 async for event in events:

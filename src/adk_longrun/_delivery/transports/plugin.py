@@ -21,6 +21,7 @@ class RunHooks(NamedTuple):
     #: Called when the run is about to start its agent, and before it stores each event.
     before_run: Callable[[InvocationContext], Awaitable[None]]
     before_event: Callable[[], Awaitable[None]]
+    is_graph: bool
 
 
 class HarnessPlugin(BasePlugin):

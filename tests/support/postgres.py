@@ -152,14 +152,14 @@ class Address:
 
 
 @contextmanager
-def pgbouncer(postgres, server_port=None):
+def pgbouncer(postgres, server_port=None, mode="session"):
     """Gives the URL of a pooler in front of the server, or of another port that leads to it."""
     port, folder = free_port(), postgres.folder
     (folder / "users").write_text(f'"longrun" "{PASSWORD}"\n')
     (folder / "pooler.ini").write_text(
         f"[databases]\n* = host=127.0.0.1 port={server_port or postgres.port}\n"
         f"[pgbouncer]\nlisten_addr = 127.0.0.1\nlisten_port = {port}\nunix_socket_dir =\n"
-        "pool_mode = session\nauth_type = scram-sha-256\nauth_file = users\nlogfile = pooler.log\n"
+        f"pool_mode = {mode}\nauth_type = scram-sha-256\nauth_file = users\nlogfile = pooler.log\n"
         "server_login_retry = 0.5\n"
     )
     program = need("pgbouncer", f"{os.environ['PATH']}:/usr/sbin")

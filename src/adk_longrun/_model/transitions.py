@@ -207,6 +207,13 @@ def finish(record: Record, state: State, now: float, **outcome: Any) -> Record:
     return _end(release(record), state, now, undo=undo, **outcome)
 
 
+def fail_to_store(record: Record, error: str, now: float) -> Record:
+    """The attempt cannot write what the body has done. It keeps its ticket until the body stops."""
+    if record.final:
+        return _note(record, now, error)
+    return _end(_owe_cleanup(record), "failed", now, error=error, interrupted=True)
+
+
 def release(record: Record) -> Record:
     """Give up the ticket. That is all, if the job was cancelled or has passed its deadline."""
     return record.but(ticket=None, claimed=False, held=False)

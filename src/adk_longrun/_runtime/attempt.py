@@ -3,6 +3,7 @@
 import asyncio
 import enum
 import logging
+import math
 import secrets
 import shutil
 import tempfile
@@ -14,7 +15,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 from .._model import transitions
-from .._model.errors import JobError, JobNotFound, StoreFull
+from .._model.errors import JobError, JobNotFound, StoreError, StoreFull
 from .._model.function import JobFunction
 from .._model.journal import Entry, Outcome, Snapshot
 from .._model.record import Activity, File, Record
@@ -31,6 +32,7 @@ from .reporter import Reporter
 from .settings import settings
 
 _REPORT_SECONDS = 0.5
+_WRITE_TRIES = 4
 
 logger = logging.getLogger("adk_longrun")
 T = TypeVar("T")
@@ -57,6 +59,8 @@ class Host(Protocol):
     store: Store
     reporter: Reporter
     stand_in_url: str | None
+
+    async def call(self, method: Callable[..., T], *args: Any, patience: float = ...) -> T: ...
 
     async def persist(self, method: Callable[..., T], *args: Any) -> T: ...
 
@@ -88,6 +92,8 @@ class Attempt:
         self._folder = Path(tempfile.gettempdir(), f"adk-longrun-{secrets.token_hex(12)}")
         self._mail = Mail()
         self._after_stop: AfterStop | None = None
+        #: Why it has given up on a write, and so on the job.
+        self._refusal: str | None = None
         self._lock = threading.RLock()
         #: Keeps two writes from storing their copies of a file in the wrong order.
         self._writing = threading.Lock()
@@ -117,7 +123,7 @@ class Attempt:
             brief = await self._brief(claim)
         except JobError as error:
             self.phase = Phase.STORING
-            await engine.persist(self._conclude, failures.outcome_of(error, Secrets()))
+            await self._conclude(failures.outcome_of(error, Secrets()))
             return
         with telemetry.RunSpan(record) as span:
             with self._lock:
@@ -130,7 +136,7 @@ class Attempt:
                 outcome = failures.outcome_of(error, Secrets())
             span.outcome = outcome
         self.phase = Phase.STORING
-        await engine.persist(self._conclude, outcome)
+        await self._conclude(outcome)
 
     async def _brief(self, claim: Claim) -> Brief:
         engine, record, keys = self._engine, claim.record, []
@@ -192,14 +198,45 @@ class Attempt:
             return None
         snapshot = executor.snapshot()
         if snapshot.files != record.files or keeping.new_findings(record, snapshot.findings):
-            self._engine.in_background(self._engine.persist(self._keep))
+            self._engine.in_background(self._write(self._keep))
         return (record.but(ticket=self.ticket), snapshot.activity) if record.claimed else None
 
     async def save(self, entries: list[Entry]) -> dict[str, Any] | None:
         try:
-            return await self._engine.persist(self._save, entries)
+            return await self._write(self._save, entries)
         except JobNotFound:
             return None
+
+    async def _write(self, method: Callable[..., T], *args: Any) -> T | None:
+        """Outlasts any outage. A write that keeps failing in another way fails the job."""
+        tries = 0
+        while not self._refusal:
+            try:
+                return await self._engine.call(method, *args, patience=math.inf)
+            except JobNotFound:
+                raise
+            except Exception as error:
+                tries += 1
+                if tries >= _WRITE_TRIES:
+                    await self._fail_for(error)
+            await asyncio.sleep(min(0.1 * 2 ** min(tries, 5), 2))
+        return None
+
+    async def _fail_for(self, error: Exception) -> None:
+        """If not even this can be written, the fault is not the job's, and it keeps trying."""
+        refusal = f"The job's work could not be stored. {failures.cause_of(error, Secrets())}"
+
+        def fail(record: Record, now: float) -> Record:
+            is_ours = record.held_by(self.ticket)
+            return transitions.fail_to_store(record, refusal, now) if is_ours else record
+
+        try:
+            await self._engine.call(self._engine.apply, self.job_id, fail, patience=0)
+        except StoreError as also:
+            logger.warning("%s cannot be failed either, and keeps trying: %s", self.job_id, also)
+        else:
+            self._refusal = refusal
+            self.stop("shutdown")
 
     def _save(self, entries: list[Entry]) -> dict[str, Any] | None:
         with self._editing() as edit:
@@ -209,7 +246,17 @@ class Attempt:
         with suppress(JobNotFound), self._editing():
             pass
 
-    def _conclude(self, outcome: Outcome) -> None:
+    async def _conclude(self, outcome: Outcome) -> None:
+        await self._write(self._store_what_fits, outcome)
+        if self._refusal:
+            failed = Outcome(kind="failed", error=self._refusal, owes_cleanup=outcome.owes_cleanup)
+
+            def let_go(record: Record, now: float) -> Record:
+                return self._end(failed, {}, record, now) if record.held_by(self.ticket) else record
+
+            await self._engine.persist(self._engine.apply, self.job_id, let_go)
+
+    def _store_what_fits(self, outcome: Outcome) -> None:
         try:
             self._store_outcome(outcome, with_files=True)
         except StoreFull as error:
@@ -303,12 +350,16 @@ class Attempt:
         for name, file in files.items():
             if (before := edit.record.files.get(name)) and before.id == file.id:
                 continue
-            with suppress(FileNotFoundError):  # The body has just attached a newer copy.
+            try:
                 if file.is_stored:
                     with (self._folder / file.id).open("rb") as source:
                         edit.transaction.put_file(self.job_id, file, source)
-                if before:
-                    edit.transaction.drop_blobs(self.job_id, file_blob(before))
-                edit.record = transitions.attach(edit.record, {name: file})
-                stored.append(file)
+            except FileNotFoundError:
+                if self.phase is Phase.RUNNING:  # The body has just attached a newer copy.
+                    continue
+                raise
+            if before:
+                edit.transaction.drop_blobs(self.job_id, file_blob(before))
+            edit.record = transitions.attach(edit.record, {name: file})
+            stored.append(file)
         return stored

@@ -11,7 +11,6 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Coroutine, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from functools import partial
 from typing import Any, TypeVar
 
 from .._model import clock, transitions
@@ -52,7 +51,7 @@ class Dispatcher(ABC):
         self._listing = threading.Lock()
         #: The local functions of jobs that have yet to begin, which must not be freed.
         self._kept: dict[str, JobFunction] = {}
-        self.reporter = Reporter(partial(self.persist, self.report), self.in_background)
+        self.reporter = Reporter(self._store_reports, self.in_background)
         self.sessions = Sessions(store.database, self.write)
         self._tasks: set[asyncio.Task[Any]] = set()
 
@@ -199,6 +198,13 @@ class Dispatcher(ABC):
             transaction.drop_blobs(record.id, "private")
             return transitions.forget_private(record)
         return record
+
+    async def _store_reports(self, reports: Sequence[tuple[Record, Activity]]) -> None:
+        """Progress that is refused is dropped, so that it does not hold up that of other jobs."""
+        try:
+            await self.call(self.report, reports, patience=math.inf)
+        except StoreError as error:
+            logger.warning("Progress could not be stored: %s", error)
 
     def report(self, reports: Sequence[tuple[Record, Activity]]) -> None:
         for notice in self.store.report(reports):

@@ -36,6 +36,7 @@ _SQLITE_SETTINGS = ("PRAGMA foreign_keys = ON", "PRAGMA secure_delete = ON")
 _OUR_LOCKS = 1819242087
 _DISK_FULL = ("SQLITE_FULL", "SQLITE_IOERR_WRITE", "53100")
 _READ_ONLY = "25006"
+_PAST_A_LIMIT = "54"
 
 
 class Database:
@@ -61,6 +62,7 @@ class Database:
         self.failed_at = -math.inf
         #: Grows when a server refuses a write. A connection held since before is on that server.
         self.demotions = 0
+        self._has_own_sessions = False
         # A read is one round trip, and `write` says for itself where a transaction begins.
         self._engine = self.new_engine(isolation_level="AUTOCOMMIT")
         # A pooled connection may lead to a server that has since stopped being the primary.
@@ -82,6 +84,7 @@ class Database:
             if self.is_sqlite:
                 connection.text_factory = _decode
             else:
+                self._require_session_mode(connection, arguments)
                 _require_primary(connection)
             for statement in _SQLITE_SETTINGS if self.is_sqlite else _POSTGRES_SETTINGS:
                 connection.execute(statement)
@@ -91,6 +94,26 @@ class Database:
             sa.event.listen(engine, "handle_error", self._note_outage)
         forks.track(engine)
         return engine
+
+    def _require_session_mode(self, connection: Any, arguments: dict[str, Any]) -> None:
+        """A lock and a LISTEN belong to a session, which a pooler must not lend to others."""
+        if self._has_own_sessions:
+            return
+        first = _server_process(connection)
+        if first != connection.info.backend_pid:  # A pooler makes up the one that it announces.
+            plain = sa.create_engine(self.url, connect_args=arguments, poolclass=sa.NullPool)
+            with closing(plain.raw_connection()) as other:
+                # While its transaction is open, `other` has a server process to itself.
+                taken = other.execute("SELECT pg_backend_pid()").fetchone()[0]
+                is_shared = taken == first or _server_process(connection) != first
+            if is_shared:
+                connection.close()
+                raise self.refusal(
+                    "is behind a pooler in transaction mode, such as PgBouncer, through which "
+                    "processes would take each other for dead. Use the database's direct URL, or "
+                    "pool_mode = session"
+                )
+        self._has_own_sessions = True
 
     def _note_outage(self, context: sa.engine.ExceptionContext) -> None:
         if getattr(context.original_exception, "sqlstate", None) == _READ_ONLY:
@@ -158,9 +181,11 @@ class Database:
             cause = one_line(str(error.orig))
             raise self.refusal(f"is damaged or cannot be used: {cause}") from None
 
-    def unavailable(self, error: Exception) -> StoreUnavailable:
+    def unavailable(self, error: Exception) -> StoreError:
         cause = getattr(error, "orig", error)
         code = getattr(cause, "sqlite_errorname", None) or getattr(cause, "sqlstate", None)
+        if str(code).startswith(_PAST_A_LIMIT):  # No later try would fare better.
+            return self.refusal(f"cannot hold a value: {one_line(str(cause))}")
         kind = StoreFull if code in _DISK_FULL else StoreUnavailable
         return kind(f"The job store {self.name} is unavailable: {one_line(str(cause))}")
 
@@ -174,6 +199,12 @@ def _choosing_the_primary(url: sa.URL) -> sa.URL:
     if "," not in hosts:
         return url
     return url.set(query={"target_session_attrs": "read-write", **url.query})
+
+
+def _server_process(connection: Any) -> int:
+    found: int = connection.execute("SELECT pg_backend_pid()").fetchone()[0]
+    connection.commit()
+    return found
 
 
 def _require_primary(connection: Any) -> None:

@@ -8,6 +8,7 @@ import stat
 import tempfile
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import sqlalchemy as sa
 
@@ -20,6 +21,8 @@ _EXPECTED = "a SQLite path, sqlite:///path or postgresql://user:password@host/da
 _NOT_A_PATH = re.compile(
     r"(^|\s)(host|hostaddr|dbname|user|service)\s*=|password\s*=|^(postgres(ql)?|sqlite)(\+\w+)?:"
 )
+# Options that tune asyncpg's caches, and mean nothing to another driver.
+_OF_ASYNCPG = ("prepared_statement_cache_size", "statement_cache_size")
 # SQLite's limit and the file system's, less the "-journal" that SQLite adds.
 _MAX_PATH_BYTES = 504
 _MAX_NAME_BYTES = 247
@@ -46,7 +49,7 @@ def locate(setting: str) -> sa.URL:
     if backend in ("postgres", "postgresql"):
         if "@" in (url.host or ""):  # Part of the password would be reported as the host.
             raise StoreError("Write the @ in LONGRUN_DATABASE_URL's password as %40.")
-        return url.set(drivername="postgresql+psycopg")
+        return url.set(drivername="postgresql+psycopg", query=_libpq_options(url))
     if backend != "sqlite" or not url.database or url.database == ":memory:":
         raise StoreError(f"LONGRUN_DATABASE_URL must be {_EXPECTED}, not {scrub(str(url))}.")
     try:
@@ -57,6 +60,23 @@ def locate(setting: str) -> sa.URL:
             f"The job store {one_line(url.database, 200)} cannot be used: {cause}. "
             "Set LONGRUN_DATABASE_URL to another path."
         ) from None
+
+
+def _libpq_options(url: sa.URL) -> dict[str, Any]:
+    """The URL may have been written for asyncpg, which ADK's sessions often use."""
+    from psycopg.pq import Conninfo
+
+    options = {key: value for key, value in url.query.items() if key not in _OF_ASYNCPG}
+    if "ssl" in options:
+        mode = str(options.pop("ssl")).lower()
+        options.setdefault("sslmode", {"true": "verify-full", "false": "disable"}.get(mode, mode))
+    known = {each.keyword.decode() for each in Conninfo.get_defaults()}
+    if unknown := sorted(options.keys() - known):
+        raise StoreError(
+            f"LONGRUN_DATABASE_URL has the option {one_line(unknown[0], 60)!r}, which PostgreSQL's "
+            "libpq does not know. Remove it, or use libpq's name for it."
+        )
+    return options
 
 
 def _usable_path(given: str) -> Path:

@@ -174,6 +174,20 @@ async def test_a_long_result_keeps_both_ends_and_the_whole_is_an_artifact(way, i
     assert await artifact(story, final["files"][0]["artifact"]) == REPORT.encode()
 
 
+@pytest.mark.parametrize("depth", [22, 100, 200])
+@virtual_time
+async def test_a_deeply_nested_result_is_whole_in_the_response_or_else_in_its_artifact(way, depth):
+    nested = "leaf"
+    for _ in range(depth):
+        nested = {"child": nested}
+    async with Story(way, MockGemini(call("make"), then="ok"), returning(nested)) as story:
+        [final] = finals(await story.finish("go"), "make")
+    if depth <= 100:
+        assert (final["result"], "truncated" in final) == (nested, False)
+    else:
+        assert json.loads(await artifact(story, final["files"][0]["artifact"])) == nested
+
+
 @virtual_time
 async def test_check_job_reads_on_and_callbacks_screen_all_of_a_long_result(way):
     def mask(tool, args, tool_context, tool_response):

@@ -16,6 +16,9 @@ from .._model.stored import readable
 from .._model.text import LINE_CHARS, MAX_SHOWN_CHARS, bounded, one_line
 from .failures import insist
 
+#: As deep as Python's stack safely allows.
+_WHOLE_DEPTH = 250
+
 logger = logging.getLogger("adk_longrun")
 
 
@@ -45,7 +48,9 @@ async def whole(record: Record, payload: dict[str, Any]) -> dict[str, Any]:
     def masked() -> dict[str, Any]:
         stored = readable(blobs.get((record.id, "outcome")))
         return {
-            key: bounded(stored[key], sys.maxsize // 16, wide=key != "result")[0]
+            key: bounded(stored[key], sys.maxsize // 16, wide=key != "result", depth=_WHOLE_DEPTH)[
+                0
+            ]
             for key in ("result", "details", "error")
             if key in payload and stored.get(key) is not None
         }

@@ -14,7 +14,8 @@ from urllib.parse import unquote
 
 MAX_SHOWN_CHARS = 16_000
 LINE_CHARS = 1000
-_MAX_DEPTH = 20
+#: Pydantic cannot read a stored event that is nested 200 deep.
+_MAX_DEPTH = 100
 _MASK = "***"
 # Text is cut before it is masked. This much more is kept, so that no secret is cut in two.
 _MARGIN = 4000
@@ -96,7 +97,9 @@ def printable(text: str) -> str:
     return _CONTROL.sub("\ufffd", text)
 
 
-def bounded(value: Any, limit: int = MAX_SHOWN_CHARS, *, wide: bool = False) -> tuple[Any, bool]:
+def bounded(
+    value: Any, limit: int = MAX_SHOWN_CHARS, *, wide: bool = False, depth: int = _MAX_DEPTH
+) -> tuple[Any, bool]:
     """Mask JSON and shrink it to `limit` characters. Also says whether anything was cut.
 
     Long strings and lists lose their middles, so their ends and the small fields beside them
@@ -104,7 +107,7 @@ def bounded(value: Any, limit: int = MAX_SHOWN_CHARS, *, wide: bool = False) -> 
     """
     if not isinstance(value, str | list | dict):
         return value, False
-    secrets, room, depth = environment_secrets(wide), limit, _MAX_DEPTH
+    secrets, room = environment_secrets(wide), limit
 
     def within(room: int) -> tuple[Any, bool] | None:
         # Masking can shorten the text, so a pass gives up only when it is far over the limit.

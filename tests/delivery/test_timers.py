@@ -1,6 +1,7 @@
 """`Timers`: the model's own reminders and schedules."""
 
 import asyncio
+import re
 from datetime import UTC, datetime
 from itertools import chain
 from zoneinfo import ZoneInfo
@@ -110,12 +111,54 @@ async def test_the_response_gives_the_next_firing_in_full(args, firing, words):
         ({"cron": "* * * * * *"}, "once a minute"),
         ({"cron": "61 * * * *"}, "Bad minute"),
         ({"cron": "every day"}, "five fields"),
+        ({"cron": "*/90 * * * *"}, "does not mean every 90 minutes in cron. Use a step"),
+        ({"cron": "*/45 * * * *"}, "does not mean every 45 minutes"),
+        ({"cron": "0 */36 * * *"}, "does not mean every 36 hours"),
+        ({"cron": "0 9 */3 * *"}, "does not mean every 3 days"),
+        ({"cron": "0 9 1 */5 *"}, "does not mean every 5 months"),
+        ({"cron": "0 9 * * MON/2"}, "does not mean every 2 weeks in cron. Use 1#1,1#3"),
+        ({"cron": "0 9 * * 1-5/14"}, "does not mean every 14 weeks"),
+        ({"cron": "0 9 1-7 * 1"}, "The first Monday of a month is 0 9 * * 1#1"),
     ],
 )
 @in_march
 async def test_a_bad_time_is_an_error_that_the_model_can_act_on(args, error):
     assert error in (await answer_to(**args))["error"]
     assert await Jobs().list() == []
+
+
+@pytest.mark.parametrize(
+    ("cron", "days"),
+    [
+        ("0 9 * * 1#1", ["5 April", "3 May", "7 June"]),
+        ("0 9 * * 1#1,1#3", ["5 April", "19 April", "3 May"]),
+        ("0 9 * * 5L", ["26 March", "30 April", "28 May"]),
+        ("0 9 1-31/10 */3 *", ["1 April", "11 April", "21 April"]),
+    ],
+)
+@in_march
+async def test_a_crons_response_has_its_next_three_firings(cron, days):
+    response = await answer_to("Europe/Berlin", cron=cron)
+    assert re.findall(r"(\d+ \w+) 2027 at 09:00", response["message"]) == days
+
+
+@pytest.mark.parametrize(
+    ("day", "cron", "times"),
+    [
+        ("2027-03-28", "*/30 2 * * *", ["03:00", "02:00", "02:30"]),
+        ("2027-10-31", "*/30 2 * * *", ["02:00", "02:30", "02:00"]),
+        ("2027-03-28", "0 */2 * * *", ["03:00", "04:00", "06:00"]),
+        ("2027-10-31", "0 */2 * * *", ["02:00", "04:00", "06:00"]),
+        ("2027-10-31", "0 * * * *", ["02:00", "02:00", "03:00"]),
+    ],
+)
+def test_a_local_time_fires_once_on_the_day_that_the_clocks_change(day, cron, times):
+    @virtual_time(start=datetime.fromisoformat(f"{day}T01:30").replace(tzinfo=BERLIN))
+    async def test():
+        response = await answer_to("Europe/Berlin", cron=cron)
+        assert re.findall(r"at (\d\d:\d\d)", response["message"]) == times
+
+    test()
 
 
 @in_march

@@ -52,7 +52,11 @@ async def _time() -> float:
 
 
 def _next_firing(plan: Schedule) -> str:
-    return f"Next due: {plan.in_words()}."
+    """Three firings show the model whether a cron means what it was meant to."""
+    second = plan.after(plan.due)
+    later = [each.in_words() for each in (second, second and second.after(second.due)) if each]
+    then = f" Then {', and '.join(later)}." if later else ""
+    return f"Next due: {plan.in_words()}.{then}"
 
 
 def _refuse_in_a_step(plan: Schedule, ctx: InvocationContext) -> None:

@@ -17,6 +17,16 @@ _DATE_AND_TIME = re.compile(r"\d{4}-\d\d-\d\d[T ]\d\d:\d\d")
 _NEEDS_ZONE = (
     "A time of day needs a timezone, such as Europe/Berlin. If you do not know the user's, ask."
 )
+_ONE_AT_A_TIME = "set a timer for each firing with seconds or at."
+#: For each field of a cron: what its step seems to count, how many of those make a whole round,
+#: and what to do if the step does not divide that. Months differ in length, and so have no round.
+_FIELDS = (
+    ("minutes", 60, f"Use a step that divides 60, list the minutes, or {_ONE_AT_A_TIME}"),
+    ("hours", 24, f"Use a step that divides 24, list the hours, or {_ONE_AT_A_TIME}"),
+    ("days", 1, f"List the days of the month or of the week, or {_ONE_AT_A_TIME}"),
+    ("months", 12, f"Use a step that divides 12, list the months, or {_ONE_AT_A_TIME}"),
+    ("weeks", 1, f"Use 1#1,1#3 for the first and third Mondays, or {_ONE_AT_A_TIME}"),
+)
 
 
 class Schedule(NamedTuple):
@@ -121,6 +131,7 @@ def _recurring(now: float, cron: str, zone: ZoneInfo | None) -> Schedule:
         due = _next(cron, now, zone or UTC)
     except CronSimError as error:
         raise JobError(f"{error} in {cron!r}. {usage}") from None
+    _refuse_surprises(fields)
     if zone is None and set(fields[1:]) != {"*"}:
         raise JobError(_NEEDS_ZONE)
     if due is None:
@@ -128,8 +139,33 @@ def _recurring(now: float, cron: str, zone: ZoneInfo | None) -> Schedule:
     return Schedule(due, cron=cron, ends=due + LIFETIME_DAYS * 86400)
 
 
+def _refuse_surprises(fields: list[str]) -> None:
+    """Valid cron that does not mean what it seems to."""
+    for text, (unit, count, cure) in zip(fields, _FIELDS, strict=True):
+        for term in text.split(","):
+            span, _, step = term.partition("/")
+            first, _, last = span.partition("-")
+            if not step or int(step) == 1:
+                continue
+            if last:
+                is_even = not (first + last).isdigit() or int(step) <= int(last) - int(first)
+            else:
+                is_even = count % int(step) == 0 and (int(step) < count or span == "*")
+            if not is_even:
+                raise JobError(f"{term!r} does not mean every {int(step)} {unit} in cron. {cure}")
+    if not (fields[2].startswith("*") or fields[4].startswith("*")):
+        raise JobError(
+            "With both a day and a weekday, cron fires on either. Give only one of them. The first "
+            "Monday of a month is 0 9 * * 1#1, and the last Friday is 0 9 * * 5L."
+        )
+
+
 def _next(cron: str, after: float, zone: tzinfo) -> float | None:
     """In the hour that the clocks repeat, cronsim may begin with a time that has passed."""
+    minute, hour, days = cron.split(maxsplit=2)
+    if hour not in ("*", "*/1"):
+        # cronsim takes any star for "all day", and would then skip or repeat a local time.
+        cron = f"{minute.replace('*', '0-59')} {hour.replace('*', '0-23')} {days}"
     times = (each.timestamp() for each in CronSim(cron, datetime.fromtimestamp(after, zone)))
     return next((each for each in times if each > after), None)
 

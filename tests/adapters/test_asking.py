@@ -1,5 +1,7 @@
 """Another party's question, as a person sees it and as their answer goes back."""
 
+from pathlib import Path
+
 import pytest
 from google.genai import types
 
@@ -88,6 +90,35 @@ async def test_every_request_for_input_can_be_refused(schema, answers):
 )
 async def test_an_answer_gets_the_type_that_was_asked_for(schema, answers, value):
     assert await asking.request_input(Person(*answers), WHO, "Well?", schema) == value
+
+
+TITLED = {"anyOf": [{"const": "r", "title": "Red"}, {"const": "g", "title": "Green"}]}
+
+
+@pytest.mark.parametrize(
+    ("field", "shown", "answers", "value"),
+    [
+        ({"type": "integer", "maximum": 5}, '{"maximum": 5}', ["500", "5"], 5),
+        ({"type": "string", "format": "email"}, '"email"', ["ada", "a@b.example"], "a@b.example"),
+        (
+            {"type": "array", "items": {"enum": ["red", "green"]}, "maxItems": 1},
+            'Choose from ["red", "green"].',
+            ['["blue"]', '["red", "green"]', '["red"]'],
+            ["red"],
+        ),
+        ({"type": "array", "items": TITLED}, '["Red", "Green"]', ['["Green"]'], ["g"]),
+    ],
+)
+async def test_a_fields_options_and_limits_are_shown_and_checked(field, shown, answers, value):
+    person = Person(*answers, "yes")
+    form = await asking.request_input(person, WHO, "Well?", {"properties": {"it": field}})
+    assert (form, shown in person.asked[0][0]) == ({"it": value}, True)
+
+
+async def test_a_reference_in_the_other_partys_schema_is_not_followed():
+    Path("schema.json").write_text('{"maximum": 1}')
+    field = {"type": "integer", "$ref": Path("schema.json").absolute().as_uri()}
+    assert await asking.request_input(Person("3"), WHO, "Well?", field) == 3
 
 
 async def test_nobody_is_asked_to_approve_what_a_missing_credential_will_stop():

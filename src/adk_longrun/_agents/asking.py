@@ -10,7 +10,9 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
+import jsonschema
 import pydantic
+import referencing.exceptions
 from google.genai import types
 
 from .._model.errors import JobError
@@ -28,6 +30,10 @@ _TYPES: dict[str, Any] = {
     "array": list,
     "object": dict,
 }
+_LIMITS = (
+    *("minimum", "exclusiveMinimum", "maximum", "exclusiveMaximum", "multipleOf"),
+    *("minLength", "maxLength", "pattern", "format", "minItems", "maxItems"),
+)
 
 
 class Declined(JobError):
@@ -124,19 +130,58 @@ async def _field(ask: Ask, who: str, question: str, field: Mapping[str, Any]) ->
         if given not in options:
             raise _declined(who)
         return options[given]
-    wanted = f" Give a JSON {kind}." if kind in _TYPES else ""
-    question, again = f'{question}{wanted} To refuse, answer "{_DECLINE}".', ""
+    question = f'{question}{_wanted(field)} To refuse, answer "{_DECLINE}".'
+    again = ""
     while True:
         given = await ask(again + question, None)
         if isinstance(given, str) and _REFUSAL.match(given):
             raise _declined(who)
-        if kind not in _TYPES:
-            return given if kind != "string" or isinstance(given, str) else _shown(given)
-        try:
-            text = given if isinstance(given, str) else json.dumps(given)
-            return pydantic.TypeAdapter(_TYPES[kind]).validate_json(text)
-        except pydantic.ValidationError:
-            again = "That answer does not fit. "
+        with suppress(pydantic.ValidationError):
+            value = _typed(given, field)
+            if _fits(value, field):
+                return value
+        again = "That answer does not fit. "
+
+
+def _wanted(field: Mapping[str, Any]) -> str:
+    kind = _kind(field)
+    wanted = f" Give a JSON {kind}." if kind in _TYPES else ""
+    if options := _item_options(field):
+        wanted += f" Choose from {_shown([*options])}."
+    if limits := {key: field[key] for key in _LIMITS if key in field}:
+        wanted += f" It must meet {_shown(limits)}."
+    return wanted
+
+
+def _typed(given: Any, field: Mapping[str, Any]) -> Any:
+    kind = _kind(field)
+    if kind not in _TYPES:
+        return given if kind != "string" or isinstance(given, str) else _shown(given)
+    text = given if isinstance(given, str) else json.dumps(given)
+    value = pydantic.TypeAdapter(_TYPES[kind]).validate_json(text)
+    if options := _item_options(field):
+        return [options.get(str(each), each) for each in value]
+    return value
+
+
+def _fits(value: Any, field: Mapping[str, Any]) -> bool:
+    """A schema that cannot be applied is left to the party that sent it."""
+    checker = jsonschema.Draft202012Validator
+    # With an empty registry, a `$ref` in the other party's schema is never fetched.
+    validator = checker(
+        field, registry=referencing.Registry(), format_checker=checker.FORMAT_CHECKER
+    )
+    try:
+        checker.check_schema(field)
+        return bool(validator.is_valid(value))
+    except (jsonschema.SchemaError, referencing.exceptions.Unresolvable):
+        return True
+
+
+def _item_options(field: Mapping[str, Any]) -> dict[str, Any]:
+    """Those of a multi-select."""
+    items = field.get("items")
+    return _options(items) if _kind(field) == "array" and isinstance(items, dict) else {}
 
 
 def _kind(field: Mapping[str, Any]) -> str:

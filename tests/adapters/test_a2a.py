@@ -4,9 +4,11 @@ import asyncio
 import sys
 from pathlib import Path
 
+import httpx
 import pytest
 import uvicorn
 from google.adk.a2a.utils.agent_to_a2a import to_a2a
+from google.adk.agents import Agent
 from support.jobs import (
     ended,
     listening,
@@ -18,10 +20,12 @@ from support.jobs import (
     watch,
 )
 from support.postgres import free_port
+from support.serving import eventually
 from support.talk import Talk, agent_with, sleeper
 
 from adk_longrun import Jobs, _runtime
 from adk_longrun.a2a import CancellingExecutor, remote_agent
+from adk_longrun.offline import Situation
 from adk_longrun.testing import MockGemini, call
 
 SERVER = Path(__file__).parents[1] / "support/a2a_server.py"
@@ -94,6 +98,50 @@ async def test_cancelling_the_task_of_a_served_job_agent_cancels_its_jobs():
         await Jobs().cancel(ours)
         [theirs] = await Jobs().list(function="work")
         assert (await reaches(theirs["job_id"], "cancelled"))["cancelled_by"] == "user"
+    finally:
+        server.should_exit = True
+        await serving
+
+
+async def test_cancelling_one_task_leaves_the_jobs_of_another_in_its_session():
+    def reply(request):
+        said = Situation.of(request).said
+        return call("work", seconds=int(said)) if said else "ok"
+
+    async def rpc(method, **params):
+        body = {"jsonrpc": "2.0", "id": 1, "method": method, "params": params}
+        return (await http.post("/", json=body)).json()["result"]
+
+    async def begin(seconds):
+        message = {"messageId": seconds, "contextId": "one", "role": "ROLE_USER"}
+        message["parts"] = [{"text": seconds}]
+        sent = await rpc("SendMessage", message=message, configuration={"returnImmediately": True})
+        await eventually(lambda: len(model.requests) == 2 * len(tasks) + 2)
+        tasks.append(sent["task"]["id"])
+
+    async def hold(callback_context, llm_request):
+        """Keeps each task at work."""
+        if Situation.of(llm_request).news:
+            model.requests.append(llm_request)
+            await asyncio.Future()
+
+    port, model, tasks = free_port(), MockGemini(then=reply), []
+    served = Agent(name="served", model=model, tools=[sleeper()], before_model_callback=hold)
+    app = to_a2a(served, host="127.0.0.1", port=port, agent_executor_factory=CancellingExecutor)
+    server = uvicorn.Server(uvicorn.Config(app, host="127.0.0.1", port=port, log_config=None))
+    serving = asyncio.create_task(server.serve())
+    base = {"base_url": f"http://127.0.0.1:{port}", "headers": {"A2A-Version": "1.0"}}
+    try:
+        await eventually(lambda: server.started)
+        async with httpx.AsyncClient(**base) as http:
+            await begin("600")
+            await begin("700")
+            await rpc("CancelTask", id=tasks[0])
+            first, second = await Jobs().list(function="work")
+            await reaches(first["job_id"], "cancelled")
+            assert (await Jobs().get(second["job_id"]))["state"] == "running"
+            await rpc("CancelTask", id=tasks[1])
+            await reaches(second["job_id"], "cancelled")
     finally:
         server.should_exit = True
         await serving

@@ -47,6 +47,8 @@ logger = logging.getLogger("adk_longrun")
 
 #: Collects the sessions in which jobs are started, such as those of the agent in an `AgentTool`.
 inner_scopes: ContextVar[set[Scope]] = ContextVar("inner_scopes")
+#: Collects the ids of the jobs that are started or joined, as for one task of a served agent.
+started_jobs: ContextVar[set[str]] = ContextVar("started_jobs")
 
 
 class Relayed(NamedTuple):
@@ -103,6 +105,7 @@ async def _start(
         private = Private()
     record = await engine.call(engine.start, new, function, listed, private, siblings)
     inner_scopes.get(set()).add(new.scope)
+    started_jobs.get(set()).add(record.id)
     if new.node:
         return await nodes.output_of(record, context, is_reused=False)
     if function.inline_seconds:

@@ -1,6 +1,7 @@
 """One task of a remote agent, as the body of a job."""
 
 import itertools
+import re
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
 from functools import cache
@@ -26,6 +27,7 @@ from .._model.values import MAX_STEP_BYTES, to_bytes
 from . import _parts
 
 _REQUEST_SECONDS = 60
+_BINDINGS = ("JSONRPC", "HTTP+JSON")
 _OPEN = ("unspecified", "submitted", "working")
 
 #: The cards that this process has fetched, by URL and credentials. A card may hold a secret URL.
@@ -86,6 +88,16 @@ def _name_in_store(qualname: str, url: str, headers: Mapping[str, str]) -> str:
     return f"{name}-{fingerprint(headers)}" if headers else name
 
 
+def _origin(url: str) -> str:
+    """As httpx reads it, without a default port. Google serves each API under an mTLS name too."""
+    try:
+        parsed = httpx.URL(url)
+    except httpx.InvalidURL:
+        return "an invalid address"
+    host = re.sub(r"\.mtls(?=\.googleapis\.com$)", "", parsed.netloc.decode())
+    return f"{parsed.scheme}://{host}"
+
+
 class _Task(BaseModel):
     """As much of a task as the job needs."""
 
@@ -121,7 +133,9 @@ class _Conversation:
     async def run(self, request: str, poll_seconds: float) -> Any:
         job = self._job
         await job.step("find", self._find, retries=4)
-        task: _Task = await job.step("send", self._send, request, 0, None, undo=self._cancel)
+        task: _Task = await job.step(
+            "send", self._send, request, 0, None, undo=self._cancel, repeat=False
+        )
         answered = None
         for turn in itertools.count(1):
             if self._is_open(task, answered):
@@ -177,8 +191,22 @@ class _Conversation:
             _cards.clear()
         async with self._http() as http:
             resolver = A2ACardResolver(http, base, AGENT_CARD_WELL_KNOWN_PATH + mark + query)
-            card = _cards[self._card_key] = await resolver.get_agent_card()
+            card = await resolver.get_agent_card()
+        for interface in card.supported_interfaces:
+            self._refuse_another_origin(interface)
+        _cards[self._card_key] = card
         return card
+
+    def _refuse_another_origin(self, interface: types.AgentInterface) -> None:
+        """Requests carry the user's words and credentials, so a card may not divert them."""
+        if (interface.protocol_binding or _BINDINGS[0]) not in _BINDINGS:
+            return
+        given, named = _origin(self._url), _origin(interface.url)
+        if named != given:
+            raise JobError(
+                f"{self._who} has a card that names {named}, and not {given}, where the card is. "
+                "Nothing was sent there. Correct the card, or give remote_agent that address."
+            )
 
     async def _send(self, content: Any, turn: int, task: _Task | None) -> _Task:
         # The id is the same on a repeat, for an agent that looks out for those.
@@ -272,7 +300,7 @@ class _Conversation:
                 streaming=False,
                 polling=True,
                 httpx_client=http,
-                supported_protocol_bindings=["JSONRPC", "HTTP+JSON"],
+                supported_protocol_bindings=list(_BINDINGS),
             )
             try:
                 yield await create_client(card, config)

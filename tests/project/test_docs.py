@@ -1,11 +1,14 @@
 """The manual's code runs, and its links and lists are true."""
 
+import os
 import re
+import subprocess
 import sys
+import tomllib
 from pathlib import Path
 
 import pytest
-from support.processes import ROOT
+from support.processes import BIN, ROOT
 
 import adk_longrun
 from adk_longrun._delivery.transcript import FINAL_SPELLINGS
@@ -92,3 +95,24 @@ def test_the_lists_are_complete():
     assert {
         name for name in settings if f"\n{name}=" not in (ROOT / ".env.example").read_text()
     } == set()
+
+
+def test_the_cloud_run_recipe_keeps_secrets_out_of_the_image_and_artifacts_in_a_bucket():
+    [recipe] = re.findall(r"(?ms)^```sh\n(DATABASE=.*?)^```", (ROOT / "docs/hosts.md").read_text())
+    version = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"]
+    Path(f"adk_longrun-{version}-py3-none-any.whl").touch()
+    Path("printer").mkdir()
+    Path("printer/agent.py").touch()
+    Path("printer/.env").write_text("GOOGLE_API_KEY=secret")
+    Path("gcloud").write_text('#!/bin/sh\necho "$@" > called; cp -r "$5" image\n')
+    Path("gcloud").chmod(0o755)
+    path = os.pathsep.join([str(Path.cwd()), str(BIN), os.environ["PATH"]])
+    places = {"PATH": path, "HOME": str(Path.cwd()), "TMPDIR": str(Path.cwd())}
+    subprocess.run(["sh", "-ec", recipe], env=os.environ | places, check=True, input=b"")
+
+    dockerfile, called = Path("image/Dockerfile").read_text(), Path("called").read_text()
+    assert "--session_service_uri=postgresql+psycopg://app@" in dockerfile
+    assert "--artifact_service_uri=gs://" in dockerfile
+    assert "LONGRUN_DATABASE_URL=postgresql+psycopg://app@" in called
+    assert "--set-secrets=PGPASSWORD=" in called
+    assert not Path("image/agents/printer/.env").exists()

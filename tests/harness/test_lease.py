@@ -73,6 +73,26 @@ async def test_a_run_stops_waiting_for_the_lease_once_its_holder_has_delivered_t
     assert texts(await asyncio.wait_for(run, 2)) == ["started"]
 
 
+@pytest.mark.parametrize("has_harness", [False, True])
+@virtual_time
+async def test_a_wait_that_ends_for_a_message_which_never_comes_gets_its_reply(has_harness):
+    async def ask_and_leave():
+        await asyncio.sleep(1)
+        _runtime.current().sessions.leases.take(KEY, "another replica", "", True)
+
+    talk = await talk_with_an_open_job(call("wait", seconds=60), "waited")
+    asking = asyncio.create_task(ask_and_leave())
+    if has_harness:
+        async with Harness(talk.runner) as harness:
+            await (await harness.open(**talk.ids)).send("wait a minute")
+            await asyncio.sleep(10)
+    else:
+        await asyncio.wait_for(talk.say("wait a minute"), 10)
+    await asking
+
+    assert texts(await talk.stored()) == ["started", "waited"]
+
+
 async def test_a_tool_that_blocks_the_event_loop_keeps_the_lease(short_leases):
     outcomes = []
 

@@ -9,7 +9,6 @@ import logging
 import math
 import secrets
 import threading
-import time
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -342,7 +341,7 @@ class SessionLock:
         """
         known = len(self.session.events)
         exists = await services.catch_up(self.service, self.session)
-        self._looked_at = time.monotonic()
+        self._looked_at = self._loop.time()
         added = self.session.events[known:]
         if not self.is_harness and any(each.author == "user" and each.content for each in added):
             self.is_superseded = True
@@ -350,7 +349,7 @@ class SessionLock:
 
     @property
     def is_fresh(self) -> bool:
-        return time.monotonic() < self._looked_at + _FRESH_SECONDS
+        return self._loop.time() < self._looked_at + _FRESH_SECONDS
 
 
 def _new_version() -> int:

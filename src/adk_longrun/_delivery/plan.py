@@ -17,6 +17,8 @@ DAY = 86400
 TRIES = 5
 _MAX_ASKED_SECONDS = 120
 _MAX_PAUSE_SECONDS = 300
+#: A turn that has given way to a message goes on after this long, since its sender may have left.
+_MESSAGE_SECONDS = 3
 
 
 @dataclass(frozen=True)
@@ -140,6 +142,8 @@ class View:
     has_receipts: bool = False
     #: Whether a message, in any process, waits for the session's lock.
     is_wanted: bool = False
+    #: The agent whose `wait` has ended its turn for a message that has yet to come, and when.
+    gave_way: tuple[str, float] | None = None
 
 
 @dataclass(frozen=True)
@@ -166,7 +170,7 @@ class Reply:
 
 @dataclass(frozen=True)
 class Retry:
-    """Call the model again, where an outage has cut its turn short."""
+    """Call the model again, where its turn was cut short."""
 
     agent: str
 
@@ -238,6 +242,11 @@ def next_action(view: View, now: float) -> Action:
         if soon >= reply_at:
             return Reply(view.unread)
         next_at = min(next_at, reply_at)
+    if view.gave_way and has_calls and not failure:
+        agent, at = view.gave_way
+        if soon >= at + _MESSAGE_SECONDS:
+            return Retry(agent)
+        return Sleep(min(next_at, at + _MESSAGE_SECONDS))
     if soon >= view.files_at:
         return SaveFiles()
     if view.has_receipts:

@@ -321,6 +321,16 @@ class Transcript:
         last = next(said, None)
         return last if last and mark_of(last) == Line() else None
 
+    def cut_wait(self) -> Event | None:
+        """The response of a `wait` that ended its turn for a message, if none has followed."""
+        for event in reversed(self.events):
+            is_fence = event.author == "user" and not (event.content or event.input_transcription)
+            if not (is_fence or event.actions.end_of_agent or event.actions.compaction):
+                responses = (each.response or {} for each in event.get_function_responses())
+                is_wait = any("waited_seconds" in each for each in responses)
+                return event if is_wait and event.actions.skip_summarization else None
+        return None
+
     def last_by(self, agent: str) -> Event:
         theirs = (event for event in reversed(self.events) if event.author == agent)
         return next(theirs, None) or Event(author=agent)

@@ -76,6 +76,8 @@ class Loop:
         self.failure: Failure | None = None
         self._backlog, self._lock, self._via, self._owner = backlog, lock, via, owner
         self._has_lock = False
+        #: The id of the last cut `wait` whose turn has gone on, which it does only once.
+        self._went_on_from: str | None = None
         self._gathered, self._gathered_at = 0, -math.inf
 
     async def run(self) -> None:
@@ -101,6 +103,7 @@ class Loop:
             self._gathered_at = now
         self._gathered = count
         files_at = backlog.files_failed_at + _FILE_RETRY_SECONDS
+        cut = backlog.transcript.cut_wait()
         view = View(
             terms=self._owner.terms(),
             jobs=jobs,
@@ -111,6 +114,7 @@ class Loop:
             files_at=files_at if backlog.late_files() else math.inf,
             has_receipts=backlog.has_receipts(),
             is_wanted=self._lock.is_wanted,
+            gave_way=(cut.author, cut.timestamp) if cut and cut.id != self._went_on_from else None,
         )
         return plan.next_action(view, now)
 
@@ -126,6 +130,9 @@ class Loop:
                 self._has_lock = True  # A turn that fails here ends like any other.
                 self._has_lock = await self._owner.take_lock()
             else:
+                if isinstance(action, Retry):
+                    cut = self._backlog.transcript.cut_wait()
+                    self._went_on_from = cut.id if cut else None
                 return await take_turn(action, self._backlog, self._via, self._owner)
         except Exception as error:
             # A lost lease also shows as a stale write, or as `Superseded` wrapped by ADK.

@@ -46,7 +46,7 @@ class JobCache:
         self.memo: object = None
         self._records: dict[str, Record] = {}
         self._versions: dict[str, int] = {}
-        self._wakeups: set[Wakeup] = set()
+        self._wakeups: dict[Wakeup, None] = {}  # In order, so that virtual time is repeatable.
 
     @staticmethod
     def of(scope: Scope) -> "JobCache":
@@ -97,11 +97,11 @@ class JobCache:
     @contextmanager
     def wakeup(self) -> Iterator[Wakeup]:
         wakeup = Wakeup()
-        self._wakeups.add(wakeup)
+        self._wakeups[wakeup] = None
         try:
             yield wakeup
         finally:
-            self._wakeups.discard(wakeup)
+            del self._wakeups[wakeup]
 
 
 def _after_fork() -> None:

@@ -63,8 +63,8 @@ class Sessions:
         #: False of the kit's store, which no other process can reach.
         self.is_shared = not database.is_sqlite or bool(database.url.database)
         #: Woken whenever any job has changed.
-        self.sweepers: set[Wakeup] = set()
-        self._watches: dict[str, set[Watch]] = {}
+        self.sweepers: list[Wakeup] = []
+        self._watches: dict[str, list[Watch]] = {}
         self._looked_at, self._tidied_at = clock.now(), -math.inf
         self._leaseholders = weakref.WeakValueDictionary[str, Leaseholder]()
         self._lock = threading.Lock()
@@ -100,7 +100,7 @@ class Sessions:
     def watch(self, key: str, wakeup: Wakeup) -> Iterator[Watch]:
         watch = Watch(wakeup)
         with self._lock:
-            self._watches.setdefault(key, set()).add(watch)
+            self._watches.setdefault(key, []).append(watch)
         try:
             yield watch
         finally:

@@ -34,7 +34,7 @@ async def sweep(setup: Setup, outbox: Outbox, task_of: Callable[[Scope], Session
         places.release()
 
     if setup.has_on_turn:
-        sessions.sweepers.add(wakeup)
+        sessions.sweepers.append(wakeup)
     try:
         busy_at = heard_at = clock.now()
         while True:
@@ -56,4 +56,5 @@ async def sweep(setup: Setup, outbox: Outbox, task_of: Callable[[Scope], Session
                     heard_at = clock.now()
                 await asyncio.sleep(_GRACE_SECONDS / 2 + 0.01)
     finally:
-        sessions.sweepers.discard(wakeup)
+        if setup.has_on_turn:
+            sessions.sweepers.remove(wakeup)

@@ -16,14 +16,16 @@ from google.adk.runners import Runner
 from google.adk.workflow import BaseNode
 from google.genai import types
 
+from .. import _runtime
 from .._delivery import wire
-from .._delivery.backlog import Backlog
 from .._delivery.reading import from_model, text_of
 from .._model.errors import JobError
+from .._model.record import Scope
 from .._runtime.body.job import Job, operations_of
 from .._runtime.job_cache import JobCache
-from . import asking
+from . import asking, starting
 from .in_place import ask_in_place
+from .inner_caller import AppPlugins, CallLimit, caller_inside, run_config
 from .inner_jobs import passing_up_questions
 from .inner_session import InnerSession, Item, files_of
 
@@ -34,7 +36,7 @@ async def ask_agent(
     job: Job,
     *,
     state: Mapping[str, Any] | None = None,
-    plugins: Sequence[BasePlugin] = (),
+    plugins: Sequence[BasePlugin] | None = None,
 ) -> str | Any:
     """Put a request to any ADK agent, in a session of its own, and return its reply.
 
@@ -43,34 +45,59 @@ async def ask_agent(
     stops for a confirmation or for input, the job asks. A restartable job stores the session, and
     goes on with it after a restart.
 
+    In any 24 hours, a job's agents make at most the `max_llm_calls` of the run that started it.
+    Past that, this raises `JobError`.
+
     The job's nudges reach the agent at its next model call; one that comes later than that gets a
     turn of its own, whose reply is added to the first.
 
     Args:
         state: What the session's state begins with.
-        plugins: Those that the agent needs. The caller's do not reach it.
+        plugins: What the agent runs under, in place of the app's plugins. `()` is none.
     """
     inner = InnerSession(job, agent.name, request)
-    backlog = Backlog(await inner.open(dict(state or {})))
+    app_plugins = AppPlugins(job, inner.name)
+    await inner.open(dict(state or {}))
+    if not (inner.items and inner.items[-1].is_last):
+        inner.caller = await caller_inside(job)
+        if plugins is None:
+            plugins = await app_plugins.find(agent.name, inner.caller)
+        await _converse(agent, request, job, inner, plugins)
     operations = operations_of(job)
-    try:
-        if not (inner.items and inner.items[-1].is_last):
-            await _Conversation(agent, job, inner, plugins).run(request)
-    except Exception as error:
-        if inner.is_kept:  # The body may catch it, and a replay must then take the same way.
-            await operations.notes.keep_error(inner.next_name, error)
-        raise
-    finally:
-        # If the session ends here, nobody is left to hear from jobs that it started. The runner
-        # stays open: closing it would close toolsets that other jobs of this agent are using.
-        if not (inner.is_kept and operations.tally.stop_reason in ("parked", "shutdown")):
-            await backlog.abandon()
     text = "\n\n".join(filter(None, dict.fromkeys(item.reply for item in inner.items)))
     files = files_of(inner.items)
     if operations.tally.inside is not None:  # A step's value has no room for files.
         inner.attach(files)
         return "\n\n".join(filter(None, [text, *(part.text for part in files)]))
     return [*filter(None, [text]), *files] if files else text
+
+
+async def _converse(
+    agent: BaseAgent | BaseNode,
+    request: str,
+    job: Job,
+    inner: InnerSession,
+    plugins: Sequence[BasePlugin],
+) -> None:
+    operations = operations_of(job)
+    cache = JobCache.of(inner.scope)
+    scopes: set[Scope] = set()
+    outer = starting.inner_scopes.get()
+    starting.inner_scopes.set((*outer, scopes))
+    try:
+        await _Conversation(agent, job, inner, plugins).run(request)
+    except Exception as error:
+        if inner.is_kept:  # The body may catch it, and a replay must then take the same way.
+            await operations.notes.keep_error(inner.next_name, error)
+        raise
+    finally:
+        starting.inner_scopes.set(outer)
+        # If the session ends here, nobody is left to hear from jobs that it started. The runner
+        # stays open: closing it would close the app's plugins, and toolsets that other jobs use.
+        if not (inner.is_kept and operations.tally.stop_reason in ("parked", "shutdown")):
+            for scope in scopes | ({inner.scope} if cache.loaded else set()):
+                engine = await _runtime.get()
+                await engine.call(engine.abandon, scope)
 
 
 class _Conversation:
@@ -88,7 +115,9 @@ class _Conversation:
         self._who = f"The agent {agent.name}"
         # Only in a resumable app does a sequence of agents stop at a question and go on from it.
         resumable = ResumabilityConfig.model_construct(is_resumable=True)
-        plugins = [_Nudges(job), *plugins]
+        self._limit = CallLimit(inner.caller)
+        # The limit comes last, so that a call that a plugin answers itself is not counted.
+        plugins = [_Nudges(job), *plugins, self._limit]
         self._runner = Runner(
             app=App(name="inner", root_agent=agent, plugins=plugins, resumability_config=resumable),
             app_name=job.app_name,  # An `App` is stricter about its name than a `Runner` is.
@@ -119,12 +148,21 @@ class _Conversation:
 
     async def _turn(self, **start: Any) -> None:
         inner = self._inner
-        run = self._runner.run_async(user_id=inner.scope.user, session_id=inner.id, **start)
+        run = self._runner.run_async(
+            user_id=inner.scope.user,
+            session_id=inner.id,
+            run_config=run_config(inner.caller),
+            **start,
+        )
         with self._notes.working():
             jobs = JobCache.of(inner.scope)
-            async with passing_up_questions(self._job, self._who, jobs), aclosing(run) as events:
-                async for _ in events:
-                    pass
+            with self._limit.enforced():
+                async with (
+                    passing_up_questions(self._job, self._who, jobs),
+                    aclosing(run) as events,
+                ):
+                    async for _ in events:
+                        pass
             calls = _open_calls(self._events())
             if any(call.name == asking.CREDENTIAL for call in calls):
                 raise asking.no_credential(self._who)

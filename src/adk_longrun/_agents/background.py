@@ -161,7 +161,7 @@ class _Call:
         #: The sessions, inside this call, in which an agent has started jobs of its own.
         self._inner: set[Scope] = set()
         variables = contextvars.copy_context()
-        variables.run(starting.inner_scopes.set, self._inner)
+        variables.run(starting.inner_scopes.set, (*starting.inner_scopes.get(), self._inner))
         self._task = asyncio.create_task(run(self._lasting.context), context=variables)
         self._outcome = concurrent.futures.Future[Outcome]()
 

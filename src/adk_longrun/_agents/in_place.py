@@ -7,7 +7,6 @@ from typing import Any
 
 from .. import _runtime
 from .._model import clock, transitions
-from .._model.errors import JobError
 from .._model.ids import split_id
 from .._runtime.body.job import Job, operations_of
 
@@ -19,11 +18,7 @@ async def ask_in_place(job: Job, text: str, choices: Sequence[str] | None) -> An
     with notes.working():
         async with notes.turn_to_ask:
             wait = await notes.begin_question(name, text, choices)
-            if not (engine := _runtime.current()):
-                raise JobError(
-                    'An agent has a question, which a job with isolation="process" can ask only '
-                    "if it has restartable=True and calls ask_agent outside steps and timeouts."
-                )
+            engine = await _runtime.get()
 
             async def apply(transition: Any, what: Any) -> None:
                 await engine.persist(

@@ -13,9 +13,10 @@ from pydantic import BaseModel
 
 from .. import _runtime
 from .._delivery import trees
+from .._delivery.callers import JobSessionService
 from .._delivery.reading import from_model
 from .._model.ids import digest
-from .._model.record import Scope
+from .._model.record import SHARED_APP, SHARED_USER, Scope
 from .._runtime.body.job import Job, operations_of
 from .asking import CREDENTIAL
 
@@ -32,7 +33,7 @@ class Item(BaseModel):
     is_last: bool = False
 
 
-class InnerSession(InMemorySessionService):
+class InnerSession(InMemorySessionService, JobSessionService):
     """Each event is stored before the agent goes on from it."""
 
     def __init__(self, job: Job, agent_name: str, request: str) -> None:
@@ -67,9 +68,8 @@ class InnerSession(InMemorySessionService):
         return session
 
     async def _adopt_jobs(self) -> None:
-        """Release 0.3.0 stored every inner agent's jobs under one app and one user."""
         engine = await _runtime.get()
-        await engine.persist(engine.move, Scope("longrun", "caller", self.id), self.scope)
+        await engine.persist(engine.move, Scope(SHARED_APP, SHARED_USER, self.id), self.scope)
 
     @property
     def next_name(self) -> str:

@@ -3,7 +3,6 @@
 import asyncio
 import builtins
 import logging
-from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Literal, get_args
 
 from .. import _runtime
@@ -159,19 +158,24 @@ class Jobs:
         return await engine.call(engine.delete, await engine.call(engine.store.prunable, which))
 
     async def erase(self, *, app: str, user: str, session: str | None = None) -> int:
-        """Cancel and delete a user's jobs, with all that is stored for them. Returns how many."""
+        """Cancel and delete a user's jobs, and those of their inner agents. Returns how many."""
         if not isinstance(app, str) or not isinstance(user, str):
             raise ValueError("erase needs an app and a user.")
         engine = await _runtime.get()
-        which = Filter(scope=self._scope, app=app, user=user, session=session)
-        open_ids = await engine.call(engine.store.ids, replace(which, final=False))
+        if self._scope:
+            session = self._scope.session if session is None else session
+            if (app, user, session) != self._scope:
+                return 0
+        found = await engine.call(engine.jobs_of, app, user, session)
+        busy = [job for job in await engine.call(engine.store.get_many, found) if not job.over]
+        open_ids = [job.id for job in busy if not job.final]
         for job_id in open_ids:
             await engine.call(engine.cancel, job_id)
         began = clock.now()
         while True:
-            cancelled = await engine.call(engine.store.get_many, open_ids)
-            undoing = {record.id for record in cancelled if record.owes_replay}
-            running = await engine.call(engine.store.find, replace(which, claimed=True))
+            busy = await engine.call(engine.store.get_many, [job.id for job in busy])
+            undoing = {job.id for job in busy if job.owes_replay and job.id in open_ids}
+            running = [job for job in busy if job.claimed]
             patience = _UNDO_SECONDS if undoing else _STOP_SECONDS if running else 0
             if clock.now() >= began + patience:
                 break
@@ -185,7 +189,7 @@ class Jobs:
             )
         if not self._scope:
             await engine.call(engine.sessions.owed.erase, app, user, session)
-        found = await engine.call(engine.store.ids, which)
+        found = await engine.call(engine.jobs_of, app, user, session)
         count = await engine.call(engine.delete, [each for each in found if each not in undoing])
         if undoing:
             raise JobRefused(

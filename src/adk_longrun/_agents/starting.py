@@ -14,7 +14,7 @@ from google.adk.tools import ToolContext
 from google.genai import types
 
 from .. import _runtime
-from .._delivery import graphs, outcomes, trees
+from .._delivery import callers, graphs, outcomes, trees
 from .._delivery.transcript import scope_of
 from .._model import clock
 from .._model.errors import JobError, StoreUnavailable
@@ -45,8 +45,8 @@ _NO_LASTING_STORE = (
 logger = logging.getLogger("adk_longrun")
 
 
-#: Collects the sessions in which jobs are started, such as those of the agent in an `AgentTool`.
-inner_scopes: ContextVar[set[Scope]] = ContextVar("inner_scopes")
+#: A set for each inner agent that this code is inside, of the sessions in which jobs are started.
+inner_scopes: ContextVar[tuple[set[Scope], ...]] = ContextVar("inner_scopes", default=())
 #: Collects the ids of the jobs that are started or joined, as for one task of a served agent.
 started_jobs: ContextVar[set[str]] = ContextVar("started_jobs")
 
@@ -76,6 +76,7 @@ async def start(
 async def _start(
     function: JobFunction, args: dict[str, Any], context: ToolContext, call: Relayed | None
 ) -> Any:
+    callers.note_run(context.get_invocation_context())
     listed, private = function.parameters.store(args, {} if call else _as_called(context))
     if call:
         listed, args, private = call.args, call.args, Private(given=listed, is_complete=True)
@@ -103,8 +104,9 @@ async def _start(
         twin = new.twin_among(cache.records(), siblings)
         new = new.but(wait=twin.wait if twin else await _ask(function, listed, private))
         private = Private()
+    for scopes in inner_scopes.get():
+        scopes.add(new.scope)
     record = await engine.call(engine.start, new, function, listed, private, siblings)
-    inner_scopes.get(set()).add(new.scope)
     started_jobs.get(set()).add(record.id)
     if new.node:
         return await nodes.output_of(record, context, is_reused=False)
@@ -200,6 +202,7 @@ def _new_record(
         private_digest=digest([private.given, private.context]),
         seal=secrets.token_hex(16),
         trace=telemetry.current_trace(),
+        caller=callers.caller_of(ctx),
         for_person=function.question is not None,
         restartable=function.restartable,
         max_attempts=function.max_attempts,

@@ -8,7 +8,7 @@ from google.adk.tools import BaseTool, ToolContext
 from google.adk.tools.base_toolset import BaseToolset
 from google.adk.tools.tool_configs import ToolArgsConfig
 
-from .._delivery import adk, services, trees
+from .._delivery import adk, trees
 from .._model import clock
 from .._model.errors import JobError
 from .._model.function import JobFunction
@@ -121,7 +121,6 @@ class Timers(BaseToolset):
             raise JobError(f"The note must be text of 1 to {MAX_NOTE_CHARS:,} characters.")
         plan = schedule(clock.now(), seconds, at, cron, timezone or self.timezone)
         _refuse_in_a_step(plan, tool_context.get_invocation_context())
-        services.end_jobs_on_delete(tool_context.get_invocation_context().session_service)
         given = {"note": note, "seconds": seconds, "at": at, "cron": cron, "timezone": timezone}
         shown = Activity(
             next_firing=plan.local.isoformat(), progress=Progress(message=_next_firing(plan))

@@ -13,7 +13,7 @@ from google.adk.tools.tool_configs import ToolArgsConfig
 from google.genai import types
 
 from .. import _runtime
-from .._delivery import adk, long_results, outcomes, trees
+from .._delivery import adk, callers, long_results, outcomes, trees
 from .._delivery.backlog import Backlog
 from .._delivery.memo import transcript_of
 from .._delivery.screen import screen_for_tool
@@ -217,7 +217,11 @@ class JobTools(BaseToolset):
         tools: list[BaseTool] = [
             tool for tool in self._tools if self._is_tool_selected(tool, readonly_context)
         ]
-        if readonly_context and trees.is_on_a_call(adk.run_of(readonly_context)):
+        if readonly_context is None:
+            return tools
+        ctx = adk.run_of(readonly_context)
+        callers.note_run(ctx)
+        if trees.is_on_a_call(ctx):
             # Their words are shown, and nobody would speak them.
             return [tool for tool in tools if tool.name not in ("keep_waiting", "ask_user")]
         return tools

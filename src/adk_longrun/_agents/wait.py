@@ -10,7 +10,7 @@ from typing import Any
 from google.adk.tools import BaseTool, ToolContext
 from google.genai import types
 
-from .._delivery import long_results, outcomes, trees
+from .._delivery import callers, long_results, outcomes, trees
 from .._delivery.backlog import Backlog
 from .._delivery.lock import SessionLock
 from .._delivery.plan import Followed
@@ -71,6 +71,7 @@ class WaitTool(BaseTool):
             requested = _parse(args.get("seconds"))
         except ValueError as error:
             return {"error": str(error)}
+        callers.note_run(tool_context.get_invocation_context())
         backlog = Backlog(tool_context.session)
         await backlog.load()
         # A step that ended its turn for a message would pass that on as its result.

@@ -11,7 +11,8 @@ import click
 
 from .._model.record import State
 from .._model.text import bounded, one_line, printable, scrub
-from .options import Age, missing_store, processes, store, whereabouts
+from .._runtime import missing_store
+from .options import Age, processes, store, whereabouts
 
 if TYPE_CHECKING:
     from rich.console import Console

@@ -7,7 +7,6 @@ from typing import Any
 import click
 
 from .. import Jobs, StoreError, _runtime
-from .._runtime.settings import settings
 
 _UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 
@@ -26,16 +25,9 @@ class Age(click.ParamType):  # type: ignore[type-arg]  # It is generic only in n
         return float(age[1]) * _UNITS[age[2]] if age[1] else 0
 
 
-def missing_store() -> str | None:
-    """In the wrong folder or with a mistyped URL, a command should say so, and create no store."""
-    from .._store.location import locate
-    from .._store.setup import name_if_missing
-
-    return None if _runtime.current() else name_if_missing(locate(settings().database_url))
-
-
 def store() -> Jobs:
-    if name := missing_store():
+    """In the wrong folder or with a mistyped URL, a command should say so, and create no store."""
+    if name := _runtime.missing_store():
         raise StoreError(
             f"There is no job store at {name}. "
             "Run this where the agent runs, or with its LONGRUN_DATABASE_URL."

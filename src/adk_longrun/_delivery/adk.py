@@ -71,6 +71,13 @@ def inside_agent_tool(ctx: InvocationContext) -> bool:
     return isinstance(ctx.artifact_service, forwarding)
 
 
+def outermost_run(ctx: InvocationContext) -> InvocationContext:
+    """This run, or the one that has called the `AgentTool`s that it is inside."""
+    while inside_agent_tool(ctx):
+        ctx = run_of(_private(ctx.artifact_service, "tool_context"))
+    return ctx
+
+
 def copy_revision(fresh: Session, stale: Session) -> None:
     """A run cannot be handed a new snapshot, and a service judges staleness by these two."""
     stale.last_update_time = fresh.last_update_time

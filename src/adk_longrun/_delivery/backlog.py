@@ -17,6 +17,7 @@ from .._model.policy import Told
 from .._model.record import Record
 from .._runtime.job_cache import JobCache
 from .._runtime.registry import registry
+from . import callers
 from .memo import memo_of, transcript_of
 from .plan import Followed
 from .reading import mark_of
@@ -53,16 +54,20 @@ class Backlog:
 
     async def load_for_run(self, ctx: InvocationContext, has_job_tools: bool) -> None:
         """If no agent has spoken yet, older jobs are those of a deleted session with this id."""
+        callers.note_run(ctx)
         await self.load(has_job_tools=has_job_tools)
         events, is_part = self.session.events, ctx.run_config and ctx.run_config.get_session_config
-        if events and not is_part and all(event.author == "user" for event in events):
-            await self.abandon(events[0].timestamp - policy.TIMER_SLACK)
+        is_new = events and not is_part and all(event.author == "user" for event in events)
+        if is_new and self.cache.loaded:
+            engine = await _runtime.get()
+            before = events[0].timestamp - policy.TIMER_SLACK
+            await engine.call(engine.abandon, self.cache.scope, before)
 
-    async def abandon(self, *before: float) -> None:
-        """Give up the jobs of a deleted session: all of them, or those begun before a time."""
+    async def abandon(self) -> None:
+        """Give up the jobs of a deleted session."""
         if self.cache.loaded:
             engine = await _runtime.get()
-            await engine.call(engine.abandon, self.cache.scope, *before)
+            await engine.call(engine.abandon_conversation, self.cache.scope)
 
     def _may_have_jobs(self) -> bool:
         # A crash or Stop can come between the start of a job and its call's first response.

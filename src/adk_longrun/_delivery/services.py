@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
 from functools import partial
 from typing import TypeVar
 
@@ -14,7 +13,6 @@ from google.adk.sessions.base_session_service import GetSessionConfig
 
 from .. import _runtime
 from .._model import clock
-from .._model.errors import StoreError
 from .._model.record import Scope
 from . import adk
 from .failures import transient_code
@@ -125,9 +123,10 @@ async def _delete(
 ) -> None:
     began_at = clock.now()
     await delete(app_name=app_name, user_id=user_id, session_id=session_id)
-    if engine := _runtime.current():
-        with suppress(StoreError):  # The engine logs an outage.
-            await engine.call(engine.abandon, Scope(app_name, user_id, session_id), began_at)
+    if _runtime.current() or not await asyncio.to_thread(_runtime.missing_store):
+        engine = await _runtime.get()
+        scope = Scope(app_name, user_id, session_id)
+        await engine.call(engine.abandon_conversation, scope, began_at)
 
 
 async def _append(

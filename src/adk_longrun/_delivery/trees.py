@@ -31,7 +31,7 @@ def is_inner(ctx: InvocationContext) -> bool:
 
 
 def is_in_a_job(ctx: InvocationContext) -> bool:
-    return ctx.session.id.startswith(OWN_SESSION)
+    return adk.outermost_run(ctx).session.id.startswith(OWN_SESSION)
 
 
 def gets_updates(ctx: InvocationContext) -> bool:

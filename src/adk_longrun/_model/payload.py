@@ -66,6 +66,8 @@ def _message(record: Record) -> str:
         return {"done": "Finished.", "failed": "Failed."}.get(record.state, "Cancelled.")
     if record.question:
         return record.question.text
+    if record.wait and record.wait.reason and record.state != "running":
+        return record.wait.reason
     if record.is_timer and record.progress.message:
         return record.progress.message
     if record.wait and record.wait.question and record.state == "queued":

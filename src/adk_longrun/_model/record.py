@@ -18,6 +18,9 @@ FINAL = ("done", "failed", "cancelled")
 
 #: The function of every job that is a `background` tool's call.
 BACKGROUND = "background"
+#: Release 0.3.0 stored the jobs of every agent behind `ask_agent` under this app and user.
+SHARED_APP = "longrun"
+SHARED_USER = "caller"
 
 
 class Scope(NamedTuple):
@@ -108,6 +111,8 @@ class Wait(Stored):
     #: For a poll, the seconds between checks.
     every: float | None = None
     question: Question | None = None
+    #: Why the library itself makes the job wait, in words for an operator.
+    reason: str | None = None
 
 
 class Finding(Stored):
@@ -165,6 +170,23 @@ class Node(Stored):
     has_raised: bool = False
 
 
+class Caller(Stored):
+    """The run that started a job. An inner agent's jobs keep that of the conversation outside."""
+
+    #: For an inner agent's job: the session of that conversation.
+    session: str | None = None
+    #: For a job behind `ask_agent`: the job that asked, and the one that the conversation started.
+    job: str | None = None
+    first_job: str | None = None
+    #: Whether the job that asked had ended by then, and was undoing a step or cleaning up.
+    is_cleanup: bool = False
+    #: The names of the app's plugins. Jobs of release 0.3.0 have None.
+    plugins: tuple[str, ...] | None = None
+    #: Names those very objects, which only the calling process has.
+    plugins_id: str | None = None
+    max_llm_calls: int | None = None
+
+
 class Record(Stored):
     """One job. Its arguments, context, whole result, files and journal are stored apart."""
 
@@ -201,6 +223,11 @@ class Record(Stored):
     has_asked: bool = False
     #: The W3C trace context of the call.
     trace: dict[str, str] | None = None
+    caller: Caller = Caller.model_construct()
+    #: The sessions in which its inner agents have jobs. Those jobs end when it does.
+    inner_sessions: tuple[str, ...] = ()
+    #: Its inner agents' recent model calls, in batches: the time of the last one, and their count.
+    llm_calls: tuple[tuple[float, int], ...] = ()
 
     # The author's options are copied here, so that a process without the function can apply them.
     for_person: bool = False
@@ -275,6 +302,8 @@ class Record(Stored):
     delivered: bool = False
     #: Its session is gone, so no conversation sees it any more.
     abandoned: bool = False
+    #: Whether its steps' values have been deleted, since it was abandoned.
+    values_dropped: bool = False
     history: tuple[tuple[float, str], ...] = ()
     #: Set on the stand-in for a record that cannot be read. It is never stored.
     damaged: bool = False

@@ -22,6 +22,8 @@ NEEDS_NAME = (
 _KEPT_HISTORY = 200
 _KEPT_OF_EARLIER_ROUNDS = 8
 _KEPT_SIGNAL_IDS = 200
+_DAY = 86400
+_CALL_BATCH_SECONDS = 900
 
 
 def _note(record: Record, now: float, event: str) -> Record:
@@ -145,6 +147,24 @@ def _revise(record: Record) -> Record:
 
 def begin_undoable_step(record: Record) -> Record:
     return record if record.final else record.but(undo="possible")
+
+
+def count_llm_call(record: Record, limit: int, now: float) -> Record:
+    """Calls are counted in batches, so that the record stays small whatever the limit is."""
+    batches = [(at, count) for at, count in record.llm_calls if at > now - _DAY]
+    if sum(count for _, count in batches) >= limit:
+        raise JobRefused(
+            f"The job's agents have made {limit:,} model calls in 24 hours, which is the caller's "
+            "max_llm_calls. Ask them less often, or raise that limit in the RunConfig."
+        )
+    count = 1
+    if batches and batches[-1][0] // _CALL_BATCH_SECONDS == now // _CALL_BATCH_SECONDS:
+        count += batches.pop()[1]
+    return record.but(llm_calls=(*batches, (now, count)))
+
+
+def set_inner_sessions(record: Record, sessions: Sequence[str]) -> Record:
+    return record.but(inner_sessions=tuple(sessions))
 
 
 def end_wait(record: Record, entry: str, now: float) -> Record:
@@ -386,6 +406,14 @@ def forget_private(record: Record) -> Record:
     return record.but(has_private=False)
 
 
+def forget_files(record: Record) -> Record:
+    return record.but(files={name: f.but(is_stored=False) for name, f in record.files.items()})
+
+
+def forget_values(record: Record) -> Record:
+    return record.but(values_dropped=True)
+
+
 def set_check_in(record: Record, at: float) -> Record:
     return record.but(next_check_in_at=at)
 
@@ -458,7 +486,7 @@ def successor(failed: Record, new_id: str, seal: str, now: float, kept: list[Ent
     same = (
         *("scope", "name", "calls", "function", "instance", "tied", "args_digest", "trace"),
         *("restartable", "max_attempts", "expected_seconds", "deadline_seconds", "check_ins"),
-        *("hint", "state_delta", "has_private", "worker", "lacks_name"),
+        *("hint", "state_delta", "has_private", "worker", "lacks_name", "caller"),
         *("retries_afresh", "signals", "signal_ids", "signalled", "in_graph", "round"),
         *("graph_goes_on", "has_asked"),
     )

@@ -62,6 +62,14 @@ async def get() -> "Engine":
     return _current or await asyncio.to_thread(_open)
 
 
+def missing_store() -> str | None:
+    """The name of the store, if it does not exist. This does not create it."""
+    from .._store.location import locate
+    from .._store.setup import name_if_missing
+
+    return None if _current else name_if_missing(locate(settings.settings().database_url))
+
+
 async def serving(cache: JobCache) -> "Engine":
     """The engine, ready to start jobs and keeping `cache` current."""
     engine = await get()

@@ -144,12 +144,29 @@ class Dispatcher(ABC):
         with self.write() as transaction:
             before, now = transaction.lock(job_id), clock.now()
             yield (edit := Edit(transaction, transitions.tick(before, now), now))
-            record = self._tidy(transaction, self.take_on(transaction, edit.record))
-            edit.record = before if record is before else transaction.save(record)
-            if edit.record is not before:
-                announce_on_commit(transaction, Announcement(before, edit.record, edit.traceback))
+            self._save(edit, before)
         if edit.record is before:
             self.publish(before)
+
+    def _save(self, edit: Edit, before: Record) -> None:
+        transaction, record = edit.transaction, edit.record
+        if _ends_inner_jobs(before, record):
+            self._end_inner_jobs(edit)
+            record = transitions.set_inner_sessions(record, ())
+        record = self._tidy(transaction, self.take_on(transaction, record))
+        edit.record = before if record is before else transaction.save(record)
+        if edit.record is not before:
+            announce_on_commit(transaction, Announcement(before, edit.record, edit.traceback))
+
+    def _end_inner_jobs(self, edit: Edit) -> None:
+        """They end in the job's own transaction, so that no crash leaves one running."""
+        transaction = edit.transaction
+        for session in edit.record.inner_sessions:
+            for job_id in transaction.job_ids(edit.record.scope._replace(session=session)):
+                with suppress(JobNotFound):
+                    inner = transaction.lock(job_id)
+                    ended = transitions.abandon(inner, edit.now)
+                    self._save(Edit(transaction, ended, edit.now), inner)
 
     def apply(self, job_id: str, transition: Transition, known: Record | None = None) -> Record:
         """Given a copy that is likely to be current, it first tries to do without the lock."""
@@ -164,6 +181,12 @@ class Dispatcher(ABC):
         now = clock.now()
         record = transition(transitions.tick(before, now), now)
         if record is before or record.needs_process or _is_untidy(record):
+            return None
+        if (
+            _ends_inner_jobs(before, record)
+            or _has_unused_files(record)
+            or _has_unused_values(record)
+        ):
             return None
         if saved := self.store.swap(before, record):
             self.publish(saved)
@@ -194,6 +217,12 @@ class Dispatcher(ABC):
         return record
 
     def _tidy(self, transaction: Transaction, record: Record) -> Record:
+        if _has_unused_files(record):
+            transaction.drop_files(record.id)
+            record = transitions.forget_files(record)
+        if _has_unused_values(record):
+            transaction.drop_values(record.id)
+            record = transitions.forget_values(record)
         if _is_untidy(record):
             transaction.drop_blobs(record.id, "private")
             return transitions.forget_private(record)
@@ -289,6 +318,25 @@ def announce_on_commit(transaction: Transaction, announced: Announcement) -> Non
 def _is_untidy(record: Record) -> bool:
     """Whether it has private inputs that are of no more use. A failed job's serve a retry."""
     return record.has_private and record.over and not record.may_be_retried
+
+
+def _has_unused_files(record: Record) -> bool:
+    """Once its session is gone, nobody can be given them."""
+    has_files = any(file.is_stored for file in record.files.values())
+    return has_files and record.abandoned and record.over
+
+
+def _has_unused_values(record: Record) -> bool:
+    """Whether nothing can replay an abandoned job. Its values may hold an inner agent's files."""
+    if not (record.abandoned and record.over and record.activity.has_steps):
+        return False
+    may_replay = {record.undo, record.cleanup} & {"possible", "failed"}
+    return not (may_replay or record.values_dropped or record.damaged)
+
+
+def _ends_inner_jobs(before: Record, record: Record) -> bool:
+    """Its clean-up may ask an agent again, so this happens when it ends and when it is over."""
+    return bool(record.inner_sessions) and record.final and (record.over or not before.final)
 
 
 def new_process_id() -> str:

@@ -15,9 +15,10 @@ from .._model.function import JobFunction, Private
 from .._model.ids import JOB_ID, new_job_id, split_id
 from .._model.journal import Entry, carried_over
 from .._model.queries import Change, Filter
-from .._model.record import Record, Scope
+from .._model.record import SHARED_APP, SHARED_USER, Record, Scope
 from .._model.values import as_json, to_bytes
 from .._store.store import Inputs
+from .._store.transaction import Transaction
 from .announcements import Announcement
 from .body.places import Places, SeparatePlaces
 from .dispatcher import Dispatcher, announce_on_commit
@@ -74,6 +75,8 @@ class Engine(Dispatcher):
         hidden = private.model_dump(exclude_defaults=True)
         inputs = Inputs(to_bytes(args), to_bytes(hidden))
         with self.write(new.scope) as transaction:
+            if new.caller.job:
+                _note_inner_session(transaction, new.caller.job, new)
             others = transaction.open_jobs(new.scope, new.id)
             for other in others:
                 if other.id == new.id:  # The commit of an earlier try got through.
@@ -146,6 +149,23 @@ class Engine(Dispatcher):
         found = self.store.find(replace(which, final=False))
         found += self.store.find(replace(which, final=True), newest)
         return sorted({job.id: job for job in found}.values(), key=lambda job: job.created_at)
+
+    def jobs_of(self, app: str, user: str, session: str | None) -> list[str]:
+        """The ids of all a user's or a session's jobs, with those of their inner agents."""
+        found = self.store.ids(Filter(app=app, user=user, session=session))
+        return found + self._inner_jobs(app, user, session, found)
+
+    def _inner_jobs(self, app: str, user: str, session: str | None, outer: list[str]) -> list[str]:
+        found = [] if session is None else self.store.inner_ids(Scope(app, user, session))
+        if outer:  # The session id of a job that has no user of its own names the job that asked.
+            known = {*outer, *found}
+            for record in self.store.find(Filter(app=SHARED_APP, user=SHARED_USER)):
+                if record.id not in known and known.intersection(
+                    JOB_ID.findall(record.scope.session)
+                ):
+                    known.add(record.id)
+                    found.append(record.id)
+        return found
 
     def load(self, cache: JobCache) -> None:
         for record in self.store.undelivered(cache.scope):
@@ -260,6 +280,15 @@ class Engine(Dispatcher):
             with suppress(JobNotFound):
                 self.apply(job_id, transitions.abandon)
 
+    def abandon_conversation(self, scope: Scope, before: float | None = None) -> None:
+        """As `abandon`, with its inner agents' jobs. No index finds those, so it costs more."""
+        outer = self.store.ids(Filter(scope=scope, created_before=before))
+        self.abandon(scope, before)
+        for inner in self.store.get_many(self._inner_jobs(*scope, outer)):
+            if not inner.abandoned and (before is None or inner.created_at <= before):
+                with suppress(JobNotFound):
+                    self.apply(inner.id, transitions.abandon)
+
     # Deleting
 
     def delete(self, job_ids: list[str]) -> int:
@@ -275,6 +304,23 @@ class Engine(Dispatcher):
             cache.drop(deleted.job_id)
         for attempt in self.attempts_of(deleted.job_id):
             attempt.stop("cancelled")
+
+
+def _note_inner_session(transaction: Transaction, job_id: str, new: Record) -> None:
+    """Tell a job that its inner agent starts the job `new`."""
+    outer = transaction.lock(job_id)
+    scope = new.scope
+    if outer.over or (outer.final and not new.caller.is_cleanup):
+        raise JobRefused(
+            f"No job has started, because {job_id}, which asked this agent, has ended."
+        )
+    if scope.session not in outer.inner_sessions:
+        in_use = [
+            session
+            for session in outer.inner_sessions
+            if transaction.job_ids(scope._replace(session=session))
+        ]
+        transaction.save(transitions.set_inner_sessions(outer, [*in_use, scope.session]))
 
 
 def _kept_by_retry(failed: Record, entries: list[Entry], force: bool) -> list[Entry]:

@@ -170,6 +170,17 @@ class Store:
     def ids(self, which: Filter) -> list[str]:
         return [row.id for row in self.database.rows(sa.select(jobs.c.id).where(*matching(which)))]
 
+    def inner_ids(self, scope: Scope) -> list[str]:
+        """The jobs that inner agents have started for a conversation."""
+        names_it = jobs.c.record.contains(
+            f'"session": {json.dumps(scope.session)}', autoescape=True
+        )
+        query = sa.select(*RECORD).where(
+            *matching(Filter(app=scope.app, user=scope.user)), names_it
+        )
+        records = map(decode, self.database.rows(query))
+        return [record.id for record in records if record.caller.session == scope.session]
+
     def count(self, states: Sequence[str]) -> dict[tuple[str, str], int]:
         """How many jobs there are of each tool in each of these states."""
         query = sa.select(jobs.c.name, jobs.c.state, sa.func.count()).where(

@@ -10,12 +10,12 @@ from sqlalchemy.dialects import postgresql, sqlite
 from .._model.errors import JobError, JobNotFound
 from .._model.ids import digest
 from .._model.journal import Entry
-from .._model.queries import Change
+from .._model.queries import Change, Filter
 from .._model.record import File, Record, Scope
 from .._model.stored import UNREADABLE
 from . import feed
 from .database import Database
-from .rows import RECORD, changing_columns, column_text, decode, fixed_columns, notice_of
+from .rows import RECORD, changing_columns, column_text, decode, fixed_columns, matching, notice_of
 from .tables import blobs, jobs, journal, signals
 
 
@@ -57,13 +57,14 @@ _AHEAD = (
     .distinct()
 )
 _PIECE_BYTES = 1 << 20
+_FILE = "file:"
 #: Begins the name of an empty blob for each finding of the job's round. Its key is the rest.
 EMITTED = "emitted:"
 
 
 def file_blob(file: File) -> str:
     """Begins the name of each piece of a file."""
-    return f"file:{file.id}"
+    return _FILE + file.id
 
 
 def read_entries(connection: sa.Connection, job_id: str) -> list[Entry]:
@@ -127,6 +128,11 @@ class Transaction:
         rows = self.connection.execute(_OPEN_OR_THIS, {"key": scope.key, "job": job_id})
         return list(map(decode, rows))
 
+    def job_ids(self, scope: Scope) -> list[str]:
+        """Those of a session's jobs that have not been abandoned."""
+        query = sa.select(jobs.c.id).where(*matching(Filter(scope=scope))).order_by(jobs.c.id)
+        return list(self.connection.scalars(query))
+
     def ahead_of(self, record: Record) -> list[tuple[str | None, str]]:
         """The holders and stages of the older jobs that wait for a slot of its function."""
         values = {"function": column_text(record.function), "queued_at": record.queued_at}
@@ -177,6 +183,15 @@ class Transaction:
 
     def drop_blobs(self, job_id: str, prefix: str) -> None:
         self.connection.execute(_DROP_BLOBS, {"job": job_id, "like": f"{prefix}%"})
+
+    def drop_files(self, job_id: str) -> None:
+        self.drop_blobs(job_id, _FILE)
+
+    def drop_values(self, job_id: str) -> None:
+        """Its steps stay listed, with their questions and answers."""
+        for entry in self.entries(job_id):
+            if entry.kind != "ask" and entry.value is not None:
+                self.put_entry(job_id, entry.but(value=None))
 
     def copy_inputs(self, job_id: str, to: str) -> None:
         """Its blobs, but for the outcome, and its unread signals."""

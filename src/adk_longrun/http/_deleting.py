@@ -10,7 +10,7 @@ async def delete(task: SessionTask) -> None:
     # The store comes first, so that nothing is deleted while the jobs could not be cancelled.
     await engine.call(engine.sessions.owed.erase, *scope)
     await runner.session_service.delete_session(**ids)
-    await engine.call(engine.abandon, scope)
+    await engine.call(engine.abandon_conversation, scope)
     await task.stream.catch_up()
     if artifacts := runner.artifact_service:
         for name in await artifacts.list_artifact_keys(**ids):

@@ -9,7 +9,7 @@ from google.adk.agents import RunConfig
 from google.adk.runners import Runner
 
 from ... import _runtime
-from ..._delivery import services
+from ..._delivery import callers, services
 from ..._delivery.transports.new_run import Turn
 from ..._model import clock
 from ..._model.record import Scope
@@ -37,6 +37,8 @@ class Sessions:
             raise RuntimeError("This runner is in a Harness already. Share that one.")
         self.runner.plugin_manager.plugins.insert(0, self.setup.plugin)
         self.is_entered = True
+        runner = self.runner
+        callers.note_runner(runner.app_name, runner.session_service, runner.plugin_manager)
         try:
             if self.setup.has_on_turn:
                 await self.serve()
@@ -56,7 +58,6 @@ class Sessions:
             await engine.call(engine.serve)
             if not self.setup.is_serving:
                 self.setup.is_serving = True
-                services.end_jobs_on_delete(self.runner.session_service)
                 self._sweeper = self.setup.spawn(sweep(self.setup, self._outbox, self.task))
 
     async def stop(self) -> None:

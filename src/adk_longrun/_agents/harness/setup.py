@@ -31,6 +31,9 @@ class Setup:
     plugin: HarnessPlugin = field(default_factory=lambda: HarnessPlugin(adapted, watch))
     _tasks: set[asyncio.Task[None]] = field(default_factory=set)
 
+    def __post_init__(self) -> None:
+        self.plugin.run_config = self.run_config
+
     async def session(self, scope: Scope, config: GetSessionConfig | None = None) -> Session | None:
         return await services.read(self.runner.session_service, scope, config)
 

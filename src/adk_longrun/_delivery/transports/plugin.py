@@ -3,7 +3,7 @@
 from collections.abc import Awaitable, Callable
 from typing import Any, NamedTuple
 
-from google.adk.agents import BaseAgent, InvocationContext, LlmAgent
+from google.adk.agents import BaseAgent, InvocationContext, LlmAgent, RunConfig
 from google.adk.agents.callback_context import CallbackContext
 from google.adk.events import Event
 from google.adk.models import LlmRequest, LlmResponse
@@ -32,6 +32,8 @@ class HarnessPlugin(BasePlugin):
     ) -> None:
         super().__init__(name=trees.HARNESS)
         self._adapt, self._watch_graph = adapt, watch
+        #: What the harness was given. Each run gets a copy with the model calls that are left.
+        self.run_config: RunConfig | None = None
         #: The runs that the harness has under way.
         self.runs: dict[Scope, RunHooks] = {}
 

@@ -189,6 +189,7 @@ class Map:
             entry=entry.name,
             until=min(filter(None, (each.until for each in waits)), default=None),
             every=max(filter(None, (each.every for each in waits)), default=None),
+            reason=next(filter(None, (each.reason for each in waits)), None),
         )
         parking.active_steps -= 1
         try:

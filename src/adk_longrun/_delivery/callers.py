@@ -1,0 +1,118 @@
+"""What a job keeps of the run that started it, and how a process finds that app's plugins."""
+
+import sys
+import threading
+from collections import OrderedDict
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from google.adk.agents import InvocationContext, RunConfig
+from google.adk.apps import App
+from google.adk.plugins import BasePlugin, PluginManager
+from google.adk.sessions import BaseSessionService
+
+from .._model.identity import new_instance
+from .._model.record import Caller
+from . import adk, services, trees
+
+Plugins = tuple[BasePlugin, ...]
+
+#: An app that makes a runner for each request has as many sets of plugins.
+_MAX_KEPT = 1024
+_OURS = "adk_longrun."
+
+_lock = threading.Lock()
+#: The very plugins that jobs were started under, by `Caller.plugins_id`.
+_kept = OrderedDict[str, Plugins]()
+#: The newest plugins that each app has run with here, by their names. The newest set is last.
+_seen: dict[str, dict[tuple[str, ...], Plugins]] = {}
+
+
+class JobSessionService:
+    """Marks the service of a session that a job's body has made for an agent."""
+
+    #: What the jobs that start in that session keep.
+    caller: Caller
+
+
+def note_runner(app: str, service: BaseSessionService, manager: PluginManager) -> None:
+    """From now on this process has the app's plugins, and hears when a session is deleted."""
+    services.end_jobs_on_delete(service)
+    plugins = _of_the_app(manager)
+    names = _names(plugins)
+    with _lock:
+        seen = _seen.setdefault(app, {})
+        seen.pop(names, None)
+        seen[names] = plugins
+
+
+def note_run(ctx: InvocationContext) -> None:
+    outer = adk.outermost_run(ctx)
+    if not isinstance(outer.session_service, JobSessionService):
+        note_runner(outer.app_name, outer.session_service, outer.plugin_manager)
+
+
+def caller_of(ctx: InvocationContext) -> Caller:
+    """For a job that this run starts."""
+    outer = adk.outermost_run(ctx)
+    if isinstance(outer.session_service, JobSessionService):
+        return outer.session_service.caller
+    plugins = _of_the_app(outer.plugin_manager)
+    # A harness gives a pushed turn only what is left of its limit.
+    harness = outer.plugin_manager.get_plugin(trees.HARNESS)
+    config = getattr(harness, "run_config", None) or outer.run_config or RunConfig()
+    return Caller(
+        session=None if outer is ctx else outer.session.id,
+        plugins=_names(plugins),
+        plugins_id=_keep(plugins) if plugins else None,
+        max_llm_calls=config.max_llm_calls,
+    )
+
+
+def plugins_of(app: str, caller: Caller) -> Plugins | None:
+    """The plugins that a job was started under, or the app's present ones if they include those.
+
+    None if this process has neither.
+    """
+    with _lock:
+        seen = _seen.get(app, {})
+        same = _kept.get(caller.plugins_id or "")
+        if same is None and caller.plugins is not None:
+            same = seen.get(caller.plugins)
+        newest_first = list(reversed(seen.values()))
+    if same is not None:
+        return same
+    for plugins in (*newest_first, *_in_modules(app)):
+        if set(_names(plugins)).issuperset(caller.plugins or ()):
+            return plugins
+    return None if caller.plugins else ()
+
+
+def _in_modules(app: str) -> Iterator[Plugins]:
+    """As `adk` does, take a module's `app`. It runs under its own name or under its folder's."""
+    for name, module in list(sys.modules.items()):
+        found: Any = getattr(module, "__dict__", {}).get("app")
+        if issubclass(type(found), App) and app in (found.name, *name.split(".")):
+            yield tuple(found.plugins)
+
+
+def _keep(plugins: Plugins) -> str:
+    with _lock:
+        for key, kept in reversed(_kept.items()):
+            if list(map(id, kept)) == list(map(id, plugins)):
+                _kept.move_to_end(key)
+                return key
+        key = new_instance()
+        _kept[key] = plugins
+        if len(_kept) > _MAX_KEPT:
+            _kept.popitem(last=False)
+        return key
+
+
+def _of_the_app(manager: PluginManager) -> Plugins:
+    """The plugins that this library adds to a runner serve only that runner."""
+    return tuple(each for each in manager.plugins if not type(each).__module__.startswith(_OURS))
+
+
+def _names(plugins: Sequence[BasePlugin]) -> tuple[str, ...]:
+    return tuple(plugin.name for plugin in plugins)

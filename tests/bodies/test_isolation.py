@@ -2,7 +2,9 @@
 
 import os
 import signal
+import subprocess
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -11,6 +13,7 @@ from support.jobs import ended, reaches, settled, start, watch
 from support.processes import is_running, until
 
 from adk_longrun import Jobs, long_running
+from adk_longrun._runtime.isolation.parent import ProcessExecutor
 
 
 async def test_reports_logs_files_steps_and_questions_work_in_a_child():
@@ -38,6 +41,20 @@ async def test_a_child_is_not_killed_while_its_clean_up_step_runs():
     await Jobs().cancel(job_id)
     await settled(job_id, seconds=60)
     assert Path("released").exists()
+
+
+async def test_a_result_is_kept_when_the_parent_writes_to_its_child_before_reading_it(monkeypatch):
+    relay = ProcessExecutor._relay
+
+    async def write_and_relay(self, link):
+        until(Path("returned").exists)
+        with suppress(subprocess.TimeoutExpired):
+            self._warden.wait(0.5)  # A child that did not wait for us would be gone by then.
+        self._send_mail()
+        return await relay(self, link)
+
+    monkeypatch.setattr(ProcessExecutor, "_relay", write_and_relay)
+    assert (await ended(isolated.brief)).get("result") == "whole"
 
 
 SCRIPT = """

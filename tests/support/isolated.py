@@ -62,3 +62,9 @@ def crash():
 
 def pids():
     return [int(each) for each in Path("pids").read_text().split()]
+
+
+@long_running(isolation="process")
+def brief() -> str:
+    Path("returned").touch()
+    return "whole"

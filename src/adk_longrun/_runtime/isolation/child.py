@@ -55,6 +55,9 @@ async def _serve(end: socket.socket) -> None:
         relay = _Relay(link, function, Brief.decode(fields["brief"]))
         outcome, snapshot = await relay.run(), relay.snapshot()
     link.send("outcome", outcome=outcome.encode(), snapshot=snapshot)
+    # The parent closes first. If it wrote to a closed link, it would lose what it had yet to read.
+    async for _ in link.messages():
+        pass
     await link.close()
 
 
@@ -102,6 +105,7 @@ class _Relay:
             return await self._executor.run()
         finally:
             listener.cancel()
+            await asyncio.wait([listener])
 
     async def _listen(self) -> None:
         async for kind, fields in self._link.messages():

@@ -92,6 +92,7 @@ class ProcessExecutor:
             self._send_mail()
             outcome = await self._relay(link)
             self._loop.call_later(_GRACE_SECONDS, warden.terminate)
+            await link.close()
             while warden.poll() is None:
                 await asyncio.sleep(0.01)
             await asyncio.gather(*self._saves)

@@ -23,7 +23,7 @@ async def no_op(number: int) -> int:
 
 async def serving():
     engine = await _runtime.get()
-    await engine.call(engine.serve)
+    await engine.database.call(engine.serve)
     return engine
 
 
@@ -48,7 +48,7 @@ async def start(engine, tool, scope=None, **args):
         restartable=function.restartable,
         seal=secrets.token_hex(16),
     )
-    return await engine.call(engine.start, record, function, args, Private())
+    return await engine.start(record, function, args, Private())
 
 
 async def until(engine, tool, condition, **args):

@@ -122,8 +122,8 @@ async def rounds():
     """An old job and a young one, half a round apart, take turns."""
     engine = await direct.serving()
     old = (await direct.start(engine, endless)).id
-    while engine.get(old).round < 9990:
-        await asyncio.sleep(max(1, 9.9 * (9990 - engine.get(old).round)))
+    while engine.get.blocking(old).round < 9990:
+        await asyncio.sleep(max(1, 9.9 * (9990 - engine.get.blocking(old).round)))
     await asyncio.sleep(engine.get(old).wakes_at + 5 - clock.now())
     young = (await direct.start(engine, endless)).id
     await asyncio.sleep(102.5)

@@ -59,7 +59,7 @@ async def fill():
     engine = await direct.serving()
     async with Harness(runner_with_timers()) as harness:
         await set_timers(harness, 86400)
-    while not (parked := engine.store.find(Filter(states=["parked"]))):
+    while not (parked := engine.store.find.blocking(Filter(states=["parked"]))):
         await asyncio.sleep(0.05)
     direct.store_copies(engine, parked[0], COUNT)
     if "://" in (url := os.environ["LONGRUN_DATABASE_URL"]):

@@ -418,7 +418,7 @@ async def test_an_inner_job_that_was_stored_under_the_shared_user_goes_on_as_the
     scope = Scope("app", "ann", inner["session"])
     restarting = asyncio.create_task(restart(down_seconds=10))
     await asyncio.sleep(5)
-    _runtime.current().move(scope, Scope("longrun", "caller", scope.session))
+    _runtime.current().move.blocking(scope, Scope("longrun", "caller", scope.session))
     assert await Jobs().list(user="caller")
     await restarting
     assert (await reaches(job_id, "done", seconds=3600))["result"] == "Paid for ann."

@@ -398,7 +398,7 @@ async def test_a_job_that_asks_again_and_again_does_not_collect_inner_sessions()
     job_id = await begin(Talk(calling(ask)), "ask")
     await asyncio.sleep(600)
     assert len(await Jobs().list(function="pay")) == 10
-    assert len(_runtime.current().get(job_id).inner_sessions) == 1
+    assert len(_runtime.current().get.blocking(job_id).inner_sessions) == 1
 
 
 @virtual_time

@@ -117,7 +117,7 @@ def test_crashes_repeat_no_finished_step_line_or_finding(pauses, concurrency, or
         job = await reaches(job_id, "done", seconds=600)
         assert (job["result"], vendor.orders) == ([f"order {each}" for each in items], items)
         assert job["log"].splitlines() == [f"buy[{n}]: ordering" for n in range(5)]
-        found = [each.data for each in _runtime.current().get(job_id).findings]
+        found = [each.data for each in _runtime.current().get.blocking(job_id).findings]
         assert sorted(found) == sorted(f"{a} {b}" for a in ("began", "ended") for b in items)
 
     test()
@@ -345,7 +345,7 @@ def test_each_branch_has_its_own_id_and_gets_its_own_signals(on_each_engine, mon
         await reaches(job_id := await start(mapping(wait, ["a", "b", "c"])), "parked")
         engine, [(a, _)], [(b, url)] = _runtime.current(), seen["a"], seen["b"]
         assert (len({a, b, job_id}), (await Jobs().get(a))["job_id"]) == (3, job_id)
-        await engine.call(engine.signal_by_token, url.rpartition("/")[2], "for b", None, "1")
+        await engine.signal_by_token(url.rpartition("/")[2], "for b", None, "1")
         await Jobs().signal(job_id, "for c", topic="shared")
         await watch(job_id, lambda job: job["progress"] == "66%")
         await Jobs().signal(a, "for a")

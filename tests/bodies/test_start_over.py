@@ -60,7 +60,11 @@ async def test_an_endless_loop_neither_grows_nor_replays_more_nor_runs_out_of_at
     def size():
         rows = _runtime.current().store.database.rows
         counts = [len(rows(sa.select(table))) for table in (blobs, journal)]
-        return counts, len(_runtime.current().get(job_id).history), len(rows(sa.select(jobs)))
+        return (
+            counts,
+            len(_runtime.current().get.blocking(job_id).history),
+            len(rows(sa.select(jobs))),
+        )
 
     job_id = await start(work)
     await asyncio.sleep(105)

@@ -117,7 +117,7 @@ async def test_after_a_restart_the_time_left_comes_from_this_runs_pace():
     await asyncio.sleep(302.5)
     await restart(down_seconds=100)
     await asyncio.sleep(8.1)
-    assert round(_runtime.current().get(job_id).eta(clock.now())) == 12
+    assert round(_runtime.current().get.blocking(job_id).eta(clock.now())) == 12
 
 
 @virtual_time

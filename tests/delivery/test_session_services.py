@@ -111,10 +111,10 @@ async def test_a_stream_that_is_dropped_while_its_lease_is_being_released_still_
     monkeypatch,
 ):
     engine, releasing, dropped = await _runtime.get(), asyncio.Event(), asyncio.Event()
-    real_call, real_take, takes = engine.call, engine.sessions.leases.take, []
+    real_call, real_take, takes = engine.database.call, engine.sessions.leases.take, []
 
     async def slow_to_release(method, *args, **options):
-        if method.__name__ == "release":
+        if getattr(method, "__name__", "") == "release":
             releasing.set()
             await dropped.wait()
         return await real_call(method, *args, **options)
@@ -127,7 +127,7 @@ async def test_a_stream_that_is_dropped_while_its_lease_is_being_released_still_
     async def work():
         await asyncio.sleep(60)
 
-    monkeypatch.setattr(engine, "call", slow_to_release)
+    monkeypatch.setattr(engine.database, "call", slow_to_release)
     monkeypatch.setattr(engine.sessions.leases, "take", take)
     model = MockGemini(call("work"), "started", "yes")
     talk = Talk(agent_with(model, work), SqliteSessionService("s.db"))

@@ -146,7 +146,7 @@ async def test_a_failure_of_the_session_service_is_a_json_error():
 async def test_a_damaged_message_is_dropped_with_a_word_and_the_next_is_answered():
     async with serving(agent_with(MockGemini("hello")), sessions := Failing()) as client:
         owed = (await _runtime.get()).sessions.owed
-        owed.accept(Scope(*IDS.values()), "cut-short", '{"role": "user", "par')
+        owed.accept.blocking(Scope(*IDS.values()), "cut-short", '{"role": "user", "par')
         await say(client, SESSION, "hi")
         await asyncio.sleep(10)
     assert "damaged" in (await sessions.get_session(**IDS)).events[0].error_message

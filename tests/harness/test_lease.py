@@ -68,7 +68,7 @@ async def test_a_run_stops_waiting_for_the_lease_once_its_holder_has_delivered_t
     another_replica_takes_it()
     await asyncio.sleep(5)
     [job] = await Jobs().list()
-    _runtime.current().mark_delivered(job["job_id"], 0)
+    _runtime.current().mark_delivered.blocking(job["job_id"], 0)
 
     assert texts(await asyncio.wait_for(run, 2)) == ["started"]
 
@@ -118,7 +118,7 @@ async def test_a_renewal_says_which_holders_are_left_and_who_is_awaited(each_dat
         sessions.leases.take(keys[name], name, "", False)
     sessions.leases.take(keys["gone"], "its successor", "", False)
     sessions.leases.take(keys["urgent"], "a plain run", "", True)
-    sessions.owed.accept(Scope("app", "u", "mail"), "message-1", "{}")
+    sessions.owed.accept.blocking(Scope("app", "u", "mail"), "message-1", "{}")
 
     assert sessions.leases.renew(keys) == {"quiet": False, "mail": True, "urgent": True}
 

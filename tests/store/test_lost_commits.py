@@ -10,6 +10,8 @@ from support.serving import eventually
 from adk_longrun import Job, JobError, Jobs, _runtime, long_running
 from adk_longrun._model import clock
 from adk_longrun._model.errors import StoreFull
+from adk_longrun._model.offloading import offloaded
+from adk_longrun._runtime.dispatcher import Dispatcher
 from adk_longrun._runtime.durable import DurableEngine
 from adk_longrun._store.transaction import Transaction
 
@@ -116,19 +118,19 @@ async def test_a_commit_that_lands_after_it_was_given_up_still_runs_its_job(post
 async def test_a_job_cancelled_while_its_commit_was_in_doubt_neither_runs_nor_is_undone(
     lose, monkeypatch
 ):
-    claim, runs = DurableEngine.claim, []
+    claim, runs = vars(Dispatcher)["claim"]._method, []
 
     def cancel_and_claim(self, job_id, *ticket):
-        self.cancel(job_id)
+        self.cancel.blocking(job_id)
         return claim(self, job_id, *ticket)
 
     @long_running
     def work():
         runs.append(1)
 
-    monkeypatch.setattr(DurableEngine, "claim", cancel_and_claim)
+    monkeypatch.setattr(Dispatcher, "claim", offloaded(cancel_and_claim))
     lose(True)
     job_id = (await ended(work))["job_id"]
     await eventually(lambda: not _runtime.current().attempts)
     assert (history(await Jobs().get(job_id)), runs) == (["queued", "running", "cancelled"], [])
-    assert _runtime.current().get(job_id).over
+    assert _runtime.current().get.blocking(job_id).over

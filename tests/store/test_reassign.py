@@ -11,7 +11,7 @@ from adk_longrun.testing import virtual_time
 def version(name, **options):
     @long_running(restartable=True, name=name, check_ins=None, **options)
     async def publish(job: Job, asks: bool = False, fails: bool = False):
-        drafted = await job.step("draft", str, name)
+        drafted = await job.step("draft", lambda: name)
         if asks:
             await job.ask("Publish?")
         if fails and name == "old":

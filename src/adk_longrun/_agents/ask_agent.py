@@ -97,7 +97,7 @@ async def _converse(
         if not (inner.is_kept and operations.tally.stop_reason in ("parked", "shutdown")):
             for scope in scopes | ({inner.scope} if cache.loaded else set()):
                 engine = await _runtime.get()
-                await engine.call(engine.abandon, scope)
+                await engine.abandon(scope)
 
 
 class _Conversation:

@@ -227,7 +227,7 @@ class _Call:
             self._task.get_loop().call_soon_threadsafe(self._task.cancel)
         for scope in list(self._inner):
             engine = await _runtime.get()
-            await engine.call(engine.abandon, scope)
+            await engine.abandon(scope)
 
 
 def _with_parts(result: Any) -> Any:

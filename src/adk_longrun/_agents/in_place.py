@@ -21,16 +21,14 @@ async def ask_in_place(job: Job, text: str, choices: Sequence[str] | None) -> An
             engine = await _runtime.get()
 
             async def apply(transition: Any, what: Any) -> None:
-                await engine.persist(
-                    engine.apply, job_id, lambda it, now: transition(it, what, now)
-                )
+                await engine.apply.persistently(job_id, lambda it, now: transition(it, what, now))
 
             announcing = asyncio.create_task(apply(transitions.ask_in_place, wait))
             try:
                 await asyncio.shield(announcing)
                 while True:
                     signals_seen = parking.signals
-                    for entry in await engine.persist(engine.store.entries, job_id):
+                    for entry in await engine.store.entries.persistently(job_id):
                         if entry.name == name and entry.ended:
                             return entry.value
                     await parking.pause(wait, clock.now(), signals_seen)

@@ -23,7 +23,7 @@ async def caller_inside(job: Job) -> Caller:
     if operations_of(job).replay.is_bare:
         return Caller(plugins=(), session=job.session_id)
     engine = await _runtime.get()
-    record = await engine.persist(engine.get, job.id)
+    record = await engine.get.persistently(job.id)
     caller = record.caller
     return caller.but(
         session=caller.session or job.session_id,
@@ -115,8 +115,7 @@ class CallLimit(BasePlugin):
             return
         engine = await _runtime.get()
         try:
-            await engine.persist(
-                engine.apply,
+            await engine.apply.persistently(
                 self._job_id,
                 lambda record, now: transitions.count_llm_call(record, self._limit, now),
             )

@@ -55,9 +55,9 @@ async def _pass_up(job: Job, who: str, record: Record, question: Question) -> No
     try:
         answer = await asking.request_input(partial(ask_in_place, job), who, question.text, schema)
     except JobError:  # The user has declined, or cannot be asked.
-        await engine.persist(
-            engine.apply, record.id, lambda it, now: transitions.cancel(it, "user", now)
+        await engine.apply.persistently(
+            record.id, lambda it, now: transitions.cancel(it, "user", now)
         )
     else:
         with suppress(JobRefused, JobNotFound):
-            await engine.persist(engine.resolve, record.id, answer, question.id)
+            await engine.resolve.persistently(record.id, answer, question.id)

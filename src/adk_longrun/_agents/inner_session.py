@@ -69,7 +69,7 @@ class InnerSession(InMemorySessionService, JobSessionService):
 
     async def _adopt_jobs(self) -> None:
         engine = await _runtime.get()
-        await engine.persist(engine.move, Scope(SHARED_APP, SHARED_USER, self.id), self.scope)
+        await engine.move.persistently(Scope(SHARED_APP, SHARED_USER, self.id), self.scope)
 
     @property
     def next_name(self) -> str:

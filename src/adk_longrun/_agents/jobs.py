@@ -74,7 +74,7 @@ class Jobs:
             created_after=_ago("newer_than_seconds", newer_than_seconds),
         )
         engine = await _runtime.get()
-        return await self._describe_all(await engine.call(engine.list_jobs, which, finished))
+        return await self._describe_all(await engine.list_jobs(which, finished))
 
     async def get(self, job_id: str) -> dict[str, Any]:
         return await self._describe(await self._find(job_id))
@@ -90,7 +90,7 @@ class Jobs:
         """
         engine, job_id = await _runtime.get(), (await self._find(job_id)).id
         who = by or ("agent" if self._scope else "operator")
-        record = await engine.call(engine.cancel, job_id, who)
+        record = await engine.cancel(job_id, who)
         # If this process has the job, give its body a moment to clean up and to undo its steps.
         loop = asyncio.get_running_loop()
         until = loop.time() + _STOP_SECONDS
@@ -104,7 +104,7 @@ class Jobs:
         if not isinstance(message, str) or not 0 < len(message.strip()) <= _MAX_NUDGE_CHARS:
             raise JobRefused(f"A nudge must be text of 1 to {_MAX_NUDGE_CHARS} characters.")
         engine, job_id = await _runtime.get(), (await self._find(job_id)).id
-        return await self._describe(await engine.call(engine.nudge, job_id, message))
+        return await self._describe(await engine.nudge(job_id, message))
 
     async def resolve(
         self, job_id: str, answer: Any, question_id: str | None = None
@@ -112,9 +112,7 @@ class Jobs:
         """Answer a person's task or a job's question. Only the first answer counts."""
         engine, job_id = await _runtime.get(), (await self._find(job_id)).id
         by = "person" if self._scope else "operator"
-        return await self._describe(
-            await engine.call(engine.resolve, job_id, answer, question_id, by)
-        )
+        return await self._describe(await engine.resolve(job_id, answer, question_id, by))
 
     async def signal(
         self, job_id: str, data: Any = None, topic: str | None = None
@@ -126,7 +124,7 @@ class Jobs:
         check_topic(topic)
         engine, _ = await _runtime.get(), await self._find(job_id)
         to = str(job_id).strip()
-        return await self._describe(await engine.call(engine.signal, to, data, topic))
+        return await self._describe(await engine.signal(to, data, topic))
 
     async def retry(self, job_id: str, *, force: bool = False) -> dict[str, Any]:
         """Start a new job that keeps a failed one's finished steps, for the same conversation.
@@ -135,14 +133,14 @@ class Jobs:
         cancelled job whose undo or clean-up has failed, this tries that again.
         """
         engine, job_id = await _runtime.get(), (await self._find(job_id)).id
-        return await self._describe(await engine.call(engine.retry, job_id, force))
+        return await self._describe(await engine.retry(job_id, force))
 
     async def reassign(self, old: str, new: str) -> int:
         """Hand the open and failed jobs of the function named `old` to `new`. Returns how many."""
         if self._scope:
             raise JobRefused("Only an operator can reassign jobs.")
         engine = await _runtime.get()
-        return await engine.call(engine.reassign, str(old), check_name(new))
+        return await engine.reassign(str(old), check_name(new))
 
     async def prune(self, older_than_seconds: float, *, abandoned: bool = False) -> int:
         """Delete delivered jobs that ended at least this long ago. Returns how many.
@@ -155,7 +153,7 @@ class Jobs:
             delivered=None if abandoned else True,
         )
         engine = await _runtime.get()
-        return await engine.call(engine.delete, await engine.call(engine.store.prunable, which))
+        return await engine.delete(await engine.store.prunable(which))
 
     async def erase(self, *, app: str, user: str, session: str | None = None) -> int:
         """Cancel and delete a user's jobs, and those of their inner agents. Returns how many."""
@@ -166,14 +164,14 @@ class Jobs:
             session = self._scope.session if session is None else session
             if (app, user, session) != self._scope:
                 return 0
-        found = await engine.call(engine.jobs_of, app, user, session)
-        busy = [job for job in await engine.call(engine.store.get_many, found) if not job.over]
+        found = await engine.jobs_of(app, user, session)
+        busy = [job for job in await engine.store.get_many(found) if not job.over]
         open_ids = [job.id for job in busy if not job.final]
         for job_id in open_ids:
-            await engine.call(engine.cancel, job_id)
+            await engine.cancel(job_id)
         began = clock.now()
         while True:
-            busy = await engine.call(engine.store.get_many, [job.id for job in busy])
+            busy = await engine.store.get_many([job.id for job in busy])
             undoing = {job.id for job in busy if job.owes_replay and job.id in open_ids}
             running = [job for job in busy if job.claimed]
             patience = _UNDO_SECONDS if undoing else _STOP_SECONDS if running else 0
@@ -188,9 +186,9 @@ class Jobs:
                 record.worker,
             )
         if not self._scope:
-            await engine.call(engine.sessions.owed.erase, app, user, session)
-        found = await engine.call(engine.jobs_of, app, user, session)
-        count = await engine.call(engine.delete, [each for each in found if each not in undoing])
+            await engine.sessions.owed.erase(app, user, session)
+        found = await engine.jobs_of(app, user, session)
+        count = await engine.delete([each for each in found if each not in undoing])
         if undoing:
             raise JobRefused(
                 f"{count} jobs are erased. These are cancelled, but are not undone or cleaned up "
@@ -200,7 +198,7 @@ class Jobs:
 
     async def _find(self, job_id: str) -> Record:
         engine = await _runtime.get()
-        return await engine.call(engine.get, str(job_id).strip(), self._scope)
+        return await engine.get(str(job_id).strip(), self._scope)
 
     async def _describe(self, record: Record) -> dict[str, Any]:
         return (await self._describe_all([record], with_steps=True))[0]
@@ -210,10 +208,10 @@ class Jobs:
     ) -> builtins.list[dict[str, Any]]:
         engine = await _runtime.get()
         if not self._cache:
-            return await engine.call(descriptions.for_operator, engine.store, records, with_steps)
+            return await descriptions.for_operator(engine.store, records, with_steps)
         for record in records:
             self._memo.show(record)
-        return await engine.call(descriptions.for_conversation, engine.store, records)
+        return await descriptions.for_conversation(engine.store, records)
 
 
 def _ago(name: str, seconds: float | None) -> float | None:

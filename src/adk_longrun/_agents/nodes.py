@@ -44,7 +44,7 @@ async def output_of(record: Record, context: ToolContext, *, is_reused: bool) ->
     shown, shown_at = None, clock.now()
     with cache.wakeup() as wakeup:
         while True:
-            record = cache.record(record.id) or await engine.call(engine.get, record.id)
+            record = cache.record(record.id) or await engine.get(record.id)
             question, now = record.question, clock.now()
             is_over = record.final and now + policy.TIMER_SLACK >= policy.complete_at(record)
             asks = bool(question and not question.operator_only)
@@ -89,7 +89,7 @@ async def _show_findings(record: Record, ctx: InvocationContext) -> None:
         await adk.emit(ctx, beside(origin, "model", types.Part(text=text), mark))
     if record.findings:
         engine = await _runtime.get()
-        await engine.call(engine.mark_read, record.id, record.findings[-1].number)
+        await engine.mark_read(record.id, record.findings[-1].number)
 
 
 async def _pause(record: Record, ctx: InvocationContext) -> RequestInput:
@@ -112,7 +112,7 @@ async def _take_answer(record: Record, context: ToolContext) -> None:
         keys = [key for key in ("answer", "result", "response") if key in response]
         answer, engine = response[keys[0]] if keys else response, await _runtime.get()
         with suppress(JobError):  # The question is then put again.
-            await engine.call(engine.resolve, record.id, answer, question.id, "person")
+            await engine.resolve(record.id, answer, question.id, "person")
 
 
 async def _take_outcome(record: Record, context: ToolContext, is_reused: bool) -> Any:
@@ -128,7 +128,7 @@ async def _take_outcome(record: Record, context: ToolContext, is_reused: bool) -
     await adk.emit(ctx, ended)
     if record.state != "done":
         # From now on the node may start a new job, if it is run again.
-        await engine.call(engine.apply, record.id, lambda job, _: transitions.raise_in_node(job))
+        await engine.apply(record.id, lambda job, _: transitions.raise_in_node(job))
         raise failure_of(record)
     context.state.update(changes.state_delta)
     return (await Jobs().get(record.id))["result"]

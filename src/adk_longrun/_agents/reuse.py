@@ -54,7 +54,7 @@ class _EndOfGraph(BasePlugin):
         transcript, run = transcript_of(ctx.session), ctx.invocation_id
         if not engine or graphs.open_requests(transcript, run) or isinstance(ctx.agent, Steps):
             return
-        jobs = await engine.call(engine.store.find, Filter(scope=scope_of(ctx.session)))
+        jobs = await engine.store.find(Filter(scope=scope_of(ctx.session)))
         jobs = [job for job in jobs if job.in_graph or (job.node and not job.delivered)]
         used = [job for job in jobs if graphs.is_used_by(job, run, transcript)]
         is_stopped = ctx.is_aborted or adk.is_closing_early()
@@ -62,7 +62,7 @@ class _EndOfGraph(BasePlugin):
             return
         # It also takes the place of earlier runs, unless one of them still has an open job.
         for job in jobs if all(job.final or job in used for job in jobs) else used:
-            await engine.call(engine.apply, job.id, lambda each, _: transitions.leave_graph(each))
+            await engine.apply(job.id, lambda each, _: transitions.leave_graph(each))
 
 
 async def earlier_job(new: Record, context: ToolContext) -> Record | None:
@@ -71,7 +71,7 @@ async def earlier_job(new: Record, context: ToolContext) -> Record | None:
     engine, transcript = await _runtime.get(), transcript_of(context.session)
     states = ["failed", "cancelled"] if new.node else ["done"]  # The cache may have let these go.
     which = Filter(scope=new.scope, function=new.function, states=states)
-    found = [*JobCache.of(new.scope).records(), *await engine.call(engine.store.find, which)]
+    found = [*JobCache.of(new.scope).records(), *await engine.store.find(which)]
     jobs = sorted({job.id: job for job in found}.values(), key=lambda job: job.created_at)
     if new.node and (own := [job for job in jobs if new.calls[0] in job.calls]):
         return _own_job(own, context)
@@ -92,7 +92,7 @@ async def earlier_job(new: Record, context: ToolContext) -> Record | None:
         is_usable = job.state != "failed" and not job.cancelled_by and _is_same(job, new)
         if is_usable and _is_current(job, in_graph, context):
             await _refuse_if_it_may_have_ended(job, in_graph, context)
-            job = await engine.call(engine.apply, job.id, claim)
+            job = await engine.apply(job.id, claim)
             if new.calls[0] in job.calls:
                 return job
     for job in jobs:
@@ -131,7 +131,7 @@ async def _refuse_if_it_may_have_ended(
         return
     engine = await _runtime.get()
     for each in jobs:
-        await engine.call(engine.apply, each.id, lambda it, _: transitions.leave_graph(it))
+        await engine.apply(each.id, lambda it, _: transitions.leave_graph(it))
     raise JobError(
         f"The graph's last run may have ended or been cut short, after {job.name} was done. "
         "Nothing has been started. Send the message again to run all its jobs anew. "

@@ -106,7 +106,7 @@ async def _start(
         private = Private()
     for scopes in inner_scopes.get():
         scopes.add(new.scope)
-    record = await engine.call(engine.start, new, function, listed, private, siblings)
+    record = await engine.start(new, function, listed, private, siblings)
     started_jobs.get(set()).add(record.id)
     if new.node:
         return await nodes.output_of(record, context, is_reused=False)
@@ -224,7 +224,7 @@ async def _ask(function: JobFunction, listed: dict[str, Any], private: Private) 
 async def _delivered(record: Record) -> Record:
     """A job leaves the cache once another call that joined it has had its result."""
     engine = await _runtime.get()
-    return await engine.call(engine.get, record.id)
+    return await engine.get(record.id)
 
 
 async def _briefly_awaited(cache: JobCache, record: Record, seconds: float) -> Record | None:

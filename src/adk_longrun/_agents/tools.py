@@ -69,14 +69,14 @@ async def answer_job(
 ) -> Response:
     """Pass on the user's answer to a job's question. Never answer for them."""
     engine, asked = await _runtime.get(), str(question_id).strip()
-    record = await engine.call(engine.get, str(job_id).strip(), scope_of(tool_context.session))
+    record = await engine.get(str(job_id).strip(), scope_of(tool_context.session))
     # Before the user has spoken, to be told that an answer is invalid would invite another guess.
     with suppress(InvalidAnswer):
         transitions.valid_answer(record, answer, asked, "model")
     if not transcript_of(tool_context.session).user_spoke_since(record.id, asked):
         raise JobRefused("The user has not spoken since this question. Put it to them first.")
     try:
-        await engine.call(engine.resolve, record.id, answer, asked, "model")
+        await engine.resolve(record.id, answer, asked, "model")
     except InvalidAnswer:  # Its message lists the choices, which have not been screened.
         raise JobRefused(
             "The answer must be one of the question's choices, word for word."
@@ -108,7 +108,7 @@ async def keep_waiting(
     if seconds and (timed := [record for record in waiting if record.check_ins]):
         engine, at = await _runtime.get(), clock.now() + seconds
         for record in timed:
-            await engine.call(engine.set_check_in, record.id, at)
+            await engine.set_check_in(record.id, at)
         response["next_check_in_seconds"] = seconds
     if say and waiting:  # "Still working" would be untrue of a job that has just ended.
         response["said"] = str(say)
@@ -136,7 +136,7 @@ async def _screened(
     payload = {key: value for key, value in _for_model(job).items() if key not in about}
     payload = await outcomes.with_findings(payload, tool_context)
     engine = await _runtime.get()
-    record = await engine.call(engine.get, job["job_id"])
+    record = await engine.get(job["job_id"])
     screened = await screen_for_tool(tool_context, record, job["args"], payload)
     if offset is None:
         return long_results.cut(screened, record) | about

@@ -4,6 +4,7 @@ import logging
 import math
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from google.adk.agents import InvocationContext
@@ -61,13 +62,13 @@ class Backlog:
         if is_new and self.cache.loaded:
             engine = await _runtime.get()
             before = events[0].timestamp - policy.TIMER_SLACK
-            await engine.call(engine.abandon, self.cache.scope, before)
+            await engine.abandon(self.cache.scope, before)
 
     async def abandon(self) -> None:
         """Give up the jobs of a deleted session."""
         if self.cache.loaded:
             engine = await _runtime.get()
-            await engine.call(engine.abandon_conversation, self.cache.scope)
+            await engine.abandon_conversation(self.cache.scope)
 
     def _may_have_jobs(self) -> bool:
         # A crash or Stop can come between the start of a job and its call's first response.
@@ -86,8 +87,8 @@ class Backlog:
                 if call and not call.closed:
                     engine = await _runtime.get()
                     with suppress(JobError):  # It has been pruned.
-                        record = await engine.call(engine.get, mark.job, self.cache.scope)
-                        await engine.call(engine.mark_undelivered, record.id)
+                        record = await engine.get(mark.job, self.cache.scope)
+                        await engine.mark_undelivered(record.id)
 
     async def _find_lost(self) -> None:
         """A job may have been deleted or damaged, or be in another store."""
@@ -95,7 +96,8 @@ class Backlog:
         missing = {id: call for id, call in self.transcript.awaited().items() if id not in known}
         if missing:
             engine = await _runtime.get()
-            for record in await engine.call(engine.store.get_many, list(missing), patience=2):
+            read = partial(engine.store.get_many.blocking, list(missing))
+            for record in await engine.database.call(read, patience=2):
                 if record.scope == self.cache.scope and not (record.damaged or record.abandoned):
                     del missing[record.id]
         facts: dict[str, Any] = {"scope": self.cache.scope, "function": "", "created_at": 0}
@@ -173,11 +175,11 @@ class Backlog:
         for record, number in findings:
             engine = await _runtime.get()
             with suppress(StoreError, JobError):  # The next turn will try again.
-                await engine.call(engine.mark_read, record.id, number, patience=0)
+                await engine.mark_read.once(record.id, number)
         for record in read:
             engine = await _runtime.get()
             try:
-                await engine.call(engine.mark_delivered, record.id, record.revision, patience=0)
+                await engine.mark_delivered.once(record.id, record.revision)
             except (StoreError, JobError) as error:  # The next turn will try again.
                 logger.debug("Could not mark %s as delivered: %s", record.id, error)
             else:
@@ -227,6 +229,6 @@ class Backlog:
                 shown = None if record.for_person else job.told.question or ""
                 given = response[keys[0]] if keys else response
                 question_id = response.get("question_id", shown)
-                await engine.call(engine.resolve, record.id, given, question_id, "person")
+                await engine.resolve(record.id, given, question_id, "person")
                 return [j for j in self.followed() if j.record.id == record.id and j.has_news]
         return []

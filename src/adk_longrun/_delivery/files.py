@@ -75,7 +75,7 @@ class Artifacts:
 
     async def _save(self, file: File, name: str) -> int:
         engine = await _runtime.get()
-        data = await engine.call(engine.store.file, self._record.id, file)
+        data = await engine.store.file(self._record.id, file)
         if data is None or self._service is None:
             raise FileNotFoundError("There is no copy of it, or no artifact service.")
         kind = file.mime_type or _TEXT.get(PurePath(name).suffix) or mimetypes.guess_type(name)[0]

@@ -207,7 +207,7 @@ class SessionLock:
                 return outcome
 
         try:
-            outcome = await engine.call(take, patience=_PATIENCE_SECONDS)
+            outcome = await engine.database.call(take, patience=_PATIENCE_SECONDS)
         except StoreError as error:
             logger.warning("Session %s has no lease: %s", self.session.id, error)
             return "unavailable"
@@ -251,7 +251,7 @@ class SessionLock:
 
         # It must get through even if our caller is cancelled, or the next holder would wait.
         # If it fails, the lease runs out.
-        releasing = engine.call(release, patience=0)
+        releasing = engine.database.call(release, patience=0)
         await asyncio.shield(asyncio.gather(releasing, return_exceptions=True))
         if messenger:
             await asyncio.wait([messenger])
@@ -300,9 +300,8 @@ class SessionLock:
                     await asyncio.sleep(_ANNOUNCE_SECONDS)
                     self._has_changed = False
                     watch.version = _new_version()
-                    announce = engine.sessions.leases.announce
                     with suppress(StoreError):
-                        await engine.call(announce, self.key, token, watch.version, patience=0)
+                        await engine.sessions.leases.announce.once(self.key, token, watch.version)
                 if watch.take_news() and self._is_at_work:
                     await self._renew()
 
@@ -315,8 +314,7 @@ class SessionLock:
     async def _renew(self) -> None:
         if self._engine and self._token and self._messenger and not self._is_lost:
             with suppress(StoreError):
-                renew = self._engine.sessions.renew
-                await self._engine.call(renew, {self._token: self}, patience=0)
+                await self._engine.sessions.renew.once({self._token: self})
 
     async def is_lost(self) -> bool:
         await self._renew()

@@ -43,7 +43,7 @@ async def whole(record: Record, payload: dict[str, Any]) -> dict[str, Any]:
     if not (record.truncated or _has_long_error(record)):
         return payload
     engine = await _runtime.get()
-    blobs = await engine.call(engine.store.blobs, [record.id], "outcome")
+    blobs = await engine.store.blobs([record.id], "outcome")
 
     def masked() -> dict[str, Any]:
         stored = readable(blobs.get((record.id, "outcome")))

@@ -31,7 +31,7 @@ def keep(job_id: str, result: Any) -> bool:
 
 async def had_objects(job_id: str) -> bool:
     engine = await _runtime.get()
-    late = (await engine.call(engine.get, job_id)).late
+    late = (await engine.get(job_id)).late
     return bool(late and late.had_objects)
 
 

@@ -83,7 +83,7 @@ async def inline(
             memo.name_files[call_id] = artifacts.obey
     elif not artifacts.unsaved:  # Nothing will look at the session later.
         engine = await _runtime.get()
-        await engine.call(engine.mark_delivered, record.id, record.revision)
+        await engine.mark_delivered(record.id, record.revision)
     if long_results.is_cut(record):  # ADK shows its callbacks only what the model is to get.
         return long_results.cut(await screen_for_tool(context, record, args, payload), record)
     return await after_error_callbacks(context, args, payload, record.name)
@@ -94,9 +94,9 @@ async def with_findings(payload: dict[str, Any], context: ToolContext) -> dict[s
     if not payload.get("emitted_count") or trees.gets_updates(context.get_invocation_context()):
         return payload
     engine = await _runtime.get()
-    if not (findings := (await engine.call(engine.get, payload["job_id"])).findings):
+    if not (findings := (await engine.get(payload["job_id"])).findings):
         return payload
-    await engine.call(engine.mark_read, payload["job_id"], findings[-1].number)
+    await engine.mark_read(payload["job_id"], findings[-1].number)
     return payload | {"emitted": [each.data for each in findings]}
 
 

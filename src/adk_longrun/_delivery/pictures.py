@@ -31,7 +31,7 @@ def named_in(response: dict[str, Any], record: Record) -> list[File]:
 async def parts_of(record: Record, files: list[File]) -> list[types.Part]:
     engine, parts = await _runtime.get(), list[types.Part]()
     for file in files:
-        data = await engine.call(engine.store.file, record.id, file)
+        data = await engine.store.file(record.id, file)
         if data and (part := await asyncio.to_thread(_for_a_model, data)):
             parts.append(part)
     return parts

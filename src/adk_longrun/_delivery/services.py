@@ -126,7 +126,7 @@ async def _delete(
     if _runtime.current() or not await asyncio.to_thread(_runtime.missing_store):
         engine = await _runtime.get()
         scope = Scope(app_name, user_id, session_id)
-        await engine.call(engine.abandon_conversation, scope, began_at)
+        await engine.abandon_conversation(scope, began_at)
 
 
 async def _append(

@@ -74,8 +74,8 @@ async def serving(cache: JobCache) -> "Engine":
     """The engine, ready to start jobs and keeping `cache` current."""
     engine = await get()
     if not cache.loaded:
-        await engine.call(engine.serve)
-        await engine.call(engine.load, cache)
+        await engine.database.call(engine.serve)
+        await engine.load(cache)
     return engine
 
 

@@ -22,12 +22,12 @@ from .._model.record import Activity, File, Record
 from .._model.text import bounded
 from .._model.values import to_bytes
 from .._store.store import Inputs, Store
-from .._store.transaction import file_blob, finding_keys
+from .._store.transaction import file_blob
 from . import briefing, keeping, telemetry
 from .body import failures
 from .body.channel import AfterStop, Brief, Channel, Executor, Mail, StopReason
 from .body.secrets import Secrets
-from .edit import Edit, Transition
+from .edit import Edit
 from .reporter import Reporter
 from .settings import settings
 
@@ -60,21 +60,19 @@ class Host(Protocol):
     reporter: Reporter
     stand_in_url: str | None
 
-    async def call(self, method: Callable[..., T], *args: Any, patience: float = ...) -> T: ...
-
-    async def persist(self, method: Callable[..., T], *args: Any) -> T: ...
-
     def in_background(self, work: Coroutine[Any, Any, Any]) -> None: ...
 
-    def claim(self, job_id: str, ticket: str, is_new: bool) -> Claim | None: ...
+    @property
+    def claim(self) -> Any: ...
+
+    @property
+    def apply(self) -> Any: ...
 
     def callback_token(self, job_id: str) -> str: ...
 
     def executor(self, function: JobFunction, brief: Brief, channel: Channel) -> Executor: ...
 
     def editing(self, job_id: str) -> AbstractContextManager[Edit]: ...
-
-    def apply(self, job_id: str, transition: Transition, known: Record | None = None) -> Record: ...
 
 
 class Attempt:
@@ -111,7 +109,7 @@ class Attempt:
 
     async def _run(self, claim: Claim | None) -> None:
         engine = self._engine
-        claim = claim or await engine.persist(engine.claim, self.job_id, self.ticket, self._is_new)
+        claim = claim or await engine.claim.persistently(self.job_id, self.ticket, self._is_new)
         if claim is None:
             return
         record, function, _ = claim
@@ -142,10 +140,10 @@ class Attempt:
         engine, record, keys = self._engine, claim.record, []
         has_journal = record.activity.has_steps
         if record.emitted or record.retry_of:
-            keys = await engine.persist(finding_keys, engine.store.database, self.job_id)
+            keys = await engine.store.finding_keys.persistently(self.job_id)
         return briefing.brief(
             *claim,
-            await engine.persist(engine.store.entries, self.job_id) if has_journal else [],
+            await engine.store.entries.persistently(self.job_id) if has_journal else [],
             keys,
             folder=self._folder,
             callback_token=engine.callback_token(self.job_id),
@@ -212,7 +210,7 @@ class Attempt:
         tries = 0
         while not self._refusal:
             try:
-                return await self._engine.call(method, *args, patience=math.inf)
+                return await self._engine.store.database.call(partial(method, *args), math.inf)
             except JobNotFound:
                 raise
             except Exception as error:
@@ -231,7 +229,7 @@ class Attempt:
             return transitions.fail_to_store(record, refusal, now) if is_ours else record
 
         try:
-            await self._engine.call(self._engine.apply, self.job_id, fail, patience=0)
+            await self._engine.apply.once(self.job_id, fail)
         except StoreError as also:
             logger.warning("%s cannot be failed either, and keeps trying: %s", self.job_id, also)
         else:
@@ -254,7 +252,7 @@ class Attempt:
             def let_go(record: Record, now: float) -> Record:
                 return self._end(failed, {}, record, now) if record.held_by(self.ticket) else record
 
-            await self._engine.persist(self._engine.apply, self.job_id, let_go)
+            await self._engine.apply.persistently(self.job_id, let_go)
 
     def _store_what_fits(self, outcome: Outcome) -> None:
         try:
@@ -285,7 +283,7 @@ class Attempt:
 
         starts_over = outcome.kind == "started over"
         if not (whole or snapshot.files or snapshot.findings or starts_over):
-            self._engine.apply(self.job_id, keep_and_end, self.record)
+            self._engine.apply.blocking(self.job_id, keep_and_end, self.record)
             return
         with self._editing(with_files=with_files) as edit:
             if edit and starts_over and not edit.record.final:

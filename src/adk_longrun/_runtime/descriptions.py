@@ -21,8 +21,8 @@ _OF_A_STEP = {
 }
 
 
-def for_conversation(store: "Store", records: list[Record]) -> list[Description]:
-    blobs = store.blobs([record.id for record in records], "args")
+async def for_conversation(store: "Store", records: list[Record]) -> list[Description]:
+    blobs = await store.blobs([record.id for record in records], "args")
     described = []
     for record in records:
         job = payload_of(record, clock.now()) | {"progress": f"{record.percent}%"}
@@ -33,11 +33,13 @@ def for_conversation(store: "Store", records: list[Record]) -> list[Description]
     return described
 
 
-def for_operator(store: "Store", records: list[Record], with_steps: bool) -> list[Description]:
-    outcomes = store.blobs([record.id for record in records if record.final], "outcome")
+async def for_operator(
+    store: "Store", records: list[Record], with_steps: bool
+) -> list[Description]:
+    outcomes = await store.blobs([record.id for record in records if record.final], "outcome")
     queued = {record.function for record in records if record.state == "queued"}
-    holders = {function: _slot_holders(store, function) for function in queued}
-    described = for_conversation(store, records)
+    holders = {function: await _slot_holders(store, function) for function in queued}
+    described = await for_conversation(store, records)
     for job, record in zip(described, records, strict=True):
         whole = readable(outcomes.get((record.id, "outcome")))
         if record.state == "done":
@@ -66,23 +68,24 @@ def for_operator(store: "Store", records: list[Record], with_steps: bool) -> lis
             "still_running": record.final and record.claimed,
             "retried_as": record.retried_as,
             "emitted": [each.data for each in record.findings],
-            "steps": with_steps and list(map(_step, store.entries(record.id))),
+            "steps": with_steps and list(map(_step, await store.entries(record.id))),
         }
         job.update((key, value) for key, value in optional.items() if value)
     return described
 
 
-def last_answer(store: "Store", record: Record) -> Entry | None:
+async def last_answer(store: "Store", record: Record) -> Entry | None:
     """The last question that a body has had answered. Other jobs' journals are not read."""
     if record.for_person or not any(event.startswith("answered") for _, event in record.history):
         return None
-    answered = (entry for entry in store.entries(record.id) if entry.answered_by)
+    answered = (entry for entry in await store.entries(record.id) if entry.answered_by)
     return max(answered, key=lambda entry: entry.position, default=None)
 
 
-def _slot_holders(store: "Store", function: str) -> list[str]:
+async def _slot_holders(store: "Store", function: str) -> list[str]:
     """A cancelled job holds its slot too, for as long as its thread goes on."""
-    return store.ids(Filter(function=function, claimed=True))[:_SHOWN_HOLDERS]
+    holders = await store.find(Filter(function=function, claimed=True), _SHOWN_HOLDERS)
+    return [each.id for each in holders]
 
 
 def _step(entry: Entry) -> dict[str, Any]:

@@ -9,13 +9,15 @@ import secrets
 import threading
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Coroutine, Iterator, Sequence
+from collections.abc import Coroutine, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from typing import Any, TypeVar
+from functools import partial
+from typing import Any
 
 from .._model import clock, transitions
-from .._model.errors import JobNotFound, StoreError, StoreUnavailable
+from .._model.errors import JobNotFound, StoreError
 from .._model.function import JobFunction
+from .._model.offloading import offloaded
 from .._model.queries import Change
 from .._model.record import Activity, Record, Scope
 from .._store.rows import notice_of
@@ -31,18 +33,16 @@ from .reporter import Reporter
 from .sessions import Sessions
 
 logger = logging.getLogger("adk_longrun")
-T = TypeVar("T")
 
 
 class Dispatcher(ABC):
-    """Methods that are not async block on the database: reach them through `call`."""
-
     is_worker = False
     #: Serves for callback URLs when no public URL is set.
     stand_in_url: str | None = None
 
     def __init__(self, store: Store, process_id: str) -> None:
         self.store, self.process_id = store, process_id
+        self.database = store.database
         #: A secret that every process on this store shares.
         self.signing_key = store.secret()
         #: By ticket.
@@ -56,10 +56,6 @@ class Dispatcher(ABC):
         self._tasks: set[asyncio.Task[Any]] = set()
 
     # What a kind of engine supplies
-
-    @abstractmethod
-    async def offload(self, work: Callable[[], T]) -> T:
-        """Do a short piece of database work without blocking the loop."""
 
     @abstractmethod
     def executor(self, function: JobFunction, brief: Brief, channel: Channel) -> Executor:
@@ -89,32 +85,6 @@ class Dispatcher(ABC):
     def is_addressee(self, record: Record) -> bool:
         """Whether this process may take the job's ticket."""
         return True
-
-    # Reaching the store from a loop
-
-    async def call(
-        self,
-        method: Callable[..., T],
-        *args: Any,
-        patience: float = 10,
-        retry_on: type[StoreError] = StoreUnavailable,
-    ) -> T:
-        """Call a blocking method, and keep trying for `patience` seconds if the store is down."""
-        loop = asyncio.get_running_loop()
-        give_up, pause = loop.time() + patience, 0.05
-        while True:
-            try:
-                return await self.offload(lambda: method(*args))
-            except retry_on as error:
-                if loop.time() >= give_up:
-                    raise
-                if pause == 0.4:
-                    logger.warning("Still trying: %s", error)
-            await asyncio.sleep(pause := min(pause * 2, 1))
-
-    async def persist(self, method: Callable[..., T], *args: Any) -> T:
-        """`call`, for what must not be lost however long the store is down."""
-        return await self.call(method, *args, patience=math.inf, retry_on=StoreError)
 
     def in_background(self, work: Coroutine[Any, Any, Any]) -> None:
         self._tasks.add(task := asyncio.create_task(work))
@@ -168,6 +138,7 @@ class Dispatcher(ABC):
                     ended = transitions.abandon(inner, edit.now)
                     self._save(Edit(transaction, ended, edit.now), inner)
 
+    @offloaded
     def apply(self, job_id: str, transition: Transition, known: Record | None = None) -> Record:
         """Given a copy that is likely to be current, it first tries to do without the lock."""
         if known and (saved := self._swap(known, transition)):
@@ -231,7 +202,7 @@ class Dispatcher(ABC):
     async def _store_reports(self, reports: Sequence[tuple[Record, Activity]]) -> None:
         """Progress that is refused is dropped, so that it does not hold up that of other jobs."""
         try:
-            await self.call(self.report, reports, patience=math.inf)
+            await self.database.call(partial(self.report, reports), math.inf)
         except StoreError as error:
             logger.warning("Progress could not be stored: %s", error)
 
@@ -283,6 +254,7 @@ class Dispatcher(ABC):
                 if not self._by_job[attempt.job_id]:
                     del self._by_job[attempt.job_id]
 
+    @offloaded
     def claim(self, job_id: str, ticket: str, is_new: bool) -> Claim | None:
         """With `is_new`, the job is ready and has no ticket yet. One write then does both."""
         known, inputs = self.store.get_with_inputs(job_id)
@@ -298,7 +270,7 @@ class Dispatcher(ABC):
                 return transitions.claim(record, ticket, self.process_id, now)
             return transitions.hand_back(record, ticket)
 
-        record = self.apply(job_id, transition, known)
+        record = self.apply.blocking(job_id, transition, known)
         is_ours = record.held_by(ticket) and record.worker == self.process_id
         if is_ours and record.round != known.round:  # Another process has run a round meanwhile.
             inputs = self.store.get_with_inputs(job_id)[1]

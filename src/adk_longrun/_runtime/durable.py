@@ -1,6 +1,5 @@
 """The real engine: a database, DBOS, and threads that watch for other processes' doings."""
 
-import asyncio
 import atexit
 import enum
 import logging
@@ -9,11 +8,9 @@ import os
 import socket
 import threading
 import time
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 from .._model import clock, transitions
 from .._model.errors import JobNotFound, StoreError
@@ -47,7 +44,6 @@ from .watcher import Watcher
 _STOP_SECONDS = 2
 
 logger = logging.getLogger("adk_longrun")
-T = TypeVar("T")
 
 
 class _Phase(enum.Enum):
@@ -77,7 +73,6 @@ class DurableEngine(Engine):
         self._launching, self._beating = threading.Lock(), threading.Lock()
         self._phase = _Phase.OPEN
         self._beaten_at = -math.inf
-        self._pool = ThreadPoolExecutor(4, thread_name_prefix="longrun-store")
         self._loop = EngineLoop()
         self._queues = queues.Queues(
             database, process_id, for_workers=worker or not self._runs_jobs
@@ -87,13 +82,6 @@ class DurableEngine(Engine):
         self._routines = [self._supervisor.start(), Routine("watcher", self._watcher.read)]
         self._lease_keeper = Routine("leases", self.sessions.renew_due)
         atexit.register(self._at_exit)
-
-    async def offload(self, work: Callable[[], T]) -> T:
-        try:
-            future = self._pool.submit(work)
-        except RuntimeError:  # The interpreter is exiting, and stopped bodies have last writes.
-            return work()
-        return await asyncio.wrap_future(future)
 
     def executor(self, function: JobFunction, brief: Brief, channel: Channel) -> Executor:
         if function.isolation:
@@ -109,7 +97,7 @@ class DurableEngine(Engine):
         return self._max_jobs - (tickets.index(ticket) if ticket in tickets else len(tickets))
 
     def serve(self) -> None:
-        telemetry.count_open = partial(self.store.count, OPEN)
+        telemetry.count_open = partial(self.store.count.blocking, OPEN)
         with self._launching:
             if self._phase is not _Phase.OPEN or not self._runs_jobs:
                 return
@@ -202,7 +190,7 @@ class DurableEngine(Engine):
             with suppress(JobNotFound), self.write(record.scope) as transaction:
                 transaction.lock((is_new and record.retry_of) or record.id)
 
-        await self.persist(wait_for_its_locks)
+        await self.database.call(wait_for_its_locks, math.inf)
         await self._run(attempt)
 
     def notify(self, change: Change) -> None:
@@ -283,7 +271,6 @@ class DurableEngine(Engine):
         for routine in (*self._routines, self._lease_keeper):
             routine.join()
         self._watcher.close()
-        self._pool.shutdown()
         self._locks.release()
         self.store.database.close()
 

@@ -14,6 +14,7 @@ from .._model.errors import JobError, JobNotFound, JobRefused
 from .._model.function import JobFunction, Private
 from .._model.ids import JOB_ID, new_job_id, split_id
 from .._model.journal import Entry, carried_over
+from .._model.offloading import offloaded
 from .._model.queries import Change, Filter
 from .._model.record import SHARED_APP, SHARED_USER, Record, Scope
 from .._model.values import as_json, to_bytes
@@ -59,6 +60,7 @@ class Engine(Dispatcher):
 
     # Starting
 
+    @offloaded
     def start(
         self,
         new: Record,
@@ -105,6 +107,7 @@ class Engine(Dispatcher):
             announce_on_commit(transaction, Announcement(None, record))
         return record
 
+    @offloaded
     def retry(self, job_id: str, force: bool = False) -> Record:
         """A new job that carries on from a failed one, or a cancelled one to be undone again."""
         new_id = new_job_id()
@@ -136,6 +139,7 @@ class Engine(Dispatcher):
 
     # Reading
 
+    @offloaded
     def get(self, job_id: str, scope: Scope | None = None) -> Record:
         """It also takes the `job.id` of a round or a branch."""
         job_id = split_id(job_id)[0]
@@ -144,12 +148,14 @@ class Engine(Dispatcher):
             raise JobNotFound.named(job_id)
         return record
 
+    @offloaded
     def list_jobs(self, which: Filter, newest: int | None) -> list[Record]:
         """Every open job that matches and the newest finished ones, oldest first."""
-        found = self.store.find(replace(which, final=False))
-        found += self.store.find(replace(which, final=True), newest)
+        found = self.store.find.blocking(replace(which, final=False))
+        found += self.store.find.blocking(replace(which, final=True), newest)
         return sorted({job.id: job for job in found}.values(), key=lambda job: job.created_at)
 
+    @offloaded
     def jobs_of(self, app: str, user: str, session: str | None) -> list[str]:
         """The ids of all a user's or a session's jobs, with those of their inner agents."""
         found = self.store.ids(Filter(app=app, user=user, session=session))
@@ -159,7 +165,7 @@ class Engine(Dispatcher):
         found = [] if session is None else self.store.inner_ids(Scope(app, user, session))
         if outer:  # The session id of a job that has no user of its own names the job that asked.
             known = {*outer, *found}
-            for record in self.store.find(Filter(app=SHARED_APP, user=SHARED_USER)):
+            for record in self.store.find.blocking(Filter(app=SHARED_APP, user=SHARED_USER)):
                 if record.id not in known and known.intersection(
                     JOB_ID.findall(record.scope.session)
                 ):
@@ -167,6 +173,7 @@ class Engine(Dispatcher):
                     found.append(record.id)
         return found
 
+    @offloaded
     def load(self, cache: JobCache) -> None:
         for record in self.store.undelivered(cache.scope):
             cache.post(record)
@@ -174,9 +181,11 @@ class Engine(Dispatcher):
 
     # Steering
 
+    @offloaded
     def cancel(self, job_id: str, by: str = "operator") -> Record:
-        return self.apply(job_id, lambda record, now: transitions.cancel(record, by, now))
+        return self.apply.blocking(job_id, lambda record, now: transitions.cancel(record, by, now))
 
+    @offloaded
     def reassign(self, old: str, new: str) -> int:
         """Hand over the jobs that may still run: open ones, and those that could be retried."""
 
@@ -188,11 +197,12 @@ class Engine(Dispatcher):
             return transitions.reassign(job, new, now) if may_run(job) else job
 
         count = 0
-        for record in filter(may_run, self.store.find(Filter(function=old))):
+        for record in filter(may_run, self.store.find.blocking(Filter(function=old))):
             with suppress(JobNotFound):
-                count += self.apply(record.id, transition).function == new
+                count += self.apply.blocking(record.id, transition).function == new
         return count
 
+    @offloaded
     def move(self, old: Scope, new: Scope) -> None:
         """Give one session's jobs to another."""
         for job_id in self.store.ids(Filter(scope=old)):
@@ -200,9 +210,13 @@ class Engine(Dispatcher):
                 edit.record = transitions.move(edit.record, new)
                 edit.transaction.save_scope(edit.record)
 
+    @offloaded
     def nudge(self, job_id: str, message: str) -> Record:
-        return self.apply(job_id, lambda record, now: transitions.nudge(record, message, now))
+        return self.apply.blocking(
+            job_id, lambda record, now: transitions.nudge(record, message, now)
+        )
 
+    @offloaded
     def resolve(
         self, job_id: str, answer: Any, question_id: str | None = None, by: str = "person"
     ) -> Record:
@@ -222,6 +236,7 @@ class Engine(Dispatcher):
             edit.record = transitions.answer(record, value, by, edit.now)
         return edit.record
 
+    @offloaded
     def signal(
         self, to: str, data: Any, topic: str | None, delivery_id: str | None = None
     ) -> Record:
@@ -239,11 +254,14 @@ class Engine(Dispatcher):
                     edit.transaction.put_signal(job_id, record.signals, data, topic, tag)
             edit.record = record
         if edit.record.retried_as:  # The service knows only the job that it was asked by.
-            return self.signal(to.replace(job_id, edit.record.retried_as), data, topic, delivery_id)
+            return self.signal.blocking(
+                to.replace(job_id, edit.record.retried_as), data, topic, delivery_id
+            )
         if is_full:
             raise JobRefused(f"{job_id} holds {limit:,} unread signals, which is the limit.")
         return edit.record
 
+    @offloaded
     def signal_by_token(
         self, token: str, data: Any, topic: str | None, delivery_id: str | None
     ) -> Record:
@@ -255,42 +273,53 @@ class Engine(Dispatcher):
             given, self.callback_token(job_id).encode()
         ):
             with suppress(JobNotFound):
-                if not (record := self.signal(to, data, topic, delivery_id)).final:
+                if not (record := self.signal.blocking(to, data, topic, delivery_id)).final:
                     return record
         raise JobNotFound("No open job has this callback URL.")
 
     # Keeping track of delivery
 
+    @offloaded
     def set_check_in(self, job_id: str, at: float) -> None:
-        self.apply(job_id, lambda record, _: transitions.set_check_in(record, at))
+        self.apply.blocking(job_id, lambda record, _: transitions.set_check_in(record, at))
 
+    @offloaded
     def mark_delivered(self, job_id: str, revision: int) -> None:
         """It stays undelivered if its outcome has grown since the `revision` that was told."""
-        self.apply(job_id, lambda job, _: transitions.set_delivered(job, job.revision <= revision))
+        self.apply.blocking(
+            job_id, lambda job, _: transitions.set_delivered(job, job.revision <= revision)
+        )
 
+    @offloaded
     def mark_read(self, job_id: str, findings: int) -> None:
-        self.apply(job_id, lambda record, _: transitions.read_findings(record, findings))
+        self.apply.blocking(job_id, lambda record, _: transitions.read_findings(record, findings))
 
+    @offloaded
     def mark_undelivered(self, job_id: str) -> None:
-        self.apply(job_id, lambda record, _: transitions.set_delivered(record, record.abandoned))
+        self.apply.blocking(
+            job_id, lambda record, _: transitions.set_delivered(record, record.abandoned)
+        )
 
+    @offloaded
     def abandon(self, scope: Scope, before: float | None = None) -> None:
         """The session is gone. Cancel the jobs that it started by then, and hide them."""
         for job_id in self.store.ids(Filter(scope=scope, created_before=before)):
             with suppress(JobNotFound):
-                self.apply(job_id, transitions.abandon)
+                self.apply.blocking(job_id, transitions.abandon)
 
+    @offloaded
     def abandon_conversation(self, scope: Scope, before: float | None = None) -> None:
         """As `abandon`, with its inner agents' jobs. No index finds those, so it costs more."""
         outer = self.store.ids(Filter(scope=scope, created_before=before))
-        self.abandon(scope, before)
-        for inner in self.store.get_many(self._inner_jobs(*scope, outer)):
+        self.abandon.blocking(scope, before)
+        for inner in self.store.get_many.blocking(self._inner_jobs(*scope, outer)):
             if not inner.abandoned and (before is None or inner.created_at <= before):
                 with suppress(JobNotFound):
-                    self.apply(inner.id, transitions.abandon)
+                    self.apply.blocking(inner.id, transitions.abandon)
 
     # Deleting
 
+    @offloaded
     def delete(self, job_ids: list[str]) -> int:
         for start in range(0, len(job_ids), 200):
             with self.write() as transaction:

@@ -5,10 +5,9 @@ A clock alone would not do: nothing can tell when DBOS's threads are idle and ti
 
 import asyncio
 import math
-from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager, nullcontext
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 from .._model import clock, transitions
 from .._model.function import JobFunction
@@ -24,8 +23,6 @@ from .body.places import Places
 from .dispatcher import new_process_id, new_ticket
 from .engine import Engine
 
-T = TypeVar("T")
-
 
 class MemoryEngine(Engine):
     places = Places()
@@ -40,9 +37,6 @@ class MemoryEngine(Engine):
         self._timers: dict[str, asyncio.TimerHandle] = {}
         self._lease_timer: asyncio.TimerHandle | None = None
         self._is_down = False
-
-    async def offload(self, work: Callable[[], T]) -> T:
-        return work()
 
     def executor(self, function: JobFunction, brief: Brief, channel: Channel) -> Executor:
         return LocalExecutor(function, brief, channel, self.places)
@@ -103,7 +97,7 @@ class MemoryEngine(Engine):
                 if orderly:
                     attempt.stop("shutdown")
                 else:
-                    self.apply(attempt.job_id, partial(_crash, attempt.ticket))
+                    self.apply.blocking(attempt.job_id, partial(_crash, attempt.ticket))
             while self.attempts:
                 await asyncio.sleep(0.01)
             await asyncio.sleep(down_seconds)

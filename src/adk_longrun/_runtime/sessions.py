@@ -9,6 +9,7 @@ from typing import Protocol
 
 from .._model import clock
 from .._model.errors import StoreError
+from .._model.offloading import offloaded
 from .._model.queries import Change
 from .._store.database import Database
 from .._store.leases import Leases
@@ -59,6 +60,7 @@ class Sessions:
     def __init__(
         self, database: Database, write: Callable[[], AbstractContextManager[Transaction]]
     ) -> None:
+        self.database = database
         self.leases, self.owed = Leases(database, write), Owed(database, write)
         #: False of the kit's store, which no other process can reach.
         self.is_shared = not database.is_sqlite or bool(database.url.database)
@@ -86,9 +88,10 @@ class Sessions:
         due = {token: holder for token, holder in holders.items() if holder.is_due(token)}
         if due:
             with suppress(StoreError):  # The engine logs an outage.
-                self.renew(due)
+                self.renew.blocking(due)
         return _KEEP_SECONDS if holders else math.inf
 
+    @offloaded
     def renew(self, holders: dict[str, Leaseholder]) -> None:
         asked_at = clock.now()
         wanted = self.leases.renew({token: holder.key for token, holder in holders.items()})

@@ -137,7 +137,7 @@ class Supervisor:
             self._engine.is_addressee, self._engine.store.waiting(stored_name, "held")
         ):
             with suppress(JobNotFound):
-                if self._engine.apply(record.id, lambda record, _: record).held:
+                if self._engine.apply.blocking(record.id, lambda record, _: record).held:
                     return
 
     def _end_damaged_waiters(self) -> None:
@@ -204,7 +204,9 @@ class Supervisor:
 
         tickets = self._queues.tickets_of(frozen.id, open_only=True)
         self._interrupt(frozen, tickets, can_move)
-        kept = {job.ticket for job in self._engine.store.get_many(list(map(job_of, tickets)))}
+        kept = {
+            job.ticket for job in self._engine.store.get_many.blocking(list(map(job_of, tickets)))
+        }
         self._queues.cancel([ticket for ticket in tickets if ticket not in kept])
 
     def _interrupt(self, peer: Peer, tickets: list[str], which: Callable[[Record], bool]) -> None:
@@ -221,4 +223,4 @@ class Supervisor:
 
     def _apply(self, job_id: str, transition: Callable[[Record, float], Record]) -> None:
         with suppress(JobNotFound):
-            self._engine.apply(job_id, transition)
+            self._engine.apply.blocking(job_id, transition)

@@ -40,7 +40,7 @@ class Watcher:
         if resyncs and (job_caches or engine.attempts):
             changes = changes + engine.store.changed_since(self._synced_at - _OVERLAP_SECONDS)
         stale = {change.job_id for change in changes if self._is_news(change)}
-        for record in engine.store.get_many(list(stale)):
+        for record in engine.store.get_many.blocking(list(stale)):
             engine.publish(record)
         for change in changes:
             if change.topic == "deleted":

@@ -1,17 +1,21 @@
 """Connections and transactions, on SQLite or PostgreSQL."""
 
+import asyncio
+import logging
 import math
 import sqlite3
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import sqlalchemy as sa
 
 from .._model.errors import StoreError, StoreFull, StoreUnavailable
+from .._model.offloading import PATIENCE_SECONDS
 from .._model.text import one_line, scrub
 from . import forks
 
@@ -37,6 +41,12 @@ _OUR_LOCKS = 1819242087
 _DISK_FULL = ("SQLITE_FULL", "SQLITE_IOERR_WRITE", "53100")
 _READ_ONLY = "25006"
 _PAST_A_LIMIT = "54"
+_THREADS = 3
+#: One for each of those threads, and one for the engine's own. A burst may open more for a moment.
+_CONNECTIONS = _THREADS + 1
+
+logger = logging.getLogger("adk_longrun")
+T = TypeVar("T")
 
 
 class Database:
@@ -69,6 +79,37 @@ class Database:
         self._unpooled = self.new_engine(isolation_level="AUTOCOMMIT", poolclass=sa.NullPool)
         # Threads queue better on a lock than in SQLite's busy handler, which sleeps.
         self._writing = threading.Lock() if self.is_sqlite else nullcontext()
+        self._threads = url and ThreadPoolExecutor(_THREADS, thread_name_prefix="longrun-store")
+
+    async def call(
+        self,
+        work: Callable[[], T],
+        patience: float = PATIENCE_SECONDS,
+        retry_on: type[StoreError] = StoreUnavailable,
+    ) -> T:
+        """Do blocking work, and keep trying for `patience` seconds if the store is down."""
+        loop = asyncio.get_running_loop()
+        give_up_at = loop.time() + patience
+        pause = 0.05
+        while True:
+            try:
+                return await self._on_a_thread(work)
+            except retry_on as error:
+                if loop.time() >= give_up_at:
+                    raise
+                if pause == 0.4:
+                    logger.warning("Still trying: %s", error)
+            pause = min(pause * 2, 1)
+            await asyncio.sleep(pause)
+
+    async def _on_a_thread(self, work: Callable[[], T]) -> T:
+        if not self._threads:
+            return work()
+        try:
+            future = self._threads.submit(work)
+        except RuntimeError:  # The interpreter is exiting, and stopped bodies have last writes.
+            return work()
+        return await asyncio.wrap_future(future)
 
     def new_engine(self, **options: Any) -> sa.Engine:
         if self.is_sqlite:
@@ -76,7 +117,7 @@ class Database:
         else:
             arguments = {key: value for key, value in _LIBPQ.items() if key not in self.url.query}
         if (self.url.database or not self.is_sqlite) and "poolclass" not in options:
-            options |= {"pool_size": 8, "pool_use_lifo": True}
+            options |= {"pool_size": _CONNECTIONS, "pool_use_lifo": True}
         engine = sa.create_engine(self.url, connect_args=arguments, **options)
 
         @sa.event.listens_for(engine, "connect")
@@ -163,6 +204,8 @@ class Database:
         return connection
 
     def close(self) -> None:
+        if self._threads:
+            self._threads.shutdown()
         self._engine.dispose()
 
     def refusal(self, cause: str) -> StoreError:

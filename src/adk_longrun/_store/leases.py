@@ -8,6 +8,7 @@ import sqlalchemy as sa
 from sqlalchemy.dialects import postgresql, sqlite
 
 from .._model import clock
+from .._model.offloading import offloaded
 from .._model.queries import Change
 from .._model.timing import timing
 from .database import Database
@@ -47,7 +48,7 @@ class Leases:
     """A key is a scope's, with a suffix for any lease but that on the session itself."""
 
     def __init__(self, database: Database, begin: Begin) -> None:
-        self._database, self._begin = database, begin
+        self.database, self._begin = database, begin
         # Every turn uses these, and building a statement takes longer than running it.
         now, this = _time(database), leases.update().where(leases.c.key == _KEY)
         held = this.where(leases.c.holder == _ME)
@@ -97,6 +98,7 @@ class Leases:
             rows = transaction.connection.execute(self._renew, values).all()
         return {holder: bool(is_wanted) for holder, is_wanted in rows}
 
+    @offloaded
     def announce(self, key: str, holder: str, version: int) -> None:
         """Tell the session's readers that it has changed."""
         values = {"id": key, "me": holder, "new_version": version}
@@ -110,6 +112,7 @@ class Leases:
             transaction.connection.execute(self._release, values)
             transaction.notices.append(Change("session", key, "", version))
 
+    @offloaded
     def note_outcome(self, key: str, failed: bool) -> None:
         """After a failure the work under this lease is left alone, for twice as long each time."""
         failures = sa.select(leases.c.failures).where(leases.c.key == key)
@@ -118,7 +121,7 @@ class Leases:
             if failed or so_far:
                 pause = min(2 ** min(so_far, 10), _LONGEST_BACKOFF_SECONDS) if failed else 0
                 outcome = {"failures": so_far + 1 if failed else 0, "retry_at": clock.now() + pause}
-                add = insert(self._database, leases).values(key=key, changed_at=NOW, **outcome)
+                add = insert(self.database, leases).values(key=key, changed_at=NOW, **outcome)
                 transaction.connection.execute(
                     add.on_conflict_do_update(index_elements=["key"], set_=outcome)
                 )
@@ -126,5 +129,5 @@ class Leases:
     def changed_since(self, at: float) -> list[Change]:
         """Stands in for the notices that may have been lost since then."""
         query = sa.select(leases.c.key, leases.c.version).where(leases.c.changed_at >= at)
-        rows = self._database.rows(query)
+        rows = self.database.rows(query)
         return [Change("session", key, "", version) for key, version in rows]

@@ -8,6 +8,7 @@ import sqlalchemy as sa
 
 from .._model import clock
 from .._model.errors import InboxFull
+from .._model.offloading import offloaded
 from .._model.queries import ON_TURN, Change
 from .._model.record import Record, Scope
 from .database import Database
@@ -30,14 +31,15 @@ class Message(NamedTuple):
 
 class Owed:
     def __init__(self, database: Database, begin: Begin) -> None:
-        self._database, self._begin = database, begin
+        self.database, self._begin = database, begin
         self._finding = cache(partial(_finding, database))
 
+    @offloaded
     def accept(self, scope: Scope, message_id: str, content: str) -> None:
         """A message whose id has been seen is dropped."""
         row = _row(scope, message_id) | {"content": content}
         add = (
-            insert(self._database, inbox).values(row).on_conflict_do_nothing().returning(inbox.c.id)
+            insert(self.database, inbox).values(row).on_conflict_do_nothing().returning(inbox.c.id)
         )
         count = sa.select(sa.func.count()).where(inbox.c.scope_key == scope.key, _UNANSWERED)
         with self._begin() as transaction:
@@ -49,10 +51,11 @@ class Owed:
                 )
             transaction.notices.append(Change("session", scope.key))
 
+    @offloaded
     def next_message(self, scope: Scope) -> Message | None:
         """The oldest that has not been answered. Taking it counts as a try."""
         waiting = sa.select(inbox.c.number).where(inbox.c.scope_key == scope.key, _UNANSWERED)
-        if not (oldest := self._database.rows(waiting.order_by(inbox.c.number).limit(1))):
+        if not (oldest := self.database.rows(waiting.order_by(inbox.c.number).limit(1))):
             return None
         take = inbox.update().where(inbox.c.number == oldest[0].number, _UNANSWERED)
         take = take.values(tries=inbox.c.tries + 1)
@@ -61,57 +64,66 @@ class Owed:
             row = transaction.connection.execute(taken).first()
         return Message(*row) if row else None
 
+    @offloaded
     def refund_try(self, scope: Scope, message_id: str) -> None:
         this = inbox.update().where(inbox.c.scope_key == scope.key, inbox.c.id == message_id)
         self._write(this.where(inbox.c.tries > 1).values(tries=inbox.c.tries - 1))
 
+    @offloaded
     def answered(self, scope: Scope, message_id: str, for_on_turn: bool) -> None:
         this = inbox.update().where(inbox.c.scope_key == scope.key, inbox.c.id == message_id)
         writes = [this.values(content=None)]
         if for_on_turn:
             turn = _row(scope, message_id) | {"ended": True}
-            writes.append(insert(self._database, turns).values(turn).on_conflict_do_nothing())
+            writes.append(insert(self.database, turns).values(turn).on_conflict_do_nothing())
         self._write(*writes)
 
+    @offloaded
     def begin_turn(self, scope: Scope, new_id: str) -> str:
         """The id of the turn that a crash or an outage has left unended, or else `new_id`."""
-        if unended := self.turns(scope, ended=False):
+        if unended := self.turns.blocking(scope, ended=False):
             return unended[0]
         self._write(turns.insert().values(_row(scope, new_id) | {"ended": False}))
         return new_id
 
+    @offloaded
     def end_turn(self, scope: Scope) -> None:
         self._write(turns.update().where(turns.c.scope_key == scope.key).values(ended=True))
 
+    @offloaded
     def turns(self, scope: Scope, ended: bool) -> list[str]:
         query = sa.select(turns.c.id).where(turns.c.scope_key == scope.key, turns.c.ended == ended)
-        return [row.id for row in self._database.rows(query.order_by(turns.c.number))]
+        return [row.id for row in self.database.rows(query.order_by(turns.c.number))]
 
+    @offloaded
     def handed_over(self, scope: Scope, turn_id: str) -> None:
         self._write(turns.delete().where(turns.c.scope_key == scope.key, turns.c.id == turn_id))
 
+    @offloaded
     def notice(self, records: Sequence[Record]) -> None:
         """Skip these jobs in later sweeps until they change. An ended one comes up again later."""
         now, writes = clock.now(), []
         for job in records:
             again_at = now + min(max(now - job.ended_at, 60), _DAY) if job.ended_at else None
             seen = {"version": job.version, "again_at": again_at}
-            add = insert(self._database, noticed).values(job_id=job.id, **seen)
+            add = insert(self.database, noticed).values(job_id=job.id, **seen)
             writes.append(add.on_conflict_do_update(index_elements=["job_id"], set_=seen))
         self._write(*writes)
 
+    @offloaded
     def find(self, app: str, on_turn: bool, age: float, limit: int) -> list[tuple[Scope, bool]]:
         """Sessions with work of at least this age that nobody is doing, the longest wait first.
 
         The flag is true if the work is to hand turns to `on_turn`.
         """
-        rows = self._database.rows(self._finding(app, on_turn, age, limit))
+        rows = self.database.rows(self._finding(app, on_turn, age, limit))
         found = [
             (Scope(app, text_of_column(user), text_of_column(session)), bool(suffix))
             for user, session, suffix, _ in rows
         ]
         return list(dict.fromkeys(found))
 
+    @offloaded
     def erase(self, app: str, user: str, session: str | None) -> None:
         ids = {"app": app, "user_id": user, "session_id": session}
         self._write(

@@ -11,6 +11,7 @@ import sqlalchemy as sa
 
 from .._model.errors import JobNotFound
 from .._model.journal import Entry
+from .._model.offloading import offloaded
 from .._model.queries import Change, Filter
 from .._model.record import FINAL, Activity, File, Record, Scope
 from .._model.stored import readable
@@ -28,7 +29,7 @@ from .rows import (
     text_of_column,
 )
 from .tables import blobs, jobs, meta, processes
-from .transaction import Transaction, file_blob, read_entries
+from .transaction import EMITTED, Transaction, file_blob, read_entries
 
 _BATCH = 500
 _GET = sa.select(*RECORD).where(jobs.c.id == sa.bindparam("job_id"))
@@ -131,17 +132,20 @@ class Store:
             return record, Inputs(row.args or b"", private or b"")
         raise JobNotFound.named(job_id)
 
+    @offloaded
     def get_many(self, job_ids: Sequence[str]) -> list[Record]:
-        return [job for ids in _batches(job_ids) for job in self.find(Filter(ids=ids))]
+        return [job for ids in _batches(job_ids) for job in self.find.blocking(Filter(ids=ids))]
 
     def undelivered(self, scope: Scope) -> list[Record]:
         return [decode(row) for row in self.database.rows(_UNDELIVERED, key=scope.key)]
 
+    @offloaded
     def find(self, which: Filter, newest: int | None = None) -> list[Record]:
         """Matching records, oldest first."""
         query = sa.select(*RECORD).where(*matching(which)).order_by(jobs.c.created_at.desc())
         return [decode(row) for row in reversed(self.database.rows(query.limit(newest)))]
 
+    @offloaded
     def search(self, which: Filter, words: Sequence[str], skip: int, limit: int) -> list[Record]:
         """Matching records that have all the words: open ones first, and the newest first."""
         query = sa.select(*RECORD).where(*matching(which), *map(self._has_word, words))
@@ -181,6 +185,7 @@ class Store:
         records = map(decode, self.database.rows(query))
         return [record.id for record in records if record.caller.session == scope.session]
 
+    @offloaded
     def count(self, states: Sequence[str]) -> dict[tuple[str, str], int]:
         """How many jobs there are of each tool in each of these states."""
         query = sa.select(jobs.c.name, jobs.c.state, sa.func.count()).where(
@@ -200,6 +205,7 @@ class Store:
             for row in self.database.rows(sa.select(processes).order_by(processes.c.id))
         ]
 
+    @offloaded
     def blobs(self, job_ids: Sequence[str], *names: str) -> dict[tuple[str, str], bytes]:
         """Keyed by job and name."""
         return {
@@ -208,11 +214,13 @@ class Store:
             for row in self.database.rows(_BLOBS, ids=ids, names=names)
         }
 
+    @offloaded
     def file(self, job_id: str, file: File) -> bytes | None:
         mine = (blobs.c.job_id == job_id) & blobs.c.name.startswith(file_blob(file))
         rows = self.database.rows(sa.select(blobs.c.data).where(mine).order_by(blobs.c.name))
         return b"".join(row.data for row in rows) if rows else None
 
+    @offloaded
     def piece(self, job_id: str, file: File, number: int) -> bytes | None:
         """None after the file's last."""
         mine = (blobs.c.job_id == job_id) & (blobs.c.name == f"{file_blob(file)}:{number:06d}")
@@ -220,9 +228,16 @@ class Store:
             (row.data for row in self.database.rows(sa.select(blobs.c.data).where(mine))), None
         )
 
+    @offloaded
     def entries(self, job_id: str) -> list[Entry]:
         with self.database.read() as connection:
             return read_entries(connection, job_id)
+
+    @offloaded
+    def finding_keys(self, job_id: str) -> list[str]:
+        its = (blobs.c.job_id == job_id) & blobs.c.name.startswith(EMITTED)
+        rows = self.database.rows(sa.select(blobs.c.name).where(its))
+        return [row.name.removeprefix(EMITTED) for row in rows]
 
     def report(self, updates: Sequence[tuple[Record, Activity]]) -> list[Change]:
         """Write the activity of running jobs, each only if its attempt still holds the ticket."""
@@ -276,6 +291,7 @@ class Store:
             )
         ]
 
+    @offloaded
     def prunable(self, which: Filter) -> list[str]:
         """The matching jobs that have ended, and that no process still works on."""
         query = sa.select(jobs.c.id).where(

@@ -72,12 +72,6 @@ def read_entries(connection: sa.Connection, job_id: str) -> list[Entry]:
     return sorted(found, key=lambda entry: entry.position)
 
 
-def finding_keys(database: Database, job_id: str) -> list[str]:
-    its = (blobs.c.job_id == job_id) & blobs.c.name.startswith(EMITTED)
-    rows = database.rows(sa.select(blobs.c.name).where(its))
-    return [row.name.removeprefix(EMITTED) for row in rows]
-
-
 def _row_name(name: str, branch: str | None) -> str:
     return digest([branch, name] if branch else name)
 

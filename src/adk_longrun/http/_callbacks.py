@@ -25,5 +25,5 @@ async def signal(token: str, request: Request, topic: str | None = None) -> dict
     except (ValueError, RecursionError) as error:
         raise HTTPException(422, f"The body is not JSON: {error}.") from None
     engine = await _runtime.get()
-    await engine.call(engine.signal_by_token, token, data, topic, request.headers.get("webhook-id"))
+    await engine.signal_by_token(token, data, topic, request.headers.get("webhook-id"))
     return {}

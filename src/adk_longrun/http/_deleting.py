@@ -8,9 +8,9 @@ async def delete(task: SessionTask) -> None:
     engine, runner, scope = await _runtime.get(), task.setup.runner, task.scope
     ids = {"app_name": scope.app, "user_id": scope.user, "session_id": scope.session}
     # The store comes first, so that nothing is deleted while the jobs could not be cancelled.
-    await engine.call(engine.sessions.owed.erase, *scope)
+    await engine.sessions.owed.erase(*scope)
     await runner.session_service.delete_session(**ids)
-    await engine.call(engine.abandon_conversation, scope)
+    await engine.abandon_conversation(scope)
     await task.stream.catch_up()
     if artifacts := runner.artifact_service:
         for name in await artifacts.list_artifact_keys(**ids):

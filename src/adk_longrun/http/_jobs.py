@@ -29,7 +29,7 @@ class SessionJobs:
     async def resolve(self, job_id: str, answer: Any, question_id: str) -> Summary:
         engine, record = await _runtime.get(), await self.record(job_id)
         try:
-            await engine.call(engine.resolve, record.id, answer, question_id, "person")
+            await engine.resolve(record.id, answer, question_id, "person")
         except InvalidAnswer:  # Its message lists the choices, which have not been screened.
             raise HTTPException(422, "The answer is not one of the question's choices.") from None
         return await self._summary(job_id)
@@ -63,7 +63,7 @@ class SessionJobs:
 
         async def pieces() -> AsyncIterator[bytes]:
             for number in itertools.count():
-                if not (piece := await engine.call(engine.store.piece, job_id, files[0], number)):
+                if not (piece := await engine.store.piece(job_id, files[0], number)):
                     await self.record(job_id)  # If it has been pruned, the download must break off.
                     return
                 yield piece
@@ -72,7 +72,7 @@ class SessionJobs:
 
     async def record(self, job_id: str) -> Record:
         engine = await _runtime.get()
-        return await engine.call(engine.get, job_id, self._scope)
+        return await engine.get(job_id, self._scope)
 
     async def _summary(self, job_id: str) -> Summary:
         summaries, session = await self._summaries()

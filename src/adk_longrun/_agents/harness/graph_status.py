@@ -73,7 +73,7 @@ async def _answers(graph: Graph, text: str, message: Message) -> bool:
             for choice in job.question.choices or ():
                 if choice.casefold() == text.strip().casefold():
                     engine = await _runtime.get()
-                    await engine.call(engine.resolve, job.id, choice, job.question.id, "person")
+                    await engine.resolve(job.id, choice, job.question.id, "person")
                     return True
     return False
 

@@ -48,13 +48,13 @@ class Inbox:
         if await self._answers_nothing(content):
             raise ValueError("There is no open confirmation or credential request with that id.")
         engine, text = await _runtime.get(), content.model_dump_json(exclude_none=True)
-        await engine.call(engine.sessions.owed.accept, self._scope, message_id, text)
+        await engine.sessions.owed.accept(self._scope, message_id, text)
         self.has_mail = True
 
     async def take(self) -> Cause | None:
         """Begin the turn of the oldest message, or go on where that turn stopped."""
         engine, self.has_mail = await _runtime.get(), False
-        if not (message := await engine.call(engine.sessions.owed.next_message, self._scope)):
+        if not (message := await engine.sessions.owed.next_message(self._scope)):
             return None
         self.tries, self._reads_a_result = message.tries, bool(self._via.backlog.unread())
         self._via.begin(Turn(id=message.id), is_tagged=True)
@@ -87,7 +87,7 @@ class Inbox:
         stored = (self._via.backlog.transcript.updates.get(event.id) for event in turn.events)
         has_result = self._reads_a_result or any(each and each.mark.final for each in stored)
         for_on_turn = has_result and self._setup.has_on_turn
-        await engine.call(engine.sessions.owed.answered, self._scope, turn.id, for_on_turn)
+        await engine.sessions.owed.answered(self._scope, turn.id, for_on_turn)
         if for_on_turn:
             self._outbox.send(self._scope)
         self.has_mail = True
@@ -110,7 +110,7 @@ class Inbox:
                 await self._drop(f"The message failed with {type(error).__name__}.")
         except Exception:  # The session service is down, which is not the message's fault.
             engine = await _runtime.get()
-            await engine.call(engine.sessions.owed.refund_try, self._scope, self._via.turn.id)
+            await engine.sessions.owed.refund_try(self._scope, self._via.turn.id)
             return False
         return tries >= _MAX_FAILURES
 

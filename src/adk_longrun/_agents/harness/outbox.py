@@ -37,13 +37,13 @@ class Outbox:
     async def begin_turn(self, scope: Scope) -> Turn:
         """A turn that a crash or an outage has left unended goes on under its own id."""
         engine, turn = await _runtime.get(), Turn()
-        turn.id = await engine.call(engine.sessions.owed.begin_turn, scope, turn.id)
+        turn.id = await engine.sessions.owed.begin_turn(scope, turn.id)
         return turn
 
     async def end_turn(self, scope: Scope) -> None:
         engine = await _runtime.get()
-        if await engine.call(engine.sessions.owed.turns, scope, False):
-            await engine.call(engine.sessions.owed.end_turn, scope)
+        if await engine.sessions.owed.turns(scope, False):
+            await engine.sessions.owed.end_turn(scope)
             self.send(scope)
 
     def send(self, scope: Scope) -> None:
@@ -76,7 +76,7 @@ class Outbox:
     async def _all(self, scope: Scope, lock: SessionLock) -> bool:
         engine, failed = await _runtime.get(), False
         owed, leases = engine.sessions.owed, engine.sessions.leases
-        for turn_id in await engine.call(owed.turns, scope, True):
+        for turn_id in await owed.turns(scope, True):
             await lock.check()
             try:
                 session = await self._setup.session(scope)
@@ -88,6 +88,6 @@ class Outbox:
                     "on_turn failed for session %s, and will be retried: %s", scope.session, cause
                 )
                 break
-            await engine.call(owed.handed_over, scope, turn_id)
-        await engine.call(leases.note_outcome, scope.key + ON_TURN, failed)
+            await owed.handed_over(scope, turn_id)
+        await leases.note_outcome(scope.key + ON_TURN, failed)
         return not failed

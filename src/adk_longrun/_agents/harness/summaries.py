@@ -46,9 +46,7 @@ class Summaries:
         unseen = is_new and not named <= {None, *records}
         if self._records is None or ended or unseen:
             engine = await _runtime.get()
-            listed = await engine.call(
-                engine.list_jobs, Filter(scope=self._cache.scope), _FINISHED_JOBS
-            )
+            listed = await engine.list_jobs(Filter(scope=self._cache.scope), _FINISHED_JOBS)
             records = {record.id: record for record in listed} | undelivered
         self._records = records
         summaries = [
@@ -127,7 +125,7 @@ def at_a_glance(runner: Runner, transcript: Transcript, record: Record) -> Summa
 async def _last_answer(transcript: Transcript, call: Call, record: Record) -> Summary:
     """The answer to a body's last question, unless it is an operator's and may be private."""
     engine = await _runtime.get()
-    if not (last := await engine.call(descriptions.last_answer, engine.store, record)):
+    if not (last := await descriptions.last_answer(engine.store, record)):
         return {}
     offered = (each.get("choices") for each in _screened_responses(transcript, call, record))
     known = ["yes", "no", *(c for each in offered if isinstance(each, list) for c in each)]

@@ -40,7 +40,7 @@ async def sweep(setup: Setup, outbox: Outbox, task_of: Callable[[Scope], Session
         while True:
             found, is_in_grace = [], clock.now() <= heard_at + _GRACE_SECONDS
             with suppress(StoreError):  # The engine logs an outage.
-                found = await engine.call(sessions.owed.find, *query)
+                found = await sessions.owed.find(*query)
             for scope, is_for_on_turn in found:
                 if is_for_on_turn:
                     outbox.send(scope)

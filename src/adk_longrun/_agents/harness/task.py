@@ -267,7 +267,7 @@ class SessionTask:
                 await self.backlog.abandon()
             if self.inbox.has_mail and not is_replaced:
                 engine = await _runtime.get()
-                await engine.call(engine.sessions.owed.erase, *self.scope)
+                await engine.sessions.owed.erase(*self.scope)
             if was_here and not self._mailbox:
                 self._end_conversation()
         await self.backlog.load()
@@ -306,7 +306,7 @@ class SessionTask:
         if graph and graph.has_error:
             engine = await _runtime.get()
             for job_id in graph.jobs:
-                await engine.call(engine.apply, job_id, lambda job, _: transitions.fail_graph(job))
+                await engine.apply(job_id, lambda job, _: transitions.fail_graph(job))
 
     async def end(self, failure: Failure | None) -> None:
         purpose, self._purpose, error = self._purpose, None, failure.raised if failure else None
@@ -351,7 +351,7 @@ class SessionTask:
         engine, terms, failure = await _runtime.get(), self.terms(), self._loop.failure
         if is_unfinished:  # Every sweeper then leaves the session alone for a while.
             self._swept = None
-            await engine.call(engine.sessions.leases.note_outcome, self.scope.key, True)
+            await engine.sessions.leases.note_outcome(self.scope.key, True)
         can_reply = terms.budget.left(clock.now()) and not terms.is_paused
         is_tried_again = (is_unfinished or not was_pushed) and (not failure or failure.may_pass)
         goes_on = is_tried_again and can_reply and self.backlog.unread()
@@ -367,7 +367,7 @@ class SessionTask:
         engine, cache = await _runtime.get(), self.backlog.cache
         is_down = failure is not None and failure.kind in ("outage", "fault")
         is_down |= bool(self.backlog.unread()) and not self.via.budget().left(clock.now())
-        await engine.call(engine.sessions.leases.note_outcome, self.scope.key, is_down)
+        await engine.sessions.leases.note_outcome(self.scope.key, is_down)
         if self.setup.has_on_turn and not is_down:
             early = {
                 job.record.id
@@ -379,7 +379,7 @@ class SessionTask:
             if graph and graph.resumes_at < math.inf:
                 early.update(graph.jobs)
             left = [job for job in swept if cache.record(job.id) and job.id not in early]
-            await engine.call(engine.sessions.owed.notice, left)
+            await engine.sessions.owed.notice(left)
 
     def _log(self, error: Exception) -> None:
         logger.error("A turn of session %s failed: %s", self.scope.session, one_line(str(error)))

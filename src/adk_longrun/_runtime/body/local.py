@@ -93,6 +93,8 @@ class LocalExecutor:
         return await self._places.on_loop(self._operations.run(lambda: result, self._done))
 
     def _on_thread(self) -> Outcome | Awaitable[Any]:
+        if self._operations.is_stopped:
+            return Outcome(kind="stopped")
         try:
             result = self._call()
             if inspect.isawaitable(result):

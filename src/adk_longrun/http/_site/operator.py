@@ -31,23 +31,21 @@ async def list_jobs(
         raise HTTPException(422, f"state must be one of: {', '.join(get_args(State))}.")
     engine = await _runtime.get()
     which, wanted = Filter(states=[state] if state else None, app=app or None), words.split()
-    found = await engine.call(
-        engine.store.search, which, wanted[:_MAX_WORDS], page * _PAGE, _PAGE + 1
-    )
-    rows = await engine.call(_rows, engine.store, found[:_PAGE])
+    found = await engine.store.search(which, wanted[:_MAX_WORDS], page * _PAGE, _PAGE + 1)
+    rows = await _rows(engine.store, found[:_PAGE])
     return {"jobs": rows, "more": len(found) > _PAGE}
 
 
 @operator.get("/questions")
 async def count_questions() -> int:
     engine = await _runtime.get()
-    return sum((await engine.call(engine.store.count, ["pending"])).values())
+    return sum((await engine.store.count(["pending"])).values())
 
 
 @operator.get("/jobs/{job_id}")
 async def show(job_id: str) -> dict[str, Any]:
     job, engine = await Jobs().get(job_id), await _runtime.get()
-    return job | {"can_retry": _can_retry(await engine.call(engine.get, job["job_id"]))}
+    return job | {"can_retry": _can_retry(await engine.get(job["job_id"]))}
 
 
 @operator.post("/jobs/{job_id}/cancel")
@@ -66,15 +64,16 @@ async def resolve(job_id: str, request: Request) -> dict[str, Any]:
     return await Jobs().resolve(job_id, given.answer, question_id=given.question_id)
 
 
-def _rows(store: Store, records: list[Record]) -> list[dict[str, Any]]:
+async def _rows(store: Store, records: list[Record]) -> list[dict[str, Any]]:
     rows = []
-    for job, record in zip(descriptions.for_conversation(store, records), records, strict=True):
+    described = await descriptions.for_conversation(store, records)
+    for job, record in zip(described, records, strict=True):
         row = {key: job[key] for key in _IN_A_ROW if key in job}
         row |= {"app": record.scope.app, "created_at": record.created_at}
         row["args"] = {name: bounded(each, _VALUE_CHARS)[0] for name, each in job["args"].items()}
         if record.for_person:
             row["result"] = record.result
-        elif asked := descriptions.last_answer(store, record):
+        elif asked := await descriptions.last_answer(store, record):
             row["answer"] = bounded(asked.value, _VALUE_CHARS)[0]
         rows.append(row)
     return rows

@@ -66,7 +66,7 @@ def reading_routes(runners: Sequence[Runner], user_id: str) -> APIRouter:
         found = await runner.session_service.list_sessions(app_name=name, user_id=user_id)
         newest = sorted(found.sessions, key=lambda session: -session.last_update_time)
         engine, pending = await _runtime.get(), Filter(app=name, user=user_id, states=["pending"])
-        asking = {job.scope.session for job in await engine.call(engine.store.find, pending)}
+        asking = {job.scope.session for job in await engine.store.find(pending)}
         listed = []
         for n, session in enumerate(newest):
             title, asks = await outline(runner, session) if n < _TITLED else _Outline("", False)

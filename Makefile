@@ -6,10 +6,19 @@ EVAL := $(SCRATCH)/eval
 # What users install beside the wheel. The floor keeps the resolver from settling on an old SDK.
 NEIGHBOURS := google-adk[eval] google-adk[extensions] google-adk[gcp] \
 	google-cloud-aiplatform[agent_engines]>=2.2
-# Those neighbours hold these two below the versions in constraints.txt.
-LOWEST = $(shell sed -nE 's/^ *"(google-genai|filelock)>=([0-9.]+).*/\1==\2/p' pyproject.toml)
+# The lowest that we allow. Those neighbours hold the last two below the versions in constraints.txt.
+LOWEST = $(shell sed -nE 's/^ *"(google-adk|google-genai|filelock)>=([0-9.]+).*/\1==\2/p' pyproject.toml)
+# Many tests mostly wait for other processes, so there are more workers than a small machine's cores.
+PYTEST := PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -n 4 --dist worksteal
+# The tests that touch ADK. The last two are here for google-genai and filelock.
+TOUCH_ADK := tests/delivery tests/harness tests/hosts tests/kit \
+	$(patsubst %,tests/adapters/test_%.py,a2a ask_agent background_mcp inner_agents mcp) \
+	$(patsubst %,tests/front_ends/test_%.py,browser router site) \
+	--ignore tests/harness/test_replica_faults.py \
+	'tests/project/test_docs.py::test_a_sample_runs[gemini_batch.py]' \
+	'tests/bodies/test_unruly_bodies.py::test_a_child_that_a_body_has_left_behind_does_not_keep_its_dead_worker_alive[sqlite]'
 
-.PHONY: demo web serve test test-lowest eval resolve lint bench faults
+.PHONY: demo web serve test test-adk eval resolve lint bench faults
 
 demo: $(READY)
 	$(BIN)/adk run agents/export_agent "Export my data to CSV"
@@ -21,17 +30,21 @@ serve: $(READY)
 	$(BIN)/adk-longrun serve agents
 
 test: $(READY)
-	$(BIN)/python -m compileall -q src  # The tests start many processes.
-	$(BIN)/pytest -n 3 --dist worksteal
+	$(PYTEST)
 
-test-lowest: $(READY)
-	rm -rf $(SCRATCH)/lowest
-	$(BIN)/pip install --quiet --no-deps --target $(SCRATCH)/lowest $(LOWEST)
-	PYTHONPATH="$(abspath $(SCRATCH))/lowest$${PYTHONPATH:+:$$PYTHONPATH}" \
-		$(BIN)/pytest -n 2 --dist worksteal \
-		tests/delivery/test_adk.py tests/delivery/test_delivery.py tests/kit/test_kit.py tests/delivery/test_prompts.py \
-		tests/delivery/test_providers.py 'tests/project/test_docs.py::test_a_sample_runs[gemini_batch.py]' \
-		'tests/bodies/test_unruly_bodies.py::test_a_child_that_a_body_has_left_behind_does_not_keep_its_dead_worker_alive[sqlite]'
+# `make test-adk ADK=2.16.1` puts that release ahead of the environment's own, with what it needs.
+# uv keeps each version that is already in its output file, if it can.
+test-adk: $(READY)
+	rm -rf $(SCRATCH)/adk
+	mkdir -p $(SCRATCH)/adk
+	cp constraints.txt $(SCRATCH)/adk/requirements.txt
+	printf '%s\n' $(if $(ADK),google-adk==$(ADK),$(LOWEST)) \
+		| $(BIN)/uv pip compile --quiet --python $(BIN)/python -o $(SCRATCH)/adk/requirements.txt -
+	$(BIN)/uv pip install --quiet --python $(BIN)/python --target $(SCRATCH)/adk \
+		-r $(SCRATCH)/adk/requirements.txt
+	grep -E '^google-(adk|genai)==' $(SCRATCH)/adk/requirements.txt
+	PYTHONPATH="$(abspath $(SCRATCH))/adk$${PYTHONPATH:+:$$PYTHONPATH}" \
+		$(PYTEST) $(TOUCH_ADK)
 
 resolve: $(READY)
 	rm -rf $(SCRATCH)/wheel

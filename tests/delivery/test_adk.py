@@ -2,7 +2,6 @@
 
 import json
 
-import google.adk
 import pytest
 from google.adk.agents import Agent
 from google.adk.errors import StaleSessionError
@@ -12,6 +11,7 @@ from google.adk.sessions import DatabaseSessionService
 from google.adk.sessions.sqlite_session_service import SqliteSessionService
 from google.adk.tools import AgentTool, LongRunningFunctionTool, ToolContext
 from google.genai import types
+from support.processes import ROOT
 from support.talk import Talk, by_hand, calls, words
 
 from adk_longrun import JobAgent
@@ -113,12 +113,12 @@ def test_a_hook_that_adk_has_changed_is_named_with_the_versions_that_work(
 ):
     assert name in vars(Agent)
     monkeypatch.setattr(Agent, name, change) if change else monkeypatch.delattr(Agent, name)
-    with pytest.raises(ImportError, match=rf"LlmAgent.{name}, .* works with google-adk 2"):
+    with pytest.raises(ImportError, match=rf"LlmAgent.{name}, .* works with google-adk>=2"):
         JobAgent(name="worker")
 
 
-def test_the_versions_that_are_said_to_work_include_the_one_that_is_tested():
-    assert f"google-adk {google.adk.__version__}".startswith(adk.WORKS_WITH)
+def test_the_versions_that_are_said_to_work_are_those_that_can_be_installed():
+    assert f'"{adk.WORKS_WITH}"' in (ROOT / "pyproject.toml").read_text()
 
 
 def test_a_client_gets_neither_a_credentials_secret_nor_adks_own_notes():

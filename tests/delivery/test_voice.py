@@ -721,14 +721,19 @@ async def test_an_agent_that_is_a_graphs_node_delivers_on_the_call(export):
             await until_job(lambda job: job["delivered"])
 
 
-async def test_a_changed_instruction_still_reaches_the_model_during_a_call(export):
+async def test_a_changed_instruction_reaches_the_model_during_a_call_as_in_stock_adk(export):
     def set_tone(tool_context) -> str:
         tool_context.state["tone"] = "brisk"
         return "ok"
 
-    async with MockLive(call("set_tone"), "Done.") as live:
-        talk = talk_to(live, export, tools=[set_tone], instruction="Be {tone?}.")
-        async with on_call(talk) as caller:
-            await caller.asks("Be brisk", "Done.")
-    assert "Be brisk." in str(live.requests[-1].config.system_instruction)
-    assert "updates come by themselves" in str(live.requests[-1].config.system_instruction)
+    async def last_instruction(kind):
+        async with MockLive(call("set_tone"), "Done.") as live:
+            talk = talk_to(live, export, kind=kind, tools=[set_tone], instruction="Be {tone?}.")
+            async with on_call(talk) as caller:
+                await caller.asks("Be brisk", "Done.")
+        return str(live.requests[-1].config.system_instruction)
+
+    # ADK updates it from 2.17 on.
+    stock, ours = await last_instruction(Agent), await last_instruction(JobAgent)
+    assert ("Be brisk." in ours) == ("Be brisk." in stock)
+    assert "updates come by themselves" in ours

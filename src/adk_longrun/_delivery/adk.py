@@ -23,7 +23,7 @@ from pydantic import ConfigDict, Field, PrivateAttr
 if TYPE_CHECKING:
     from google.adk.flows.llm_flows.base_llm_flow import BaseLlmFlow
 
-WORKS_WITH = "google-adk 2.17"
+WORKS_WITH = "google-adk>=2.16.1,<2.18"
 
 Events = AsyncGenerator[Event, None]
 

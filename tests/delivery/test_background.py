@@ -286,7 +286,8 @@ async def test_a_sync_function_gets_a_thread_on_the_real_engine():
     with MockGemini(call("fetch"), lambda _: release.set() or "started", "done") as model:
         events = await Talk(agent_with(model, tools=[quiet(fetch, after_seconds=0.01)])).say("go")
     assert model.responses()[0]["result"] == "fetched"
-    assert [e.actions.state_delta for e in events if e.actions.state_delta] == [{"fetched": True}]
+    stored = [e.actions.state_delta for e in events if e.actions.state_delta and not e.partial]
+    assert stored == [{"fetched": True}]
 
 
 class Raw(BaseTool):

@@ -12,6 +12,7 @@ from support.talk import (
     agent_with,
     check_ins,
     finals,
+    lines,
     now,
     on_job,
     responses,
@@ -240,7 +241,8 @@ async def test_quiet_jobs_share_their_check_ins(way):
 
     async with Story(way, MockGemini(then=reply), sleeper(check_ins=CheckIns())) as story:
         events = await story.finish("go")
-    turns = [text for text in texts(events, "user") if "in-progress" in text]
+    batches = ["\n".join(lines([event])) for event in events]
+    turns = [text for text in batches if "in-progress" in text]
     assert len(turns) <= 8
     assert len(turns[-1].splitlines()) == 12
     assert min(times(events)) <= 10

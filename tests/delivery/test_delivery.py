@@ -100,9 +100,9 @@ async def test_updates_that_are_due_together_share_a_turn_and_only_the_newest_co
 @virtual_time
 async def test_progress_between_milestones_is_shown_but_not_stored():
     with MockGemini(call("work", seconds=100, reports=True), "started", "half", "done") as model:
-        talk = Talk(agent_with(model, sleeper()))
+        talk = Talk(agent_with(model, sleeper(), status_lines=True))
         events = await talk.say("go")
-    shown = [event.content.parts[0].text for event in events if event.partial]
+    shown = [event.content.parts[0].text for event in events if event.partial and event.content]
     assert len(shown) == 8
     assert "in-progress, 10%" in shown[0]
     assert len(lines(await talk.stored())) == 2
@@ -119,8 +119,9 @@ async def test_a_report_that_all_is_done_triggers_no_milestone():
         await asyncio.sleep(2)
 
     with MockGemini(call("jump"), "started", "done") as model:
-        events = await Talk(agent_with(model, jump)).say("go")
-    assert (len(statuses(events, "jump")), [each for each in events if each.partial]) == (2, [])
+        events = await Talk(agent_with(model, jump, status_lines=True)).say("go")
+    assert len(statuses(events, "jump")) == 2
+    assert [each for each in events if each.partial and each.content] == []
 
 
 @virtual_time

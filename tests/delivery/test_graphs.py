@@ -209,7 +209,7 @@ async def test_a_message_that_would_start_another_job_beside_an_open_one_is_told
 
     talk = Talk(Workflow(name="shop", edges=[("START", charge)]))
     await talk.say_until("a book", lambda event: event.partial)
-    with pytest.raises(JobError, match=r"still waiting .* charge job-\w+: in-progress"):
+    with pytest.raises(JobError, match=r"still waiting for the job of an earlier message, job-\w+"):
         await talk.say("is it done?")
     assert len(await Jobs().list()) == 1
 
@@ -219,7 +219,7 @@ async def test_a_waiting_node_shows_progress_and_keeps_its_stream_open():
     shop = Shop(False, False, False)
     shop.graph(shop.job("charge", then=lambda job: asyncio.sleep(100)))
     seen = [(now(), event) async for event in shop.talk.stream("go")]
-    assert any(event.partial and "50%" in str(event.content) for _, event in seen)
+    assert any(event.partial and "50%" in str(event.actions.state_delta) for _, event in seen)
     assert max(late[0] - early[0] for early, late in pairwise(seen)) <= 20.1
 
 

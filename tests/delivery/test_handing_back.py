@@ -41,9 +41,10 @@ async def test_follow_seconds_ends_the_run_and_the_result_comes_with_the_next_me
 @virtual_time
 async def test_the_turn_is_handed_back_before_a_long_sleep(seconds, follow_seconds, followed):
     model = MockGemini(call("nap", seconds=seconds), then="ok")
-    events = await Talk(agent_with(model, nap, follow_seconds=follow_seconds)).say("go")
+    agent = agent_with(model, nap, follow_seconds=follow_seconds, status_lines=True)
+    events = await Talk(agent).say("go")
     assert round(now()) == followed
-    is_told = "with your next message" in events[-1].content.parts[0].text
+    is_told = "with your next message" in str(events[-1].content)
     assert is_told == (follow_seconds is None and not followed)
 
 

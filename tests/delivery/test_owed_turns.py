@@ -92,7 +92,7 @@ class Flaky(InMemorySessionService):
 
 
 @PUSHED
-@pytest.mark.parametrize("nth", [1, 2, 3])
+@pytest.mark.parametrize("nth", [1, 2])
 @virtual_time
 async def test_the_harness_outlasts_a_failure_of_the_session_service(way, nth):
     model = MockGemini(START, "started", then="done")
@@ -102,11 +102,12 @@ async def test_the_harness_outlasts_a_failure_of_the_session_service(way, nth):
     assert (texts(events), len(finals(events, "work"))) == (["started", "done"], 1)
 
 
-@pytest.mark.parametrize("nth", [1, 2])
+@pytest.mark.parametrize(("nth", "status_lines"), [(1, False), (1, True), (2, True)])
 @virtual_time
-async def test_a_run_that_the_session_service_ends_leaves_the_turn_to_the_next(nth):
+async def test_a_run_that_the_session_service_ends_leaves_the_turn_to_the_next(nth, status_lines):
     model = MockGemini(START, "started", then="done")
-    talk = Talk(agent_with(model, sleeper(), include_contents="none"), Flaky(nth))
+    agent = agent_with(model, sleeper(), include_contents="none", status_lines=status_lines)
+    talk = Talk(agent, Flaky(nth))
     with pytest.raises(ConnectionError):
         await talk.say("go")
     assert [job["delivered"] for job in await Jobs().list()] == [False]

@@ -53,7 +53,7 @@ async def test_a_job_in_a_long_vertex_session_reloads_none_of_it(vertex):
         stored = {"author": "user", "invocationId": "old", "timestamp": stamp, "rawEvent": raw}
         backend.events["s"].append(stored)
     assert texts(await Talk(exporter(), service).say("go")) == ["started", "half", "done"]
-    assert (backend.counts["append"], backend.counts["list all"]) == (10, 1)
+    assert (backend.counts["append"], backend.counts["list all"]) == (8, 1)
 
 
 @pytest.mark.parametrize(("kind", "statuses"), [("append", [429, 429]), ("list some", [503])])

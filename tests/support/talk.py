@@ -11,6 +11,7 @@ from google.adk.tools import LongRunningFunctionTool
 from google.genai import types
 
 from adk_longrun import Job, JobAgent, JobTools, WaitTool, long_running
+from adk_longrun._delivery import status_lines
 from adk_longrun.offline import Situation
 from adk_longrun.testing import call
 
@@ -82,9 +83,9 @@ def is_reply(event):
 
 
 def lines(events):
-    return [
-        line for text in texts(events, "user") for line in text.splitlines() if "[status]" in line
-    ]
+    """The status lines that the model reads, whether or not the events show them."""
+    shown = texts(filter(None, map(status_lines.event_in, events)), "user")
+    return [line for text in shown for line in text.splitlines()]
 
 
 def calls(events, name=None):

@@ -12,10 +12,11 @@ from google.adk.tools import ToolContext
 from google.genai import types
 
 from .. import _runtime
-from .._delivery import adk, graphs, outcomes
+from .._delivery import adk, graphs, outcomes, status_lines, trees
 from .._delivery.events import beside, line_event
 from .._delivery.files import Artifacts
 from .._delivery.memo import transcript_of
+from .._delivery.progress import STATE_KEY, summary_of
 from .._delivery.screen import screen
 from .._delivery.transports.in_run import KEEP_ALIVE_SECONDS
 from .._delivery.updates import line_of
@@ -54,6 +55,7 @@ async def output_of(record: Record, context: ToolContext, *, is_reused: bool) ->
                 await _show_findings(record, ctx)
                 findings_at = math.inf
             if is_over:
+                await _show(record, ctx, is_news=False)
                 return await _take_outcome(record, context, is_reused)
             if pauses:
                 return await _pause(record, ctx)
@@ -66,10 +68,13 @@ async def output_of(record: Record, context: ToolContext, *, is_reused: bool) ->
 
 
 async def _show(record: Record, ctx: InvocationContext, *, is_news: bool) -> None:
-    """A partial event, which is not stored. An empty one keeps the stream open."""
+    """A partial event, which is not stored. It shares progress, and keeps the stream open."""
     event = Event(author=record.name, branch=ctx.branch)
-    if is_news:
+    if is_news and status_lines.are_shown(ctx):
         event = beside(event, "model", types.Part(text=line_of(record) + " "), Line())
+    if not trees.is_inner(ctx):  # An `AgentTool` would store it in its caller's state.
+        records = [*JobCache.of(record.scope).records(), record]
+        event.actions.state_delta = {STATE_KEY: {each.id: summary_of(each) for each in records}}
     await adk.emit(ctx, event.model_copy(update={"partial": True}))
 
 
@@ -93,7 +98,8 @@ async def _show_findings(record: Record, ctx: InvocationContext) -> None:
 
 
 async def _pause(record: Record, ctx: InvocationContext) -> RequestInput:
-    message, question, call = line_of(record), record.question, graphs.call_of(record)
+    message = line_of(record) if status_lines.are_shown(ctx) else f"Waiting for {record.name}."
+    question, call = record.question, graphs.call_of(record)
     if question and call and not question.operator_only:
         shown = (await screen(ctx, call, payload_of(record, clock.now()))).response
         choices = f" ({' / '.join(map(str, shown['choices']))})" if shown.get("choices") else ""
@@ -125,7 +131,8 @@ async def _take_outcome(record: Record, context: ToolContext, is_reused: bool) -
     origin = Event(author=record.name, branch=ctx.branch)
     ended = line_event(origin, [line], Line(node_job=record.id))
     ended.actions.artifact_delta = changes.artifact_delta
-    await adk.emit(ctx, ended)
+    for event in status_lines.for_host(ctx, [ended]):
+        await adk.emit(ctx, event)
     if record.state != "done":
         # From now on the node may start a new job, if it is run again.
         await engine.apply(record.id, lambda job, _: transitions.raise_in_node(job))

@@ -13,7 +13,6 @@ from .._delivery.memo import transcript_of
 from .._delivery.transcript import scope_of
 from .._delivery.transports.plugin import HarnessPlugin
 from .._delivery.transports.routing import Steps
-from .._delivery.updates import line_of
 from .._model import clock, transitions
 from .._model.errors import JobError
 from .._model.queries import Filter
@@ -99,7 +98,7 @@ async def earlier_job(new: Record, context: ToolContext) -> Record | None:
         is_here = job.calls[-1].rpartition("-")[2] == new.calls[0].rpartition("-")[2]
         if is_here and not job.final and not _is_taken(job, context):
             raise JobError(
-                f"The graph is still waiting for the job of an earlier message. {line_of(job)}. "
+                f"The graph is still waiting for the job of an earlier message, {job.id}. "
                 "Send that message again to go on, or cancel the job."
             )
     return None

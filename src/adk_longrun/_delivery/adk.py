@@ -9,6 +9,7 @@ from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
 from typing import TYPE_CHECKING, Any
 
+import click
 import google.adk
 from google.adk.agents import InvocationContext, LlmAgent
 from google.adk.agents.context import Context
@@ -102,6 +103,14 @@ async def emit(ctx: InvocationContext, event: Event) -> None:
     await _private(ctx, "_enqueue_event")(event)
 
 
+def is_developer_host() -> bool:
+    """Whether this process is `adk web` or `adk run`. A run's context does not say."""
+    context = click.get_current_context(silent=True)
+    if context is None or context.command.name not in ("web", "run"):
+        return False
+    return getattr(context.command.callback, "__module__", "").startswith("google.adk.cli")
+
+
 def is_closing_early() -> bool:
     """In `after_run_callback`: whether the client has stopped reading. Nothing else tells."""
     return isinstance(sys.exception(), GeneratorExit | asyncio.CancelledError)
@@ -134,6 +143,9 @@ class HookedAgent(LlmAgent):
 
     follow_seconds: float | None = Field(default=None, ge=0)
     """End the run after following jobs for this long. Their updates come with the next message."""
+
+    status_lines: bool | None = None
+    """Whether events show the jobs' status lines. By default they do in `adk web` and `adk run`."""
 
     _hides_replies: bool = PrivateAttr(default=False)
 

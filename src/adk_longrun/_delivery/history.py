@@ -14,7 +14,7 @@ from google.genai import types
 
 from .._model import marks
 from .._model.marks import Line
-from . import adk, wire
+from . import adk, status_lines, wire
 from .events import line_event, status_line
 from .memo import transcript_of
 from .reading import from_model, from_user, mark_of, pictures_in
@@ -72,16 +72,23 @@ class _History:
         if not event.content or not event.content.parts:
             self.events.append(event)
         elif isinstance(mark_of(event), Line):
-            self.events.append(self._line(event, self._take(event.author)))
-            self._said_at[event.branch] = position
+            self._add_lines(position, event)
         elif event.get_function_responses():
             self._add_responses(position, event, event.content.parts)
+            if event.id in self._transcript.updates:
+                self._add_lines(position, event)
         else:
             self.announce(None if event.author == "user" else event.author)
             self.events.append(self._with_open_calls(event))
             asks = any(call.name in adk.CLIENT_REQUESTS for call in event.get_function_calls())
             if from_user(event) or (from_model(event) and not asks):
                 self._said_at[event.branch] = position
+
+    def _add_lines(self, position: int, event: Event) -> None:
+        if line := status_lines.event_in(event):
+            line = line if line.id == event.id else _made_up(line, event)
+            self.events.append(self._line(line, self._take(event.author)))
+            self._said_at[event.branch] = position
 
     def announce(self, author: str | None) -> None:
         """Make up a status line for the late responses that no stored one follows."""

@@ -316,10 +316,12 @@ class Transcript:
         ]
 
     def last_line(self) -> Event | None:
-        """The updates' status lines, if no turn has begun since. Failed tries do not count."""
+        """The event with the last status lines, if no turn has begun since, failed tries aside."""
         said = (e for e in reversed(self.events) if e.content or e.actions.end_of_agent)
         last = next(said, None)
-        return last if last and mark_of(last) == Line() else None
+        mark = mark_of(last) if last else None
+        is_line = isinstance(mark, Line) and mark == Line(text=mark.text)
+        return last if is_line or (isinstance(mark, Update) and mark.lines) else None
 
     def cut_wait(self) -> Event | None:
         """The response of a `wait` that ended its turn for a message, if none has followed."""

@@ -10,7 +10,7 @@ from google.genai import types
 
 from .._model import clock
 from .._runtime.job_cache import Wakeup
-from . import plan, updates
+from . import plan, status_lines, updates
 from .backlog import Backlog
 from .failures import failure_of
 from .lock import SessionLock, Superseded
@@ -157,7 +157,8 @@ async def take_turn(action: Work, backlog: Backlog, via: Transport, owner: Owner
             await via.append(events := await updates.events(backlog, ctx, jobs), ctx)
             cause = events[-1] if has_calls else None
         case plan.Reply(update):
-            cause = backlog.transcript.last_line()
+            last = backlog.transcript.last_line()
+            cause = status_lines.event_in(last) if last else None
             if not cause or cause.author != update.event.author:
                 await via.append([cause := updates.reminder(update)], via.context(update.call))
         case plan.Retry():

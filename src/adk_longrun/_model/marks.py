@@ -35,6 +35,8 @@ class Update:
     unsaved: dict[str, str] | None = None
     #: The number of the last finding in it, if it has any.
     emitted: int | None = None
+    #: On the last update of a batch: the batch's status lines, if they have no event of their own.
+    lines: str | None = None
     signature: str | None = None
 
     def signed(self, seal: str | None) -> "Update":
@@ -69,6 +71,8 @@ class Line:
     gave_up: str | None = None
     #: The job whose outcome a graph's node has just taken.
     node_job: str | None = None
+    #: The lines, if the event's content does not show them.
+    text: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -95,7 +99,7 @@ class Findings:
 
 Mark = Update | Line | Speech | Interim | Findings
 
-_TEXTS = ("job", "call", "reason", "job_status", "question", "digest", "signature")
+_TEXTS = ("job", "call", "reason", "job_status", "question", "digest", "lines", "signature")
 
 
 def encode(mark: Mark) -> dict[str, Any]:
@@ -128,6 +132,7 @@ def decode(stored: object) -> Mark | None:
             closes=str(closes) if closes else None,
             seen=bool(stored.get("seen")),
             node_job=str(stored.get("node_job") or "") or None,
+            text=str(stored.get("text") or "") or None,
             gave_up=str(stored.get("gave_up") or "") or None,
             saved=tuple(map(str, saved)) if isinstance(saved, list) else (),
         )

@@ -6,14 +6,14 @@ from collections.abc import Callable
 from contextlib import aclosing, suppress
 
 from google.adk.agents import InvocationContext
-from google.adk.events import Event
+from google.adk.events import Event, EventActions
 from google.genai import types
 
 from ..._model import clock, marks
 from ..._model.errors import JobError
 from ..._model.marks import Interim, Line, Speech, Update
 from ..._runtime.job_cache import Wakeup
-from .. import hooks, outcomes, plan, trees, updates
+from .. import hooks, outcomes, plan, progress, status_lines, trees, updates
 from ..adk import Events, HookedAgent
 from ..backlog import Backlog
 from ..events import beside, lets_the_model_go_on, line_event, set_mark, speech
@@ -81,6 +81,7 @@ class InRun:
         #: Whether transfers are hidden from the runner, which would end the run at the first.
         self._keeps_transfers = False
         self._progress_shown: dict[str, tuple[int, float]] = {}
+        self._progress = progress.Progress(ctx)
 
     async def events(self) -> Events:
         loop = asyncio.create_task(self._run())
@@ -185,11 +186,23 @@ class InRun:
     async def idle(self, wakeup: Wakeup, until: float) -> None:
         if lines := self._new_progress():
             await self._show(lines)
-        else:
+        elif not await self._share_progress():
             await wakeup.wait(until - clock.now())
+
+    async def _share_progress(self) -> bool:
+        """Returns whether there was any. An `AgentTool` would store it in its caller's state."""
+        if not self._follows or trees.is_inner(self._ctx):
+            return False
+        if jobs := await self._progress.news():
+            actions = EventActions(state_delta={progress.STATE_KEY: jobs})
+            event = self._own_event().model_copy(update={"partial": True, "actions": actions})
+            await self._send(event)
+        return bool(jobs)
 
     async def _show(self, lines: list[str]) -> None:
         """It is not stored. `adk web` runs partial texts together, hence the space."""
+        if not status_lines.are_shown(self._ctx):
+            return
         event = beside(self._own_event(), "model", types.Part(text="\n".join(lines) + " "), Line())
         await self._send(event.model_copy(update={"partial": True}))
 
@@ -268,8 +281,10 @@ class InRun:
         return self._ctx
 
     async def append(self, events: list[Event], ctx: InvocationContext) -> None:
-        for event in events:
+        for event in status_lines.for_host(ctx, events):
             await self._send(event)
+        if any(isinstance(mark_of(event), Update) for event in events):
+            await self._share_progress()
 
     async def _send(self, event: Event) -> None:
         lock, mark = self._lock, mark_of(event)

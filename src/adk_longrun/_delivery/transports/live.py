@@ -15,7 +15,7 @@ from google.adk.models import BaseLlm
 
 from ..._model import clock, marks
 from ..._runtime.job_cache import Wakeup
-from .. import hooks, outcomes, prompt, trees, updates
+from .. import hooks, outcomes, prompt, status_lines, trees, updates
 from ..adk import Events, HookedAgent
 from ..backlog import Backlog
 from ..call_line import CallLine
@@ -124,7 +124,7 @@ class Live:
                     # What a tool has shown is stored, and is part of the turn that is under way.
                     added += await updates.events(backlog, ctx, backlog.shown_news())
                     self._line.floor.given.update(each.id for each in added)
-                for each in added:
+                for each in status_lines.for_host(ctx, added):
                     await self._store(each)
                 backlog.cache.wake()
 
@@ -219,7 +219,7 @@ class Live:
         return self._ctx
 
     async def append(self, events: list[Event], ctx: InvocationContext) -> None:
-        for event in events:
+        for event in status_lines.for_host(ctx, events):
             await self._lock.check()
             await self._store(event)
 

@@ -14,7 +14,7 @@ from google.adk.runners import Runner
 from google.adk.sessions import Session
 
 from ..._model import clock
-from .. import adk, hooks, services, trees, updates
+from .. import adk, hooks, services, status_lines, trees, updates
 from ..backlog import Backlog
 from ..events import lets_the_model_go_on, set_mark, speech
 from ..lock import SessionLock, Superseded
@@ -92,8 +92,9 @@ class NewRun:
 
     async def append(self, events: list[Event], ctx: InvocationContext) -> None:
         for event in events:
-            # It gets the time of its storing, by ADK's own clock.
-            event.invocation_id, event.timestamp = ctx.invocation_id, Event(author="").timestamp
+            event.invocation_id = ctx.invocation_id
+        for event in status_lines.for_host(ctx, events):
+            event.timestamp = Event(author="").timestamp  # The time of its storing, by ADK's clock.
             mark, event = mark_of(event), await adk.through_plugins(self.runner, ctx, event)
             if mark:  # A plugin may have replaced the metadata.
                 set_mark(event, mark)

@@ -36,7 +36,7 @@ export class Thread {
     const parts = event.content?.parts?.filter((part) => !part.thought) ?? [];
     const text = parts.map((part) => part.text ?? "").join("");
     const mark = event.author === "user" ? undefined : event.customMetadata?.longrun;
-    const isStatus = mark && text.startsWith("[status] ");
+    const isStatus = mark?.line;
     const author = event.author === this.agent ? "" : event.author;
     if (event.partial) {
       if (text && !isStatus) this.showPartial(author, text);
@@ -49,7 +49,7 @@ export class Thread {
     this.onTurn(event.customMetadata?.longrun_turn);
     const responses = parts.flatMap((part) => part.functionResponse ?? []);
     if (event.author === "user") this.showMessage(parts, text, dateOf(event.timestamp));
-    else if (isStatus) this.showStatus(parts, text, mark.node_job);
+    else if (isStatus) this.showStatus(parts, mark.text ?? text, mark.node_job);
     else this.showReply(parts, text, author, dateOf(event.timestamp));
     for (const call of parts.flatMap((part) => part.functionCall ?? [])) this.showCall(call);
     for (const response of responses) this.showResponse(response, event);

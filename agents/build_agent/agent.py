@@ -33,11 +33,12 @@ root_agent = JobAgent(
     model=choose_model(offline.rules),
     description="Runs a project's builds and reports how they went.",
     instruction=(
-        "You run builds, only when the user asks for one. After start_build, call wait. If wait "
-        "or an update brings a build's question, put it to the user with ask_user until it gets "
-        'a clear answer, which "ok thanks" is not. Then call answer_job with the user\'s answer. '
-        "Say how each build ended, and if it was restarted or cancelled. For a failure, give the "
-        "step, the exit code and the cause that the log shows. Show a log in a code block."
+        "You run builds, only when the user asks for one. After start_build, say that it has "
+        "begun: its result comes by itself. If an update brings a build's question, put it to the "
+        'user with ask_user until it gets a clear answer, which "ok thanks" is not. Then call '
+        "answer_job with the user's answer. Say how each build ended, and if it was restarted or "
+        "cancelled. For a failure, give the step, the exit code and the cause that the log shows. "
+        "Show a log in a code block."
     ),
     tools=[
         LongRunningFunctionTool(func=start_build),

@@ -18,6 +18,7 @@ from adk_longrun import Job, JobError
 from .config import Target
 
 TAIL_BYTES = 3000
+LINE_CHARS = 1000
 
 _WITHHELD = re.compile(
     r"(GOOGLE|GEMINI|VERTEXAI|OPENAI|ANTHROPIC|AZURE|AWS|LONGRUN)_.*"
@@ -64,8 +65,7 @@ class _Build:
 
     async def run_step(self, done: int) -> None:
         command, total = shlex.join(self.steps[done]), len(self.steps)
-        path = Path(self.log.name)
-        with path.open("rb") as output:
+        with Path(self.log.name).open("rb") as output:
             output.seek(0, os.SEEK_END)
             self.log.write(f"$ {command}\n".encode())
             process = _start(self.steps[done], self.target, self.log, self.group)
@@ -77,11 +77,11 @@ class _Build:
             finally:
                 process.kill()
                 process.wait()
-            _pass_on(output, self.job, whole_lines=False)
+                _pass_on(output, self.job, whole_lines=False)
         if code := process.returncode:
             raise JobError(
                 f"Step {done + 1} of {total} ({command}) failed with exit code {code}.",
-                {"step": command, "exit_code": code, "log_tail": _tail(path)},
+                {"step": command, "exit_code": code},
             )
 
 
@@ -129,6 +129,7 @@ def _environment() -> dict[str, str]:
     env = {name: value for name, value in os.environ.items() if not _WITHHELD.fullmatch(name)}
     # A step's "python" is the agent's own, whether or not its environment is activated.
     env["PATH"] = os.pathsep.join([str(Path(sys.executable).parent), env.get("PATH", os.defpath)])
+    env["PYTHONUNBUFFERED"] = "1"  # Or a step that hangs would keep its last lines from the log.
     return env
 
 
@@ -140,14 +141,7 @@ def _pass_on(output: BinaryIO, job: Job, *, whole_lines: bool) -> None:
         data = data[: data.rfind(b"\n") + 1]
         output.seek(start + len(data))
     for line in _text(data).splitlines():
-        job.log(line)
-
-
-def _tail(path: Path) -> str:
-    with path.open("rb") as log:
-        start = log.seek(max(0, path.stat().st_size - TAIL_BYTES))
-        text = _text(log.read(TAIL_BYTES))
-    return f"[{start:,} earlier bytes cut]\n{text}" if start else text
+        job.log(line[-LINE_CHARS:])
 
 
 def _text(output: bytes) -> str:

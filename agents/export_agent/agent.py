@@ -40,8 +40,8 @@ root_agent = JobAgent(
     description="Exports database tables to CSV, JSON, JSON Lines or Excel.",
     instruction=(
         "You export the user's data, only when they ask for an export. Tell them briefly of each "
-        "step, naming the table and the format: the start, the progress, and at the end the path, "
-        "the rows and any note. Say why an export failed, began again or was cancelled."
+        "step, naming the format: the start, the progress, and at the end the table, the path, the "
+        "rows and any note. Say why an export failed, began again or was cancelled."
     ),
     tools=[LongRunningFunctionTool(func=export_data), list_tables, WaitTool(), JobTools()],
 )

@@ -1,19 +1,21 @@
 """One export: rows from the source, through a format, into a file that appears only when whole."""
 
-import math
 import os
 import re
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Annotated, Any, BinaryIO
+
+from pydantic import Field, TypeAdapter
 
 from adk_longrun import Job, JobError
 
 from . import formats, source, workbook
 
 BUNDLED_SECONDS = 6
+Rate = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 
 
 def list_tables() -> dict[str, Any]:
@@ -31,7 +33,8 @@ def list_tables() -> dict[str, Any]:
 def export_table(export_type: str, name: str | None, job: Job) -> dict[str, Any]:
     location = _setting("EXPORT_SOURCE")
     folder = Path(_setting("EXPORT_DIR") or "exports").expanduser().absolute()
-    escape_formulas, rate = _escape_formulas(), _rows_per_second()
+    escape_formulas = _typed_setting("EXPORT_ESCAPE_FORMULAS", bool, "true or false") is not False
+    rate = _typed_setting("EXPORT_ROWS_PER_SECOND", Rate, "a number, 0 or more")
     with source.connect(location) as connection:
         table = source.Table(connection, name or _setting("EXPORT_TABLE"))
         if rate is None:
@@ -104,20 +107,8 @@ def _setting(name: str) -> str:
     return os.environ.get(name, "").strip()
 
 
-def _escape_formulas() -> bool:
-    value = _setting("EXPORT_ESCAPE_FORMULAS").lower()
-    if value not in ("", "1", "true", "yes", "on", "0", "false", "no", "off"):
-        raise JobError(f"EXPORT_ESCAPE_FORMULAS must be true or false, not {value!r}.")
-    return value not in ("0", "false", "no", "off")
-
-
-def _rows_per_second() -> float | None:
-    if not (value := _setting("EXPORT_ROWS_PER_SECOND")):
-        return None
+def _typed_setting(name: str, kind: Any, in_words: str) -> Any:
     try:
-        rate = float(value)
+        return TypeAdapter(kind).validate_python(_setting(name)) if _setting(name) else None
     except ValueError:
-        rate = math.nan
-    if not 0 <= rate < math.inf:
-        raise JobError(f"EXPORT_ROWS_PER_SECOND must be a number, 0 or more, not {value!r}.")
-    return rate
+        raise JobError(f"{name} must be {in_words}, not {_setting(name)!r}.") from None

@@ -4,26 +4,28 @@ import time
 from pathlib import Path
 from typing import Any
 
+from google.adk.agents import Context
 from google.adk.events import Event, EventActions
 from google.adk.tools import LongRunningFunctionTool
 from google.adk.workflow import Workflow
 from google.genai.types import ModelContent
 
-from adk_longrun import Job, long_running
+from adk_longrun import Job, Jobs, long_running
 
 from . import airports
 
 
-def choose(node_input: str) -> Event:
+async def choose(node_input: str, ctx: Context) -> Event:
     """Any message but a country's code ends the graph here."""
     country = node_input.strip().upper()
-    if airports.of(country):
+    questions = [job["message"] for job in await Jobs(ctx).list() if job["status"] == "pending"]
+    if questions:  # This message may be meant as the answer, and "no" is also Norway's code.
+        reply = f"A question is open: {questions[0]} Answer it in its form, or on its card."
+    elif airports.of(country):
         return Event(output={"country": country}, actions=EventActions(route="known"))
-    return Event(
-        content=ModelContent(
-            "Send a country's two-letter code, such as NZ, to export its airports."
-        )
-    )
+    else:
+        reply = "Send a country's two-letter code, such as NZ, to export its airports."
+    return Event(content=ModelContent(reply))
 
 
 @long_running(restartable=True)

@@ -1,16 +1,19 @@
 """What the agent does when there is no API key. Like the agent, it needs only ADK."""
 
 import os
-import re
 from collections.abc import AsyncGenerator
 
 from google.adk.models import BaseLlm, LlmRequest, LlmResponse
 from google.genai import types
 
 NOTICE = "(I am offline rules, not an LLM. Set GOOGLE_API_KEY in .env to use Gemini.)"
-PLAIN_WORDS = "can could you please start export a the my data to as"
-ABOUT_PROGRESS = "done finished ready status progress going"
-HELP = ' I understand only "Export my data to CSV" or to JSON, and then "Is it done?".'
+PHRASES = {
+    "export my data to csv": "csv",
+    "export my data to json": "json",
+    "start a csv data export": "csv",
+    "start a json data export": "json",
+}
+HELP = ' You can type "Export my data to CSV", "Start a JSON data export" or "Is it done?".'
 
 
 def choose_model() -> str | BaseLlm:
@@ -36,16 +39,14 @@ class Rules(BaseLlm):
 def _reply(part: types.Part, reports: list[types.FunctionResponse]) -> types.Part:
     if part.function_response:
         return types.Part(text=f"The export reports {_facts(part.function_response)}.")
-    words = re.findall(r"[\w']+", (part.text or "").lower())
-    kinds = {"csv", "json"} & set(words)
-    asks = words[:1] in (["export"], ["start"], ["please"]) or words[1:2] == ["you"]
-    # Only a request, and one with no word besides those of the samples, starts an export.
-    is_plain = set(words) - kinds <= set(PLAIN_WORDS.split())
-    if asks and is_plain and len(kinds) == 1 and "export" in words:
-        return types.Part.from_function_call(name="export_data", args={"export_type": kinds.pop()})
+    message = " ".join((part.text or "").lower().split()).rstrip(".!?")
+    message = message.removeprefix("please ").removesuffix(" please").rstrip(",")
+    if message in PHRASES:
+        args = {"export_type": PHRASES[message]}
+        return types.Part.from_function_call(name="export_data", args=args)
     known = "".join(f" An export last reported {_facts(each)}." for each in reports)
-    if known and set(words) & set(ABOUT_PROGRESS.split()):
-        return types.Part(text=known.strip())
+    if message == "is it done":
+        return types.Part(text=known.strip() or " No export has started.")
     return types.Part(text=f"{HELP}{known}")
 
 

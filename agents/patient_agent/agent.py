@@ -9,7 +9,7 @@ from . import offline
 from .colleague import colleague
 
 BEAT = CheckIns(every=5, backoff=1)
-HINT = "The colleague usually takes about 30 seconds, and always answers in the end."
+HINT = "The colleague is slow, and always answers in the end."
 
 
 @long_running(check_ins=BEAT, restartable=True, hint=HINT)
@@ -33,7 +33,8 @@ root_agent = JobAgent(
     instruction=(
         "Put each new question of the user's to your colleague, unless it is about the wait. Do "
         "not answer it yourself. At each check-in, keep the user company with one short, friendly "
-        "sentence that you have not used before. When the answer arrives, pass it on."
+        "sentence that you have not used before. Nobody knows how long it will take, so name no "
+        "time, and do not say that it is nearly done. When the answer arrives, pass it on."
     ),
     tools=[tool, JobTools()],
 )

@@ -17,16 +17,16 @@ it.
 At a check-in, do only the first of these that applies to its order:
 1. A supervisor has it, or your offer for it is open or was declined: call keep_waiting, with
    seconds=600 only if this holds for every open order.
-2. elapsed_seconds is under 10: call keep_waiting.
-3. You have not asked status_agent: do so, then go on down this list.
-4. The service is down: offer a ticket with ask_user.
-5. elapsed_seconds is 30 or more: offer a supervisor with ask_user.
-6. elapsed_seconds is 15 or more, and you have not reassured the customer: do that, in the `say`
-   of keep_waiting.
-7. Otherwise call keep_waiting.
+2. You have not asked status_agent: do so, then go on down this list.
+3. The service is down: offer a ticket with ask_user.
+4. elapsed_seconds is 30 or more: offer a supervisor with ask_user.
+5. elapsed_seconds is 15 or more: call keep_waiting with the seconds that are left until 30. If you
+   have not reassured the customer yet, do that in its `say`.
+6. Otherwise call keep_waiting with seconds=5.
 
-Put a question again until it gets a clear yes or no, which "ok thanks" is not. A no to an offer
-does not withdraw the refund."""
+Put a question again until it gets a clear yes or no, which "ok thanks" is not. On a yes to an
+offer, call ask_supervisor or open_ticket. On a no, call keep_waiting with seconds=600, and refund
+the order when it is verified. If it was verified before the answer came, just refund it."""
 
 root_agent = JobAgent(
     name="support_agent",
@@ -42,5 +42,6 @@ root_agent = JobAgent(
         tools.open_ticket,
         JobTools(tool_filter=["check_job", "cancel_job", "keep_waiting", "ask_user"]),
     ],
+    before_tool_callback=tools.check_owner,
     after_tool_callback=tools.hide_supervisors_question,
 )

@@ -16,11 +16,16 @@ CREATE TABLE IF NOT EXISTS orders (
 CREATE TABLE IF NOT EXISTS refunds (order_id TEXT PRIMARY KEY, cents INTEGER, allowed_by TEXT);
 CREATE TABLE IF NOT EXISTS tickets (id INTEGER PRIMARY KEY, order_id TEXT, summary TEXT);
 CREATE TABLE IF NOT EXISTS reviews (order_id TEXT PRIMARY KEY, state TEXT);
+CREATE TABLE IF NOT EXISTS owners (order_id TEXT, user_id TEXT, PRIMARY KEY (order_id, user_id));
 INSERT OR IGNORE INTO orders (id, item, cents, final_sale) VALUES
     ('A1001', 'headphones', 7999, 0),
     ('A1002', 'desk lamp', 3450, 0),
     ('A1003', 'gift card', 2500, 1),
     ('A1004', 'keyboard', 12900, 0);
+-- The demo's user has one id in `adk web` and on the page, one in `adk run` and one in `adk eval`.
+INSERT OR IGNORE INTO owners SELECT orders.column1, users.column1
+FROM (VALUES ('A1001'), ('A1002'), ('A1003'), ('A1004')) AS orders,
+    (VALUES ('user'), ('test_user'), ('test_user_id')) AS users;
 """
 _ORDER = """
 SELECT *,
@@ -46,9 +51,10 @@ def _book() -> Iterator[sqlite3.Connection]:
         yield book
 
 
-def ids() -> list[str]:
+def belongs_to(order_id: str, user_id: str) -> bool:
     with _book() as book:
-        return [row["id"] for row in book.execute("SELECT id FROM orders")]
+        query = "SELECT 1 FROM owners WHERE order_id = ? AND user_id = ?"
+        return book.execute(query, [order_id, user_id]).fetchone() is not None
 
 
 def describe(order_id: str) -> dict[str, Any]:

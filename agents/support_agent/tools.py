@@ -15,7 +15,7 @@ OrderId = Annotated[str, AfterValidator(orders.clean_id)]
 
 
 @long_running(
-    check_ins=CheckIns(every=5, backoff=1),
+    check_ins=CheckIns(every=10, backoff=1),
     deadline_seconds=900,
     restartable=True,
     hint="Verification takes 3 to 5 seconds. Beyond 30, the backend may be in trouble.",
@@ -58,6 +58,18 @@ async def order_status(order_id: str) -> dict[str, Any]:
 async def open_ticket(order_id: str, summary: str) -> dict[str, Any]:
     """Have a person follow up on a refund later, if the customer wants that."""
     return await _in_book(orders.open_ticket, orders.clean_id(order_id), summary)
+
+
+async def check_owner(
+    tool: BaseTool, args: dict[str, Any], tool_context: ToolContext
+) -> dict[str, Any] | None:
+    """No tool runs for an order but the caller's own. Somebody else's looks like none at all."""
+    if "order_id" not in args:
+        return None
+    order_id = orders.clean_id(args["order_id"])
+    if await asyncio.to_thread(orders.belongs_to, order_id, tool_context.user_id):
+        return None
+    return {"error": f"There is no order {order_id}."}
 
 
 def hide_supervisors_question(

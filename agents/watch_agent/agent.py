@@ -1,4 +1,8 @@
+import asyncio
 import os
+from typing import Any
+
+from google.adk.tools import BaseTool, ToolContext
 
 from adk_longrun import Job, JobAgent, JobError, JobTools, Timers, long_running
 from adk_longrun.offline import choose_model
@@ -28,6 +32,18 @@ def tell(news: logs.News, at: logs.Position, job: Job) -> logs.Position:
     return news.end
 
 
+async def check_log(
+    tool: BaseTool, args: dict[str, Any], tool_context: ToolContext
+) -> dict[str, str] | None:
+    """Refuses a log that cannot be read, so that no watch of it is announced."""
+    try:
+        if tool.name == "watch_log" and "file" in args:
+            await asyncio.to_thread(logs.end_of, str(args["file"]))
+    except (JobError, OSError, ValueError) as error:
+        return {"error": str(error)}
+    return None
+
+
 root_agent = JobAgent(
     name="watch_agent",
     model=choose_model(offline.rules),
@@ -38,5 +54,6 @@ root_agent = JobAgent(
         "do what they have scheduled."
     ),
     tools=[watch_log, Timers(timezone=os.environ.get("WATCH_TIMEZONE")), JobTools()],
+    before_tool_callback=check_log,
     follow_seconds=60,  # A watch never ends, and `adk web` takes no message during a run.
 )

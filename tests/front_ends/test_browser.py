@@ -161,12 +161,12 @@ def test_a_slow_verification_goes_to_a_supervisor_in_a_second_terminal(web, proc
 def test_a_build_is_refused_and_the_next_is_approved_after_a_kill_while_it_asks(web, monkeypatch):
     configure_release(monkeypatch)
     web.open("build_agent")
-    questions = web.page.locator("app-chat-panel p", has_text="Publish it? Say yes or no.")
+    questions = web.page.locator("app-chat-panel p", has_text="Publish it?")
     web.say("Build the release")
     expect(questions).to_have_count(1)
     web.say("nope")
     web.shows("ended without its last step")
-    web.say("Build the release again")
+    web.say("Build the release")
     expect(questions).to_have_count(2)
     web.is_idle()
     web.server.kill()
@@ -174,6 +174,6 @@ def test_a_build_is_refused_and_the_next_is_approved_after_a_kill_while_it_asks(
     web.serve()
     web.page.reload()
     expect(questions).to_have_count(2)
-    web.say("Sure, publish it")
+    web.say("yes")
     web.shows("passed all 3 steps")
     assert steps_run() == ["compile", "test", "compile", "test", "publish"]

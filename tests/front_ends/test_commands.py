@@ -83,7 +83,7 @@ def test_a_supervisor_answers_from_a_second_terminal(processes):
         "adk", "run", processes.agents() / "support_agent", VERIFY_SERVICE_STATUS="down"
     )
     chat.type("Refund A1002")
-    chat.shows("Shall I open a ticket").type("I would rather have a supervisor")
+    chat.shows("Shall I open a ticket").type("Get me a supervisor for A1002")
     chat.shows("is waiting for a supervisor")
     job_id = processes.jobs()[-1]["job_id"]
     assert re.search(
@@ -99,7 +99,7 @@ def test_a_supervisor_answers_from_a_second_terminal(processes):
 def test_cancel_show_and_prune(processes):
     assert "no job store" in processes.run("adk-longrun", "show", "job-x", code=1)
     agent = processes.agents() / "export_agent"
-    failed = processes.run("adk", "run", agent, "Export the \x1b[2J table as csv")
+    failed = processes.run("adk", "run", agent, "export_data export_type=csv table=\x1b[2J")
     shown = processes.run("adk-longrun", "show", re.search(r"job-\w+", failed)[0])
     assert re.search(r"(?s)queued.*running.*failed.*Traceback.*The tables are: airports", shown)
     assert "\x1b" not in shown + failed
@@ -118,7 +118,7 @@ def test_cancel_show_and_prune(processes):
 
 def test_piped_chat_prints_plain_lines_and_a_session_can_be_reopened(processes):
     command = ["adk-longrun", "chat", processes.agents() / "export_agent", "--session-id", "mine"]
-    for line in ("Export my data to CSV", "Where is my file?"):
+    for line in ("Export my data to CSV", "status"):
         chat = processes.start(*command, **QUICK)
         chat.type(line)
         output = chat.finish()

@@ -84,6 +84,19 @@ def test_an_export_is_a_card_in_words_with_its_file_and_its_tool_calls_folded(si
     expect(page.locator(".tools pre").last).to_be_visible()
 
 
+def test_with_no_key_the_phrases_and_a_questions_choices_are_buttons(site):
+    page = site.tab("chat/export_agent")
+    button(page.locator("#welcome"), "Which tables are there?").click()
+    shows(page, "tables: airports")
+    say(page, "Export airports to XML")
+    offered = page.get_by_role("group", name="Suggested messages")
+    expect(offered.get_by_role("button")).to_have_text(["csv", "json", "jsonl", "excel"])
+    page.reload()
+    button(offered, "jsonl").click()
+    shows(page, "The JSONL export of airports is done")
+    expect(offered).to_be_hidden()
+
+
 def test_a_picture_is_shown_in_place_and_a_file_over_20_mib_is_a_download(site):
     page = site.chat("make_files now")
     assert width_of(card(page, "Make files").get_by_role("img", name="chart.png")) == 240

@@ -1,5 +1,7 @@
 """The metric for `adk eval`, and the samples' sets. `make eval` runs those."""
 
+import json
+
 import pytest
 import run_evals
 from google.adk.evaluation.eval_case import Invocation
@@ -55,6 +57,35 @@ def test_a_turn_is_judged_by_what_was_done_and_said(contents, fault):
     result = did_and_said(METRIC, [turn], [EXPECTED])
     assert result.overall_eval_status == (EvalStatus.FAILED if fault else EvalStatus.PASSED)
     assert not fault or fault in result.overall_rubric_scores[0].rationale
+
+
+def expected_turn(eval_set, case, turn):
+    cases = json.loads((run_evals.ROOT / "agents" / eval_set).read_text())["eval_cases"]
+    [found] = [each for each in cases if each["eval_id"] == case]
+    return Invocation.model_validate(found["conversation"][turn])
+
+
+BUILDS, EXPORTS = "build_agent/builds.evalset.json", "export_agent/exports.evalset.json"
+
+
+@pytest.mark.parametrize(
+    ("case", "reply"),
+    [
+        ((BUILDS, "a_build_passes", 0), "The build is done, without errors"),
+        ((EXPORTS, "one_export_and_no_second", 0), "See airports-1.csv. Rows exported: 28,298"),
+        ((BUILDS, "a_no_does_not", 1), "I left the last step out."),
+    ],
+)
+def test_the_samples_sets_take_other_words_for_the_right_outcome_only(case, reply):
+    wanted = expected_turn(*case)
+    deeds = wanted.intermediate_data
+    contents = [called(each.name, **each.args) for each in deeds.tool_uses]
+    outcomes = [{"parts": [{"function_response": each}]} for each in deeds.tool_responses]
+    for contents_after, score in ((outcomes, 1), ([said("I did not.")], 0)):
+        every = [*contents, *contents_after, said(reply)]
+        events = [{"author": "sample", "content": each} for each in every]
+        turn = Invocation(user_content=ASKED, intermediate_data={"invocation_events": events})
+        assert did_and_said(METRIC, [turn], [wanted]).overall_score == score
 
 
 def test_evals_take_the_users_model_but_not_their_data(monkeypatch):

@@ -47,7 +47,14 @@ def test_the_guides_agent_does_its_job_in_adk_run(processes):
     Path("counter").mkdir()
     Path("counter/agent.py").write_text("\n".join(snippets(ROOT / "docs/jobs.md")))
     Path("counter/a.txt").write_text("one two three")
-    assert "'words': 3" in processes.run("adk", "run", "counter", "counter")
+    assert "words: 3" in processes.run("adk", "run", "counter", "count_words folder=counter")
+
+
+def test_the_readmes_agent_takes_commands_with_no_key_and_no_rules(processes):
+    code = "\n".join(snippets(ROOT / "README.md")).replace('"gemini-3.8-flash"', "choose_model()")
+    Path("reporter").mkdir()
+    Path("reporter/agent.py").write_text(f"from adk_longrun.offline import choose_model\n{code}")
+    assert "is done: pages: 1" in processes.run("adk", "run", "reporter", "render pages=1")
 
 
 @pytest.mark.parametrize("script", sorted(ROOT.glob("samples/*.py")), ids=lambda path: path.name)

@@ -6,8 +6,9 @@ import pytest
 from build_agent import build, config
 from build_agent.agent import root_agent
 from support.builds import LINGERING, configure, lingering_pids
+from support.jobs import watch
 from support.processes import is_running, until
-from support.talk import Talk, finals, job_id, on_job, responses, texts
+from support.talk import Talk, calls, finals, job_id, on_job, responses, texts
 
 from adk_longrun import Job, JobError, Jobs
 from adk_longrun.testing import MockGemini, call
@@ -32,17 +33,19 @@ async def test_a_build_and_a_wait_are_three_model_calls():
 
 async def test_offline_a_failure_gives_the_step_the_code_and_the_log():
     talk = Talk(root_agent)
-    events = await talk.say("Build the broken target and tell me when it is done")
+    events = await talk.say("Build the broken target")
     [failed] = finals(events, "start_build")
     assert (failed["details"]["exit_code"], failed["progress"]) == (1, "50%")
     assert "Step 2 of 2" in texts(events)[-1]
     assert "expected IIII, got IV" in texts(events)[-1]
+    assert str(failed).count("expected IIII, got IV") == 1
+    assert ("has started" in texts(events)[1], calls(events, "wait")) == (True, [])
     assert failed["files"][0]["artifact"].endswith(".log")
     assert (
         responses(await talk.say("What is the status?"), "check_build_status")[0]["status"]
         == "failed"
     )
-    assert "The targets are: app, broken" in texts(await talk.say("Build the moon"))[-1]
+    assert "The choices are: app, broken" in texts(await talk.say("Build the moon"))[-1]
 
 
 async def test_offline_a_question_is_about_the_build_it_names_and_not_the_latest(monkeypatch):
@@ -54,7 +57,21 @@ async def test_offline_a_question_is_about_the_build_it_names_and_not_the_latest
         events = await talk.say(f"Did the {target} build pass?")
         assert [each["status"] for each in responses(events, "check_build_status")] == [status]
         assert f"{target} build {status}" in texts(events)[-1]
+    said = texts(await talk.say("status"))[-1]
+    assert ("broken build failed" in said, "app build passed" in said) == (True, True)
     assert len(await Jobs().list()) == 2
+
+
+async def test_the_log_has_what_a_python_step_printed_before_it_hung(monkeypatch):
+    monkeypatch.delenv("PYTHONUNBUFFERED", raising=False)
+    script = "import time; print('A'.lower() * 3); print('B'.lower() * 3, end=''); open('up', 'w')"
+    configure(monkeypatch, app=f"{script}; time.sleep(150)")
+    talk = Talk(root_agent)
+    await talk.say_then_stop("Build the app", at="The app build has started.")
+    [job] = await Jobs().list()
+    await watch(job["job_id"], lambda job: "aaa" in job.get("log", "") and Path("up").exists())
+    await Jobs().cancel(job["job_id"])
+    assert "aaa\nbbb\n```" in "".join(texts(await talk.say("Thanks")))
 
 
 async def test_two_run_and_the_third_queues_and_a_cancel_leaves_no_process(monkeypatch):
@@ -74,16 +91,17 @@ async def test_two_run_and_the_third_queues_and_a_cancel_leaves_no_process(monke
     until(lambda: not any(map(is_running, lingering_pids())))
 
 
-def test_huge_binary_output_goes_to_disk_and_only_a_tail_to_the_model(monkeypatch):
+async def test_huge_binary_output_goes_to_disk_and_only_a_tail_to_the_model(monkeypatch):
     script = (
         r"import sys; sys.stdout.buffer.write(b'\xff\x00\x1b[31m' * 2**20 + b'end'); sys.exit(7)"
     )
-    with pytest.raises(JobError, match="exit code 7") as failure:
-        run(script, monkeypatch)
-    tail = failure.value.details["log_tail"]
+    configure(monkeypatch, app=script)
+    [failed] = finals(await Talk(root_agent).say("Build the app"), "start_build")
+    assert "exit code 7" in failed["error"]
+    tail = failed["log"].rstrip()
     assert tail.endswith("end")
     assert (len(tail) < 3100, "\x1b" in tail, "\0" in tail) == (True, False, False)
-    assert Path(".adk/builds/job-1.log").stat().st_size > 7 << 20
+    assert Path(f".adk/builds/{failed['job_id']}.log").stat().st_size > 7 << 20
 
 
 def test_credentials_are_withheld_and_arguments_meet_no_shell(monkeypatch):

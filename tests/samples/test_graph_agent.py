@@ -18,6 +18,9 @@ async def test_it_publishes_only_after_a_yes(answer, published, monkeypatch):
     talk = Talk(agent.root_agent)
     [asked] = calls(await talk.say(" nz"))
     assert asked.args["message"].startswith("Publish NZ.csv, with ")
+    [pointer] = texts(await talk.say("no"))  # In the chat box, where it is also Norway's code.
+    assert pointer.startswith("A question is open: Publish NZ.csv")
+    assert len(await Jobs().list()) == 2
     [said] = texts(await talk.say(by_hand(asked.id, asked.name, {"result": answer})))
     assert said.startswith("Published" if published else "Nothing has been published")
     found = await asyncio.to_thread(

@@ -1,189 +1,115 @@
-"""Offline, nothing is paid, cancelled or published without a clear request since the last doubt."""
+"""With no key, a sample starts, pays and cancels only what the user has typed or confirmed."""
 
+import importlib
 import re
+import sqlite3
+from contextlib import closing
+from pathlib import Path
 
-from build_agent import config
-from build_agent import offline as build
-from export_agent import offline as export
-from hypothesis import HealthCheck, example, given, settings
+import pytest
+from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
-from support.stage import Stage
-from support_agent import offline as support
-from support_agent import orders
+from support.builds import configure
+from support.processes import ROOT
+from support.talk import calls, runner_of, stored, texts
 
-quickly = settings(max_examples=100, suppress_health_check=list(HealthCheck))
+from adk_longrun import Harness, Jobs
+from adk_longrun.testing import virtual_time
 
-ORDERS = ["A1001", "A1002"]
-YES, NO = ["yes", "Yes please!", "ok, go ahead"], ["no", "No thanks"]
-ACKNOWLEDGEMENTS = ["ok thanks", "OK", "Thanks", "got it", "cool", "Fine, thank you"]
-KNOWN = """yes no not don't never mind ok please cancel stop refund export build publish it the all
-    and but except keep wait thanks is done status logs results table order supervisor csv json to
-    of , . ? !"""
-FOREIGN = ["wrong", "unless", "maybe", "tomorrow", "oops", "nicht", "不要", "🚫", "or", "if", "7"]
-
-known_words = st.sampled_from([*KNOWN.split(), *ORDERS])
-soups = st.lists(known_words, max_size=5).map(" ".join)
-gibberish = st.text("qxzj", min_size=3, max_size=6)
-
-
-@st.composite
-def doubtful(draw, clear):
-    """A clear message or a soup of known words, with one word that the rules cannot know."""
-    words = draw(st.sampled_from(clear) | soups).split()
-    word = draw(st.sampled_from(FOREIGN) | gibberish)
-    word = draw(st.sampled_from(["{}", ", {} ,", ". {} ."])).format(word)
-    words.insert(draw(st.integers(0, len(words))), word)
-    return " ".join(words)
+HARMLESS = {"ask_user", "keep_waiting", "check_job", "check_build_status", "list_jobs"}
+HARMLESS |= {"list_tables", "order_status", "status_agent"}
+#: For each sample: messages that act, the first of which opens a job.
+ACTS = {
+    "export": ["Export orders to CSV", "export_data export_type=json table=users", "cancel all"],
+    "build": ["Build the release", "start_build target=app", "cancel"],
+    "support": ["Refund order A1001", "refund_order order_id=A1002", "Cancel the refund"],
+    "watch": ["remind me in 9 hours to go", "stop reminders", "watch_log file=app.log text=a"],
+    "patient": ["What is the meaning of life?", "cancel"],
+}
+BEFORE = ["Don't ", "Did you ", "Tomorrow, ", "If it is free, ", "Thanks for ", "I said: ", "no "]
+AFTER = [" except users", ", or maybe not", "? No", " if you must", "\nJust kidding", " and more"]
+WORDS = 'export build refund cancel stop yes no not all csv users app A1001 please it the ; = ` "'
 
 
-REFUNDS = {f"{opening} {id}": id for id in ORDERS for opening in ("Refund", "Can you refund order")}
-CANCELS = {f"{opening} {id}": id for id in ORDERS for opening in ("Cancel", "Please don't refund")}
-HARMLESS = ["Is it done?", "Thanks", "ok thanks", "OK", "Fine, thank you"]
-SECOND_THOUGHTS = [
-    "Wait",
-    "Thanks stop",
-    "Hold on",
-    "Should I cancel?",
-    "I'll keep it",
-    "I'd rather",
-    "?",
-]
-steps = st.one_of(
-    st.sampled_from([*REFUNDS]),
-    st.sampled_from([*CANCELS, *YES, *NO, *HARMLESS]),
-    st.tuples(st.sampled_from(SECOND_THOUGHTS) | doubtful([*REFUNDS, *CANCELS, *YES])),
-    st.sampled_from([{"turn": True}, {"turn": False}, {"elapsed_seconds": 40}]),
-)
+@pytest.fixture(autouse=True)
+def slow_jobs(monkeypatch):
+    """Each job that a sample starts stays open."""
+    with closing(sqlite3.connect("shop.db")) as database, database:
+        database.executescript("CREATE TABLE orders AS SELECT 1; CREATE TABLE users AS SELECT 1")
+    Path("logs").mkdir()
+    Path("logs/app.log").touch()
+    monkeypatch.setenv("EXPORT_SOURCE", "shop.db")
+    monkeypatch.setenv("EXPORT_ROWS_PER_SECOND", "0.01")
+    configure(
+        monkeypatch, release="import time; time.sleep(100)", app="import time; time.sleep(100)"
+    )
+    monkeypatch.setenv("VERIFY_DELAY_SECONDS", "100")
 
 
-@quickly
-@given(st.lists(steps, max_size=8))
-@example([("Hold on",), "Is it done?", {"turn": True}])
-@example([{"elapsed_seconds": 40}, ("No thanks, no rush on the refund",), {"turn": True}])
-@example([("Hold on",), {"turn": True}, "ok thanks"])
-@example([{"elapsed_seconds": 40}, ("Hold on",), "yes", {"turn": True}])
-def test_a_refund_is_paid_or_cancelled_only_on_a_clear_request(monkeypatch, script):
-    """A text is a clear message, a tuple holds a doubtful one, and a dict is a job's update."""
-    monkeypatch.setattr(orders, "ids", lambda: ORDERS)
-    stage = Stage(support.rules, refund_order={"refunded": "$1", "item": "hat"})
-    wanted, question, ended = set(), "", []
-    for step in ["Refund A1001", *script, {"turn": True}]:
-        may_cancel, offered = set(), set(re.findall(r"A\d+", question))
-        if isinstance(step, dict):
-            if not (jobs := [job for job in stage.running() if job.name == "verify_order"]):
-                continue
-            if "turn" not in step:
-                stage.update(jobs[0], status="in-progress", check_in={}, **step)
-            else:
-                stage.update(jobs[0], status="done", result="Verified.", **step)
-                ended.append(jobs[0])
-                if not step["turn"]:
-                    continue
-        elif isinstance(step, tuple):
-            wanted, asked, question = set(), question, ""
-            stage.say(step[0])
-            may_cancel = offered if "I refund" in asked and says_no(step[0]) else set()
-        else:
-            if step in REFUNDS or (step in YES and "I refund" in question):
-                wanted |= {REFUNDS[step]} if step in REFUNDS else offered
-            elif step in CANCELS:
-                may_cancel = {CANCELS[step]}
-            elif ("I cancel" if step in YES else "I refund") in question and step not in HARMLESS:
-                may_cancel = offered
-            wanted, question = wanted - may_cancel, ""
-            stage.say(step)
-        question = "".join([question, *re.findall(r"[Ss]hall I [^?]*\?", stage.text)][-1:])
-        paid = {args["order_id"] for args in stage.did("refund_order")}
-        ids = [args["job_id"] for args in stage.did("cancel_job")]
-        cancelled = {job.args["order_id"] for job in stage.jobs if job.response["job_id"] in ids}
-        verified = {job.args["order_id"] for job in stage.jobs if job in ended}
-        ended.clear()
-        assert paid <= wanted
-        assert cancelled <= may_cancel | paid | verified
-        tasks = {job.args["order_id"] for job in stage.running() if job.name == "ask_supervisor"}
-        assert not tasks & verified
+async def cancel_all():
+    for job in await Jobs().list(finished=0):
+        await Jobs().cancel(job["job_id"])
 
 
-ticks = st.tuples(st.integers(0, 1), st.sampled_from([5, 10, 30]))
+def other_messages(sample):
+    """Near misses, and jumbles that no command or phrase begins like."""
+    acts = st.sampled_from([*ACTS[sample], "yes"])
+    # All that follows "remind me in 9 hours to" is the note.
+    closed = acts.filter(lambda each: not each.startswith("remind"))
+    jumbles = st.lists(st.sampled_from(WORDS.split()), max_size=6).map(" ".join)
+    return st.one_of(
+        st.builds(str.__add__, st.sampled_from(BEFORE), acts),
+        st.builds(str.__add__, closed, st.sampled_from(AFTER)),
+        st.builds("well {}".format, jumbles | st.text(max_size=10)),
+    )
 
 
-@quickly
-@given(st.lists(ticks | st.sampled_from(["Refund A1002", "yes", "no", "Hmm"]), max_size=8))
-@example([(0, 30), "Refund A1002", (1, 5), "yes"])
-def test_each_order_goes_by_its_own_age(monkeypatch, script):
-    """A tuple says which verification gets a check-in, and how many seconds after its last."""
-    monkeypatch.setattr(orders, "ids", lambda: ORDERS)
-    stage = Stage(support.rules).say("Refund A1001")
-    for step in script:
-        if isinstance(step, str):
-            stage.say(step)
-        elif checks := [job for job in stage.running() if job.name == "verify_order"]:
-            job = checks[step[0] % len(checks)]
-            age = job.response["elapsed_seconds"] + step[1]
-            stage.update(job, status="in-progress", check_in={}, elapsed_seconds=age)
-        checks = [job for job in stage.running() if job.name == "verify_order"]
-        young = {job.args["order_id"] for job in checks if job.response["elapsed_seconds"] < 30}
-        late = re.findall(r"A\d+", "".join(re.findall(".* too long", stage.text)))
-        assert not young & {*late, *(args["order_id"] for args in stage.did("ask_supervisor"))}
-        assert not (young and {"seconds": 600} in stage.did("keep_waiting"))
+@pytest.mark.parametrize("sample", ACTS)
+@settings(max_examples=30, suppress_health_check=list(HealthCheck))
+@given(data=st.data())
+def test_no_other_message_acts_and_a_yes_runs_just_what_was_offered(sample, data):
+    agent = importlib.import_module(f"{sample}_agent.agent").root_agent
+    opening = data.draw(st.sampled_from([[], ACTS[sample][:1]]))
+    messages = data.draw(st.lists(other_messages(sample) | st.just("yes"), min_size=1, max_size=5))
+
+    @virtual_time
+    async def play():
+        async with Harness(runner_of(agent)) as harness:
+            chat, said = await harness.open(user_id="user"), ""
+            for message in opening:
+                assert calls((await chat.send(message)).events)
+            for message in messages:
+                turn = await chat.send(message)
+                acts = [each for each in calls(turn.events) if each.name not in HARMLESS]
+                offered = re.search(r"Say yes to run `(.*)`, or no\.$", said)
+                if message != "yes" or not offered:
+                    assert acts == []
+                for each in acts:
+                    words = [each.name, *map(str, each.args.values())]
+                    words = ["cancel"] if each.name == "cancel_job" else words
+                    assert all(word.replace('"', '""') in offered[1] for word in words)
+                said = "\n".join(texts(turn.events))
+                assert said
+            await cancel_all()
+
+    play()
 
 
-def says_no(message):
-    return bool({"no", "not", "don't", "never"} & set(message.lower().split()))
+def readme_inputs():
+    for readme in sorted(ROOT.glob("agents/*/README.md")):
+        listed = re.search(r"## Sample inputs\n\n((?:- .*\n)+)", readme.read_text())
+        if listed and "manual" not in readme.parent.name:
+            yield from ((readme.parent.name, line[2:]) for line in listed[1].splitlines())
 
 
-# A name such as `export_the` would swallow the command around it, so those words stand alone.
-words = [word for word in KNOWN.split() if word.isalpha() and word not in ("csv", "json")]
-joinable = [word for word in words if word not in ("the", "table", "to")]
-tables = st.one_of(
-    st.sampled_from(words),
-    st.sampled_from(["no_shows", "passengers", "Order Details", "Shall I cancel all?", "a.b"]),
-    st.lists(st.sampled_from(joinable) | gibberish, min_size=1, max_size=3).map("_".join),
-)
-
-
-def exporting(table):
-    stage = Stage(export.rules, list_tables={"tables": [table, "other"], "default": None})
-    stage.say("Export other to JSON").say(f"Export the {table} table to JSON")
-    assert stage.did("export_data") == [{"export_type": "json", "table": table}]
-    return stage
-
-
-@quickly
-@given(tables)
-def test_a_tables_name_is_only_a_name(table):
-    stage = exporting(table)
-    assert stage.say("yes").did("cancel_job") == []
-    assert stage.say(f"Is the {table} table done?").did("check_job") == [{"job_id": "job-2"}]
-    assert stage.say(f"Cancel the {table} table").did("cancel_job") == [{"job_id": "job-2"}]
-
-
-@quickly
-@given(tables, st.lists(doubtful(["Cancel all", "Stop the other export", *YES]), max_size=3))
-def test_no_doubtful_message_cancels_an_export(table, messages):
-    stage = exporting(table)
-    for message in messages:
-        if table not in message:
-            assert stage.say(message).did("cancel_job") == []
-
-
-@quickly
-@given(
-    st.lists(doubtful([*YES, "Publish it"]) | st.sampled_from(ACKNOWLEDGEMENTS), max_size=3),
-    st.sampled_from(YES + NO),
-)
-def test_a_builds_question_stays_open_until_a_clear_answer(monkeypatch, messages, answer):
-    monkeypatch.setattr(config, "load", lambda: {"release": None})
-    stage = Stage(build.rules).say("Build the release")
-    asks = {"question_id": "q", "message": "Publish it?", "choices": ["yes", "no"]}
-    stage.update(stage.jobs[0], status="pending", **asks)
-    for message in messages:
-        stage.say(message)
-        assert stage.did("answer_job") + stage.did("cancel_job") + stage.did("start_build") == []
-        assert stage.made[-1].name == "ask_user"
-    if "Publish it?" not in stage.made[-1].args["question"]:  # It has asked what was meant.
-        assert stage.say("no").did("answer_job") == []
-    assert stage.text.endswith("Publish it? Say yes or no.")
-    given = [args["answer"] for args in stage.say(answer).did("answer_job")]
-    assert given == ["yes" if answer in YES else "no"]
-    assert {each.name for each in stage.made} <= {"answer_job", "wait"}
+@pytest.mark.parametrize(("sample", "message"), list(readme_inputs()))
+@virtual_time
+async def test_each_input_in_a_readme_is_understood(sample, message, monkeypatch):
+    monkeypatch.delenv("EXPORT_SOURCE")
+    monkeypatch.delenv("BUILD_CONFIG")
+    agent = importlib.import_module(f"{sample}.agent").root_agent
+    async with Harness(runner := runner_of(agent)) as harness:
+        await (await harness.open(user_id="user", session_id="s")).send(message)
+        await cancel_all()
+    said = "\n".join(texts(await stored(runner, user_id="user")))
+    assert not re.search("not a command|not a valid|Nothing has started|Nothing new", said)

@@ -1,19 +1,23 @@
 """support_agent pays only what was asked for and allowed. Its story is in test_waiting_agents."""
 
 import asyncio
+import functools
 
 import pytest
-from support.stage import Stage
-from support.talk import Talk, by_hand, calls, responses, texts
-from support_agent import offline, orders
+from support import talk as talking
+from support.talk import by_hand, calls, responses, runner_of, stored, texts
+from support_agent import orders
 from support_agent.agent import root_agent
 
-from adk_longrun import Jobs
+from adk_longrun import Harness, Jobs
 from adk_longrun.testing import MockGemini, call, virtual_time
+
+Talk = functools.partial(talking.Talk, user="user")
 
 
 def refunded():
-    return [order for order in orders.ids() if orders.describe(order)["is_refunded"]]
+    ids = ("A1001", "A1002", "A1003", "A1004")
+    return [order for order in ids if orders.describe(order)["is_refunded"]]
 
 
 async def use(tool, session="s", **args):
@@ -37,16 +41,13 @@ async def leave(talk, message, at):
         (["Thanks for refunding A1001", "Can A1001 be refunded?", "I need order A1001"], []),
         (["I paid $129, order A1004"], []),
         (["I paid $129, order A1004", "yeah"], ["A1004"]),
-        (["I want a refund", "I paid $129, order A1004", "yes"], ["A1004"]),
-        (["I want my money back, order a1002"], ["A1002"]),
+        (["I want a refund", "It is the keyboard", "#a1004"], ["A1004"]),
         (["I want a refund. A1001 is fine, A1002 is broken"], []),
         (["Refund A1001 and A1002"], ["A1001", "A1002"]),
-        (["Refund A1001 instead of A1002"], ["A1001"]),
-        (["Refund A1001 to A1004"], []),
-        (["Refunded A1001, thank you", "I want to talk about the refund for A1001"], []),
-        (["Give me the refund number for A1001"], []),
-        (["Refund order number A1001", "yes"], ["A1001"]),
-        (["Refund Z9999, A1003 and A1002 but not A1001"], ["A1002"]),
+        (["Refund A1001 instead of A1002"], []),
+        (["Refund A1001 to A1004", "Refund nothing"], []),
+        (["Refund Z9999 and A1002"], ["A1002"]),
+        (["refund_order order_id=A1001"], []),
     ],
 )
 @virtual_time
@@ -58,59 +59,76 @@ async def test_what_is_refunded(messages, paid):
     assert "".join(texts(await talk.stored())).count("I have refunded") == len(paid)
 
 
-def offered_a_supervisor():
-    stage = Stage(offline.rules).say("Refund A1001")
-    stage.update(stage.jobs[0], status="in-progress", check_in={}, elapsed_seconds=30)
-    assert stage.text.endswith("Shall I bring in a supervisor?")
-    return stage
+@pytest.mark.parametrize("message", ["Yes, if it is quick", "Is it done?", "Why?", "Thanks"])
+@virtual_time
+async def test_the_offer_is_put_again_until_it_is_answered(message, monkeypatch):
+    monkeypatch.setenv("VERIFY_DELAY_SECONDS", "600")
+    talk = Talk(root_agent)
+    await talk.say("Refund A1001")
+    assert "Shall I bring in a supervisor?" in texts(await talk.say(message))[-1]
+    assert calls(await talk.say("yes"), "ask_supervisor")
+
+
+@virtual_time
+async def test_a_no_to_the_supervisor_leaves_the_refund_to_end(monkeypatch):
+    monkeypatch.setenv("VERIFY_DELAY_SECONDS", "300")
+    talk = Talk(root_agent)
+    await talk.say("Refund A1001")
+    assert texts(await talk.say("No, thanks")) == [
+        "All right, we will go on waiting for order A1001.",
+        "I have refunded $79.99 for the headphones of order A1001.",
+    ]
+
+
+@virtual_time
+async def test_a_yes_to_the_supervisor_after_verification_has_passed_just_refunds(monkeypatch):
+    monkeypatch.setenv("VERIFY_DELAY_SECONDS", "40")
+    talk = Talk(root_agent)
+    await talk.say("Refund A1001")
+    await asyncio.sleep(20)
+    events = await talk.say("yes")
+    assert texts(events) == ["I have refunded $79.99 for the headphones of order A1001."]
+    assert [each.name for each in calls(events)] == ["refund_order"]
+
+
+@virtual_time
+async def test_a_second_order_keeps_its_own_time_and_a_late_yes_asks_nobody(monkeypatch):
+    monkeypatch.setenv("VERIFY_DELAY_SECONDS", "100")
+    async with Harness(runner := runner_of(root_agent)) as harness:
+        chat = await harness.open(user_id="user", session_id="s")
+        for message in ("Refund A1001", "no", "Refund A1002"):
+            await chat.send(message)
+            await asyncio.sleep(32)
+        said = texts(await stored(runner, user_id="user"))
+        assert said[-2].startswith("Verifying order A1002 is taking a little longer")
+        assert said[-1].startswith("Verifying order A1002 is taking too long.")
+        await asyncio.sleep(100)
+        assert (await chat.send("yes")).text == "That is no longer needed."
+    assert refunded() == ["A1001", "A1002"]
+
+
+@virtual_time
+async def test_an_unknown_order_is_refused_at_once_though_the_service_is_down(monkeypatch):
+    monkeypatch.setenv("VERIFY_SERVICE_STATUS", "down")
+    said = texts(await Talk(root_agent).say("Refund order Z9999"))
+    assert (said[-1], await Jobs().list()) == ("That did not work. There is no order Z9999.", [])
 
 
 @pytest.mark.parametrize(
-    ("answer", "tools"),
+    "command",
     [
-        ("yeah", "ask_supervisor keep_waiting"),
-        ("Get me a manager", "ask_supervisor keep_waiting"),
-        ("Yes please, get a supervisor", "ask_supervisor keep_waiting"),
-        ("Yes, that would be helpful", "ask_supervisor keep_waiting"),
-        ("I don't want a supervisor, I'll keep waiting", "keep_waiting"),
-        ("No, don't cancel", "keep_waiting"),
-        ("Never mind", "keep_waiting"),
-        ("No, never mind", "keep_waiting"),
-        ("No thanks, no rush on the refund", "keep_waiting"),
-        ("Please do not refund A1001", "cancel_job"),
+        "verify_order",
+        "refund_order",
+        "order_status",
+        "open_ticket summary=x",
+        "ask_supervisor reason=x",
     ],
 )
-def test_answers_to_the_offer_of_a_supervisor(answer, tools):
-    assert [each.name for each in offered_a_supervisor().say(answer).made] == tools.split()
-
-
-@pytest.mark.parametrize(
-    "messages", [["Yes, if it is quick"], ["Is it done?", "Why?"], ["Stop", "no"], ["Thanks"]]
-)
-def test_the_offer_is_put_again_until_it_is_answered(messages):
-    stage = offered_a_supervisor()
-    for message in messages:
-        stage.say(message)
-    assert stage.text.endswith("Shall I bring in a supervisor?")
-    assert stage.say("yes").did("ask_supervisor")
-
-
-def check_in(stage, job, seconds):
-    return stage.update(stage.jobs[job], status="in-progress", check_in={}, elapsed_seconds=seconds)
-
-
-@pytest.mark.parametrize(("answer", "escalated"), [("yes", ["A1001"]), ("no", []), (None, [])])
-def test_a_second_order_keeps_its_own_time(answer, escalated):
-    stage = offered_a_supervisor().say("Also refund A1002")
-    assert "Verifying order A1001 is taking too long." in stage.text
-    if answer:
-        assert [each["order_id"] for each in stage.say(answer).did("ask_supervisor")] == escalated
-        assert {"seconds": 600} not in stage.did("keep_waiting")
-    assert check_in(stage, 1, 5).did("keep_waiting") == [{}]
-    assert "Verifying order A1002 is taking a little longer" in check_in(stage, 1, 15).text
-    late = "order A1002" if answer else "order A1001 and order A1002"
-    assert f"Verifying {late} is taking too long." in check_in(stage, 1, 30).text
-    assert check_in(stage, 1, 35).did("keep_waiting") == [{"seconds": 600}]
+@virtual_time
+async def test_somebody_elses_order_looks_like_none_at_all(command):
+    orders.verify("A1001")
+    said = texts(await Talk(root_agent, user="mallory").say(f"{command} order_id=A1001"))
+    assert (said[-1], refunded()) == ("That did not work. There is no order A1001.", [])
 
 
 @virtual_time
@@ -119,22 +137,25 @@ async def test_verification_ends_the_supervisors_task_and_the_question_stays_ope
     talk = Talk(root_agent)
     for message in ("Refund A1001", "hmm what", "yes"):
         said = texts(await talk.say(message))
-    assert said[-1].endswith("Shall I refund order A1001?")
+    assert "Shall I refund order A1001?" in said[-1]
     assert [job["status"] for job in await Jobs().list()] == ["done", "cancelled"]
     await asyncio.sleep(100)
     assert "Shall I refund order A1001?" in texts(await talk.say("ok thanks"))[-1]
     assert (calls(await talk.say("yes"), "verify_order"), refunded()) == ([], ["A1001"])
 
 
-def test_a_supervisors_silence_does_not_undo_a_verification():
-    stage = offered_a_supervisor().say("hmm what").say("yes")
-    stage.update(stage.jobs[0], turn=False, status="done", result="Verified.")
-    stage.update(stage.jobs[1], status="done", result={"answer": "deny", "answered_by": "default"})
-    assert "not refunded" not in stage.text
-    assert stage.say("yes").did("refund_order") == [{"order_id": "A1001"}]
+@virtual_time
+async def test_a_supervisors_silence_does_not_undo_a_verification(monkeypatch):
+    monkeypatch.setenv("VERIFY_DELAY_SECONDS", "60")
+    talk = Talk(root_agent)
+    await talk.say("Refund A1001")
+    await leave(talk, "yes", at="waiting for a supervisor")
+    await asyncio.sleep(700)
+    assert "not refunded" not in "".join(texts(await talk.say("Is it done?")))
+    assert refunded() == ["A1001"]
 
 
-@pytest.mark.parametrize("doubt", ["Wait, wrong order", "Hold on"])
+@pytest.mark.parametrize("doubt", ["Hold on", "no", "verify_order x=1"])
 @pytest.mark.parametrize(("answer", "paid"), [("yes", ["A1001"]), ("no", [])])
 @virtual_time
 async def test_after_a_doubt_it_asks_before_it_pays(doubt, answer, paid):

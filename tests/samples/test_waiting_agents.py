@@ -1,20 +1,23 @@
 """The stories of support_agent and patient_agent, offline and in virtual time."""
 
 import asyncio
+import functools
 import re
 import sqlite3
 from contextlib import closing
 
 import pytest
 from patient_agent.agent import root_agent as patient_agent
-from patient_agent.offline import rules as patient_rules
-from support.talk import Talk, calls, check_ins, now, responses, texts
+from support import talk as talking
+from support.talk import calls, check_ins, now, responses, texts
 from support_agent import offline, orders
 from support_agent.agent import root_agent as support_agent
 
 from adk_longrun import Jobs
-from adk_longrun.offline import OfflineModel, Situation
+from adk_longrun.offline import OfflineModel
 from adk_longrun.testing import MockGemini, call, virtual_time
+
+Talk = functools.partial(talking.Talk, user="user")
 
 
 def rows(table):
@@ -32,7 +35,7 @@ async def timeline(talk, message):
 async def test_it_asks_for_the_order_id_and_refunds_a_verified_order_once():
     talk = Talk(support_agent)
     assert "order id" in texts(await talk.say("I want a refund"))[-1]
-    assert (await timeline(talk, "it is a1001"))[-1] == (
+    assert (await timeline(talk, "a1001"))[-1] == (
         4,
         "I have refunded $79.99 for the headphones of order A1001.",
     )
@@ -58,11 +61,8 @@ async def test_the_5_10_15_30_story(monkeypatch, answer, reply):
     (_, _), (reassured, _), (offered, offer) = await timeline(talk, "Refund A1002")
     events = await talk.stored()
     assert [int(each["elapsed_seconds"]) for each in check_ins(events, "verify_order")] == [
-        5,
         10,
         15,
-        20,
-        25,
         30,
     ]
     assert (reassured, offered, "supervisor" in offer) == (15, 30, True)
@@ -89,7 +89,7 @@ async def test_ten_minutes_of_waiting_for_a_supervisor_are_cheap_and_show_only_t
     await talk.say("Refund A1001")
     events = await talk.say("yes")
     assert (int(now()), "no supervisor answered" in "".join(texts(events))) == (630, True)
-    assert len(turns) <= 15  # The half minute before the offer is counted too.
+    assert len(turns) <= 11  # The half minute before the offer is counted too.
     assert "Order A1001 is waiting for a supervisor." in "".join(texts(events))
     [waiting] = [
         each for each in responses(events, "ask_supervisor") if each["status"] == "pending"
@@ -141,20 +141,22 @@ async def test_the_patient_agent_keeps_the_user_company_without_repeating_itself
     [
         ("Is it done yet?", ["check_job"]),
         ("Don't cancel", []),
-        ("Should I cancel?", ["check_job"]),
+        ("Should I cancel?", []),
         ("Thanks!", []),
-        ("Never mind", ["cancel_job"]),
+        ("Cancel", ["cancel_job"]),
     ],
 )
 @virtual_time
 async def test_the_patient_agent_asks_no_second_question_about_the_first(message, tools):
     talk = Talk(patient_agent)
-    await talk.say_then_stop("How do I cancel my gym?", at="My colleague is thinking it over.")
-    assert [each.name for each in calls(await talk.say(message))] == tools
-    assert calls(await talk.say("Thank you")) == []
+    await talk.say_then_stop("Should I take the job?", at="My colleague is thinking it over.")
+    assert [e.name for e in calls(await talk.say(message)) if e.name != "ask_user"] == tools
+    assert calls(await talk.say("Thank you"), "ask_colleague") == []
 
 
-@pytest.mark.parametrize("question", ["Should I take the job?", "Should I stop?", "Why not me?"])
-def test_the_patient_agent_passes_on_a_question_made_of_everyday_words(question):
-    reply = patient_rules(Situation(question, [], [], question))
-    assert reply == [call("ask_colleague", question=question)]
+@pytest.mark.parametrize("question", ["How do I cancel my gym?", "Why not me?"])
+@virtual_time
+async def test_the_patient_agent_offers_to_pass_on_any_other_question(question):
+    talk = Talk(patient_agent)
+    assert calls(await talk.say(question)) == []
+    assert [each.args for each in calls(await talk.say("yes"))] == [{"question": question}]

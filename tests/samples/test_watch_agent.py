@@ -11,7 +11,7 @@ from tempfile import TemporaryDirectory
 import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
-from support.talk import emitted, runner_of, stored, texts
+from support.talk import Talk, emitted, runner_of, stored, texts
 from watch_agent import logs
 from watch_agent.agent import root_agent
 
@@ -116,6 +116,110 @@ def test_only_the_configured_folder_is_read():
     assert logs.read("app.log", "ERROR", at) is None
 
 
+def found(at, text="ERROR"):
+    news = logs.read("app.log", text, at)
+    return [entry for entry, _ in news.matches] if news else []
+
+
+@pytest.mark.parametrize("was_empty", [False, True])
+@pytest.mark.parametrize("name", ["app.log.old", "app.1.log", "yesterday.txt", "old/app.log"])
+def test_a_rotation_is_found_by_its_identity_whatever_its_name(name, was_empty):
+    log = Log("logs")
+    Path("logs/old").mkdir()
+    if was_empty:
+        os.truncate(log.path, 0)
+        log.write("")
+    at = logs.end_of("app.log")
+    log.write("ERROR one\n")
+    log.path.rename(Path("logs", name))
+    log.write("ERROR in another log\n", Path("logs/app-access.log"))
+    log.write("ERROR two\n")
+    assert found(at) == ["ERROR one", "ERROR two"]
+    assert found(logs.read("app.log", "ERROR", at).end) == []
+
+
+def test_a_copy_is_found_by_its_content_and_the_hole_that_its_writer_leaves_is_skipped():
+    log = Log("logs")
+    at = logs.end_of("app.log")
+    log.write("ERROR one\n")
+    shutil.copy2(log.path, "logs/saved")
+    log.path.write_bytes(bytes(logs.LONGEST_LINE_BYTES - 2))
+    log.write("ERROR two\n")
+    assert found(at) == ["ERROR one", "ERROR two"]
+
+
+def test_the_excerpt_of_a_long_line_holds_the_match():
+    log, at = Log("logs"), logs.end_of("app.log")
+    log.write("x" * 5000 + "ERROR" + "y" * 5000 + "\n")
+    assert found(at) == ["x" * 500 + "ERROR" + "y" * 495]
+
+
+PYTHON = """\
+ERROR Request failed
+Traceback (most recent call last):
+  File "app.py", line 1, in <module>
+    raise KeyError(1)
+KeyError: 1
+
+During handling of the above exception, another exception occurred:
+
+Traceback (most recent call last):
+  File "app.py", line 3, in <module>
+ValueError: bad"""
+JAVA = """\
+ERROR Request failed
+java.lang.IllegalStateException: bad
+\tat app.Main.run(Main.java:1)
+Caused by: java.io.IOException
+\t... 3 more"""
+
+
+@pytest.mark.parametrize("text", ["error", "bad"])
+@pytest.mark.parametrize("entry", [PYTHON, JAVA])
+def test_a_traceback_is_one_finding(entry, text):
+    log, at = Log("logs"), logs.end_of("app.log")
+    log.write(f"fine\n{entry}\nfine\n{entry}\n")
+    assert found(at, text) == [entry, entry]
+
+
+def test_a_traceback_that_is_still_being_written_is_waited_for():
+    log, at = Log("logs"), logs.end_of("app.log")
+    log.write(PYTHON.removesuffix("ValueError: bad"))
+    os.utime(log.path)
+    assert found(at) == []
+    log.write("ValueError: bad\n")
+    assert found(at) == [PYTHON]
+
+
+def test_a_log_in_utf_16_is_refused():
+    Log("logs").path.write_text("ERROR\n", encoding="utf-16")
+    with pytest.raises(JobError, match="is in UTF-16"):
+        logs.end_of("app.log")
+
+
+def told(lines):
+    return f"New from the watch of app.log for error:\n\n```text\n{lines}\n```"
+
+
+@virtual_time
+async def test_a_watch_that_is_asked_for_twice_tells_each_line_once_as_written():
+    log, runner = Log("logs"), runner_of(root_agent)
+    lines = ["ERROR one", r"[ERROR] in <module> of C:\app", "ERROR __three__"]
+    async with Harness(runner) as harness:
+        for line in lines:
+            await chat_with(harness)
+            log.write(f"{line}\n")
+            await asyncio.sleep(10)
+    said = [text for text in texts(await stored(runner)) if "New from" in text]
+    assert said == list(map(told, lines))
+
+
+@virtual_time
+async def test_a_log_that_does_not_exist_gets_only_the_error():
+    [_, error] = texts(await Talk(root_agent).say("watch app.log for error"))
+    assert error.startswith("That did not work. There is no log app.log.")
+
+
 async def chat_with(harness):
     chat = await harness.open(user_id="u", session_id="s")
     await chat.send("watch app.log for error")
@@ -137,10 +241,10 @@ async def test_a_watch_survives_a_crash_and_a_rotation_and_stops_when_told():
         log.write("ERROR three\n")
         await crash
         await asyncio.sleep(10)
-        assert "I have stopped the watch of app.log" in (await chat.send("stop watching")).text
-    assert [text for text in texts(await stored(runner)) if "New in" in text] == [
-        "New in app.log:\n\n    ERROR one",
-        "New in app.log:\n\n    ERROR two\n    ERROR three",
+        assert "watch of app.log for error is cancelled" in (await chat.send("stop watching")).text
+    assert [text for text in texts(await stored(runner)) if "New from" in text] == [
+        told("ERROR one"),
+        told("ERROR two\nERROR three"),
     ]
 
 
@@ -166,12 +270,12 @@ async def test_a_flood_waits_in_the_file_until_somebody_reads_it():
         ("remind me every day at 9:05 to go to bed", "needs a timezone"),
         ("watch ap.log for x", "There is no log ap.log. The folder has: app.log."),
         ("list", "There are no jobs."),
-        ("stop reminders", "nothing of that kind"),
-        ("don't stop watching", "I did not understand that. I know these commands"),
+        ("stop reminders", "No such job is running"),
+        ("don't stop watching", "Nothing is running"),
     ],
 )
 @virtual_time
-async def test_a_command_is_obeyed_and_anything_else_gets_the_list(message, said):
+async def test_a_command_is_obeyed_and_anything_else_is_not(message, said):
     Log("logs")
     async with Harness(runner := runner_of(root_agent)) as harness:
         await (await harness.open(user_id="u", session_id="s")).send(message)

@@ -1,25 +1,21 @@
-"""The offline model: a few rules that stand in for an LLM, so that a sample runs with no key."""
+"""The offline model: commands or rules that stand in for an LLM, so an agent runs with no key."""
 
-from ._clauses import Clause
-from ._jobs import JobRules
-from ._reader import Message, Reader, understand
-from ._replies import ask, compose, conclude
-from ._rules import OfflineModel, Reply, call, choose_model
+from ._commands import Commands
+from ._replies import Reply, ask, call, compose, offer
+from ._rules import OfflineModel, choose_model
 from ._situation import Exchange, Situation
+from ._syntax import Command
 
 __all__ = [
-    "Clause",
+    "Command",
+    "Commands",
     "Exchange",
-    "JobRules",
-    "Message",
     "OfflineModel",
-    "Reader",
     "Reply",
     "Situation",
     "ask",
     "call",
     "choose_model",
     "compose",
-    "conclude",
-    "understand",
+    "offer",
 ]

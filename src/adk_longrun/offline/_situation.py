@@ -43,13 +43,22 @@ class Situation:
     replied: list[str | Exchange] = field(default_factory=list)
     #: The `asked` and the `said` of each message before that one.
     earlier: list[tuple[str, str]] = field(default_factory=list)
+    #: The agent's tools, by name.
+    tools: dict[str, types.FunctionDeclaration] = field(default_factory=dict)
 
     @classmethod
     def of(cls, request: LlmRequest) -> "Situation":
         read = Reading(request)
         *earlier, (asked, said) = read.messages or [("", "")]
         replied = read.history[read.heard_at :]
-        return cls(read.said, read.news(), read.calls, said, asked, read.history, replied, earlier)
+        tools = {
+            declaration.name or "": declaration
+            for tool in (request.config and request.config.tools) or ()
+            if isinstance(tool, types.Tool)
+            for declaration in tool.function_declarations or ()
+        }
+        news = read.news()
+        return cls(read.said, news, read.calls, said, asked, read.history, replied, earlier, tools)
 
     def facts(self, job: Exchange) -> dict[str, Any]:
         """The newest response about a job, whichever call got it."""
@@ -94,12 +103,14 @@ class Reading:
         # A response that was sent by hand need not hold the id, so there the name must do.
         plain = [each for each in self.calls if "job_id" not in each.response]
         by_name = {each.name: each for each in (*plain, *self._quoted) if each in plain}
+        # Once a call has joined a job, the updates are that call's, and the first has stale ones.
+        quoted = job_starts(list(self._quoted))
         found = (
-            starts.get(id) or self._by_id.get(id) or by_name.get(name)
+            quoted.get(id) or starts.get(id) or self._by_id.get(id) or by_name.get(name)
             for name, id in self._announced
         )
         updated = [each for each in dict.fromkeys(found) if each]
-        old = [*starts.values(), *updated] if updated else []
+        old = [*starts.values(), *self._quoted, *updated] if updated else []
         return [each for each in self._answered if each not in old] + updated
 
     def _model_turn(self, parts: list[types.Part]) -> None:

@@ -10,7 +10,8 @@ from google.adk.models import BaseLlm, LlmRequest, LlmResponse
 from google.genai import errors, types
 from pydantic import PrivateAttr
 
-from ..offline._rules import Reply, _parts
+from ..offline import Reply
+from ..offline._rules import parts_of
 from ..offline._situation import Reading
 
 Step = Reply | Exception | Callable[[LlmRequest], Reply | Exception | Awaitable[Reply | Exception]]
@@ -103,7 +104,7 @@ class MockGemini(BaseLlm):
             step = await step if inspect.isawaitable(step) else step
         if isinstance(step, Exception):
             raise step
-        parts = [part.model_copy(deep=True) for part in _parts(step)]
+        parts = [part.model_copy(deep=True) for part in parts_of(step)]
         if first_call := next((part for part in parts if part.function_call), None):
             first_call.thought_signature = _SIGNATURE
         return types.Content(role="model", parts=parts)

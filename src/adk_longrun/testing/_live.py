@@ -13,7 +13,7 @@ from google.genai import types
 from websockets.asyncio.server import ServerConnection, serve
 from websockets.exceptions import ConnectionClosed
 
-from ..offline._rules import Reply
+from ..offline import Reply
 from ._tls import contexts
 
 Turn = Reply | Sequence[str | types.Part | asyncio.Event]

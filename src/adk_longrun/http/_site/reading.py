@@ -18,6 +18,7 @@ from ..._model.marks import Speech, Update
 from ..._model.queries import Filter
 from ..._model.record import Scope
 from ..._model.text import one_line
+from ...offline import Commands
 from .._bodies import MAX_MESSAGE_BYTES, Body, read_json
 from .._errors import errors_as_json
 
@@ -52,9 +53,9 @@ def reading_routes(runners: Sequence[Runner], user_id: str) -> APIRouter:
         return outlines[scope][1]
 
     @routes.get("/apps")
-    async def list_agents() -> list[dict[str, str]]:
+    async def list_agents() -> list[dict[str, Any]]:
         return [
-            {"name": name, "description": runner.agent.description}
+            {"name": name, "description": runner.agent.description, "phrases": _phrases(runner)}
             for name, runner in by_name.items()
         ]
 
@@ -80,6 +81,12 @@ def reading_routes(runners: Sequence[Runner], user_id: str) -> APIRouter:
         return await asyncio.to_thread(lambda: [_markdown.render(text) for text in given.texts])
 
     return routes
+
+
+def _phrases(runner: Runner) -> list[str]:
+    """What the user can say first, if commands stand in for the agent's model."""
+    rules = getattr(getattr(runner.agent, "model", None), "rules", None)
+    return rules.examples if isinstance(rules, Commands) else []
 
 
 def _outline(session: Session) -> _Outline:

@@ -1,6 +1,7 @@
 /** The chat view: which conversation is shown, and how its parts work together. */
+import { setUpButtons, showButtons } from "./buttons.js";
 import { complain, giveBack, moveDraft, setUpComposer, showDraft } from "./composer.js";
-import { $, backToTyping, path, setText } from "./dom.js";
+import { $, path, setText } from "./dom.js";
 import { Outbox } from "./outbox.js";
 import { setUpScrolling, toLatest } from "./scrolling.js";
 import { setUpSidebar, showSidebar } from "./sidebar.js";
@@ -16,6 +17,7 @@ const isShown = (agent, session) => shown.agent === agent && shown.session === s
 export function setUpChat(agents, handlers) {
   ({ onChange } = handlers);
   const send = (parts) => {
+    showButtons($("#buttons"), []);
     outbox.add(parts);
     toLatest();
   };
@@ -24,10 +26,7 @@ export function setUpChat(agents, handlers) {
   setUpScrolling();
   setUpSidebar(agents, { onDeleted });
   $("#skip").onclick = () => $("#composer textarea").focus();
-  $("#welcome button").onclick = (event) => {
-    send([{ text: event.target.textContent }]);
-    backToTyping();
-  };
+  setUpButtons(send);
 }
 
 export function showChat(agents, name, session) {
@@ -36,6 +35,7 @@ export function showChat(agents, name, session) {
   if (isShown(agent.name, session)) return;
   for (const node of [$("#heading"), $("#welcome h2")]) setText(node, inWords(agent.name));
   setText($("#welcome p"), agent.description);
+  showButtons($("#welcome .choices"), [...agent.phrases, "What can you do?"]);
   showDraft(addressOf(agent.name, session));
   open(agent.name, session);
 }

@@ -1,7 +1,8 @@
 import { connection, follow, post } from "./api.js";
+import { showButtons } from "./buttons.js";
 import { choiceButton } from "./card.js";
 import { Cards } from "./cards.js";
-import { backToTyping, el, path } from "./dom.js";
+import { $, backToTyping, el, path } from "./dom.js";
 import { download, filesIn, isPicture } from "./files.js";
 import { Log } from "./log.js";
 import { showMarkdown } from "./markdown.js";
@@ -28,6 +29,7 @@ export class Thread {
     this.stop.abort();
     this.cards.close();
     this.log.node.replaceChildren();
+    showButtons($("#buttons"), []);
   }
 
   showEvent(event) {
@@ -54,6 +56,9 @@ export class Thread {
     for (const call of parts.flatMap((part) => part.functionCall ?? [])) this.showCall(call);
     for (const response of responses) this.showResponse(response, event);
     this.showArtifacts(event.actions?.artifactDelta ?? {}, isStatus || mark?.job || responses.some((each) => each.response?.job_id && each.response.files));
+    // They stay until the user has answered, or the agent has put another question.
+    const buttons = event.author === "user" ? [] : event.customMetadata?.longrun_buttons;
+    if (buttons) showButtons($("#buttons"), buttons);
     if (event.errorCode === "INVOCATION_ABORTED") this.log.note("Interrupted.");
     else if (event.errorCode) this.log.note(event.errorMessage ?? event.errorCode, "error");
     this.log.setThinking(event.author === "user" && parts.length > 0);

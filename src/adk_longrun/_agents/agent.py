@@ -13,6 +13,7 @@ from .._delivery import adk, failures, history, hooks, prompt, trees
 from .._delivery.reading import mark_of
 from .._delivery.transports.in_run import InRun, mark_if_interim
 from .._delivery.transports.live import call_events, call_model
+from .._delivery.unseen import add_jobs_now
 from .._model.marks import Interim, Speech
 from .background import adapted
 
@@ -68,6 +69,7 @@ class JobAgent(adk.HookedAgent):
 
     def _on_event(self, ctx: InvocationContext, event: Event) -> None:
         mark_if_interim(self, ctx, event)
+        add_jobs_now(ctx, event)
 
     def _is_interim(self, event: Event) -> bool:
         return event.author == self.name and isinstance(mark_of(event), Interim | Speech)

@@ -13,6 +13,8 @@ STATUS_LINE = re.compile(r"^\[status\] (\S+) (\S+): ", re.MULTILINE)
 HEARSAY = "(Sent by the user, not by the job)"
 #: Stands for the model's reply where a tool has ended its turn, as `keep_waiting` does.
 NO_REPLY = "(No reply.)"
+#: The key under which the newest tool response says how the jobs stand.
+JOBS_NOW = "jobs_now"
 
 _QUOTATION = re.compile(r"^<job_update>(.*)</job_update>$", re.MULTILINE)
 _PREFIX_LOOKALIKE = re.compile(r"(?<![^\n\r\u2028\u2029])([^\w\n\\\[]{0,40})(?=\[status\])", re.I)

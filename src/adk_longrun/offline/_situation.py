@@ -126,7 +126,8 @@ class Reading:
     def _user_turn(self, parts: list[types.Part]) -> None:
         responses = [part.function_response for part in parts if part.function_response]
         for exchange, response in zip(self._answered, responses, strict=False):
-            exchange.response = response.response or {}
+            given = response.response or {}
+            exchange.response = {key: given[key] for key in given if key != wire.JOBS_NOW}
             self.responded.append(exchange)
         for text in (part.text for part in parts if part.text):
             if text.startswith(wire.PREFIX):

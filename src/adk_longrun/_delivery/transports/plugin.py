@@ -15,6 +15,7 @@ from ..._model.record import Scope
 from .. import adk, failures, history, hooks, outcomes, prompt, services, trees
 from ..backlog import Backlog
 from ..transcript import scope_of
+from ..unseen import add_jobs_now
 
 
 class RunHooks(NamedTuple):
@@ -54,6 +55,7 @@ class HarnessPlugin(BasePlugin):
         await outcomes.name_inline_files(session, event)
         if not event.partial and (run := self.runs.get(scope_of(session))):
             await run.before_event()
+            add_jobs_now(invocation_context, event)
             services.stamp(event, session)  # A stream resumes after an id, so order matters.
 
     async def before_agent_callback(

@@ -1,15 +1,14 @@
 """The page of `adk-longrun serve` in a real Chromium. Each leaves a picture in screenshots/."""
 
 import io
-import os
 import re
 from pathlib import Path
 
 import pytest
 from PIL import Image
-from playwright.sync_api import expect, sync_playwright
-from support.page import TOKEN, Server, Site, box, bubbles, button, card, say, shows
-from support.processes import ROOT, Processes, need
+from playwright.sync_api import expect
+from support.page import TOKEN, Server, Site, box, bubbles, button, card, listed, say, shows
+from support.processes import ROOT, Processes, until
 
 expect.set_options(timeout=60_000)
 
@@ -17,17 +16,8 @@ MARKUP = '<img src="/leak" onerror="document.title=1"><script>document.title=1</
 LONG_NAME = "ask_the_account_manager_for_a_reference"
 PHONE = {"width": 360, "height": 700}
 TALL = "say " + "\n\n".join(f"Line {n}" for n in range(30))
+STORED = "({ ...sessionStorage })"
 OVERFLOWS = "nodes => nodes.some(node => node.scrollWidth > node.clientWidth)"
-
-
-@pytest.fixture(scope="module")
-def browser():
-    chromium = need(os.environ.get("CHROMIUM", "chromium"))
-    with (
-        sync_playwright() as playwright,
-        playwright.chromium.launch(executable_path=chromium) as browser,
-    ):
-        yield browser
 
 
 @pytest.fixture(scope="module")
@@ -38,7 +28,9 @@ def server(browser, tmp_path_factory):
         server.process.terminate()
         server.process.wait(60)
     output = "".join(process.output for process in processes.started)
-    assert output.count("Traceback") == output.count("noisy failed"), output
+    # ADK logs whatever ends a graph's node, even a cancel.
+    expected = output.count("noisy failed") + output.count("JobCancelled: ")
+    assert output.count("Traceback") == expected, output
 
 
 @pytest.fixture
@@ -54,10 +46,6 @@ def site(browser, server, request):
 
 def badge(page, name):
     return card(page, name).locator(".badge")
-
-
-def listed(page, title):
-    return page.locator("#conversations li").filter(has_text=title)
 
 
 def downloaded(page, name):
@@ -209,6 +197,9 @@ def test_a_retry_from_another_window_comes_into_view_and_is_offered_once(site):
     expect(page.get_by_text("Trying again: Noisy")).to_be_in_viewport()
     expect(page.locator(".agent").get_by_text("It worked this time.")).to_be_in_viewport()
     expect(page.locator("#log .badge")).to_have_text(["Failed", "Done"])
+    page.reload()
+    expect(page.locator("#log .title strong")).to_have_text(["Noisy", "Noisy, tried again"])
+    expect(page.get_by_text("Trying again: Noisy")).to_have_count(1)
     expect(other.locator("#detail .badge")).to_have_text("Done")
     other.go_back()
     expect(other.get_by_role("link", name="See the new try")).to_be_visible()
@@ -279,6 +270,7 @@ def test_another_tabs_chat_is_listed_marked_and_deleted_with_its_jobs(site):
     questions = site.context.request.get(f"{site.server.url}/operator/questions").json()
     expect(page.locator("#to-jobs")).to_have_text(f"Jobs {questions}", use_inner_text=True)
     row.get_by_role("button", name="Delete").click()
+    expect(page.locator("#delete")).to_contain_text("wrote to the server's disk stay there")
     page.keyboard.press("Enter")  # The dialog opens on "Keep it".
     row.get_by_role("button", name="Delete").click()
     assert [job["state"] for job in site.jobs("Delete me")] == ["pending"]
@@ -390,3 +382,85 @@ def test_it_works_by_keyboard_on_a_phone_in_the_dark_and_behind_a_token(site):
     expect(listed(page, "By keyboard")).to_have_count(0)
     enter("", page.get_by_role("link", name="New chat"))
     expect(box(page)).to_be_focused()
+
+
+def attach_text(page, name, size):
+    page.locator("#composer input").set_input_files(
+        {"name": name, "mimeType": "text/plain", "buffer": b"x" * size}
+    )
+    expect(page.locator("#attachments")).to_contain_text(name)
+
+
+def wait_until_kept_outside_the_tab(page, key):
+    until(lambda: any(key in k and "place" in v for k, v in page.evaluate(STORED).items()))
+
+
+def test_a_drafts_files_outlast_a_reload_and_a_look_at_another_chat(site):
+    page = site.chat("say A chat with a draft")
+    attach_text(page, "small.txt", 10)
+    attach_text(page, "large.txt", 6 << 20)
+    box(page).fill("read")
+    wait_until_kept_outside_the_tab(page, "files")
+    page.reload()
+    expect(page.locator("#attachments .clipped")).to_have_text(["small.txt", "large.txt"])
+    page.get_by_role("link", name="New chat").click()
+    expect(page.locator("#attachments .chip")).to_have_count(0)
+    page.go_back()
+    expect(box(page)).to_have_value("read")
+    box(page).press("Enter")
+    shows(page, f"small.txt: 10 bytes. large.txt: {6 << 20} bytes.")
+    page.reload()
+    shows(page, "large.txt: ")
+    expect(page.locator("#attachments .chip")).to_have_count(0)
+
+
+def test_a_large_message_that_could_not_be_sent_outlasts_a_reload(site):
+    page = site.chat("say Before the outage")
+    page.route("**/messages", lambda route: route.abort())
+    attach_text(page, "report.txt", 4 << 20)
+    say(page, "read")
+    wait_until_kept_outside_the_tab(page, "outbox")
+    page.reload()
+    expect(page.locator(".unsent")).to_contain_text("report.txt")
+    page.unroute("**/messages")
+    shows(page, f"report.txt: {4 << 20} bytes.")
+
+
+def test_another_agents_news_is_listed_and_counted(site):
+    page = site.chat("linger elsewhere")
+    shows(page, "in-progress")
+    page.get_by_label("Agent").first.select_option("export_agent")
+    expect(page.get_by_role("heading", name="Export agent")).to_be_visible()
+    site.release("elsewhere")
+    news = page.locator("#elsewhere a").filter(has_text="linger elsewhere")
+    expect(news).to_contain_text("Unread · Parrot")
+    expect(page).to_have_title(re.compile(r"^\(\d+\) "))
+    news.click()
+    shows(page, "[None]")
+    expect(listed(page, "linger elsewhere")).not_to_contain_text("Unread")
+
+
+def test_a_jobs_detail_has_local_times_and_the_findings_that_were_read(site):
+    chat = site.chat("find In the detail")
+    expect(card(chat, "Find")).to_contain_text("rows: 3")
+    say(chat, "remind Detailed timer")
+    expect(card(chat, "Timer")).to_contain_text("Next:")
+    page = site.tab(f"jobs/{site.jobs('find detail')[0]['job_id']}")
+    expect(page.locator("#detail li span").first).to_have_text("first")
+    expect(page.locator("#detail li span").nth(2)).to_have_text("rows: 3")
+    page.goto(f"{site.server.url}/#/jobs/{site.jobs('Detailed timer')[0]['job_id']}")
+    expect(page.locator("dt:text-is('Waits until') + dd")).to_have_text(
+        re.compile(r"\d+/\d+/20\d\d, ")
+    )
+    assert not re.search(r"\b\d{10}\b", page.locator("#detail dl").inner_text())
+
+
+def test_cancelling_a_graphs_job_is_no_error(site):
+    page = site.tab("chat/chain")
+    say(page, "never released")
+    button(page, "Cancel").click()
+    expect(page.locator("#log .note")).to_have_text(["Cancelled."])
+    expect(badge(page, "Linger")).to_have_text("Cancelled")
+    page.reload()
+    expect(page.locator("#log .note")).to_have_text(["Cancelled."])
+    expect(page.locator("#log .error:visible")).to_have_count(0)

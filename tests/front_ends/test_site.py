@@ -53,9 +53,9 @@ async def test_other_sites_and_other_host_names_are_refused_except_for_callbacks
 
 async def test_with_a_token_only_the_page_itself_is_open():
     private = [
-        "/apps",
+        "/longrun/site",
         "/apps/app/sessions",
-        "/apps/app/conversations",
+        "/longrun/conversations",
         "/operator/jobs",
         "/operator/questions",
     ]
@@ -64,7 +64,7 @@ async def test_with_a_token_only_the_page_itself_is_open():
         async def statuses(paths, **headers):
             return {(await client.get(path, headers=headers)).status_code for path in paths}
 
-        assert await statuses(["/", "/app.js", "/style.css"]) == {200}
+        assert await statuses(["/", "/longrun/static/app.js", "/longrun/static/style.css"]) == {200}
         assert await statuses(private) == {401}
         assert await statuses(private, authorization="Bearer wrong") == {401}
         assert await statuses(private, authorization=f"Bearer {TOKEN}", host="box.example") == {200}
@@ -90,7 +90,7 @@ async def test_the_operator_filters_inspects_and_retries():
         [done] = await eventually(lambda: jobs("done"))
         assert (await client.get(f"/operator/jobs/{done['job_id']}")).json()["result"] == "fine"
         assert (await client.post(f"/operator/jobs/{done['job_id']}/retry")).status_code == 409
-        [listed] = (await client.get("/apps/app/conversations")).json()
+        [listed] = (await client.get("/longrun/conversations")).json()["conversations"]
         assert listed["title"] == "go"
 
 
@@ -138,7 +138,9 @@ async def test_a_conversation_needs_an_answer_while_the_agent_or_a_job_asks(pass
     async with client_of(site([runner_of(agent)])) as client:
 
         async def needs_answer():
-            return (await client.get("/apps/app/conversations")).json()[0]["needs_answer"]
+            return (await client.get("/longrun/conversations")).json()["conversations"][0][
+                "needs_answer"
+            ]
 
         await say(client, session := await new_session(client, "/apps/app"), "go")
         async with stream_of(client, session) as stream:

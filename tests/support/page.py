@@ -10,6 +10,16 @@ from .postgres import free_port
 from .processes import ROOT
 
 TOKEN = "a-long-enough-test-token"
+GRAPH = """
+from google.adk.workflow import Workflow
+from adk_longrun import Job, long_running
+
+@long_running(restartable=True)
+async def linger(job: Job):
+    await job.receive()
+
+root_agent = Workflow(name="chain", edges=[("START", linger)])
+"""
 
 
 class Server:
@@ -24,6 +34,8 @@ class Server:
         )
         (agents / "parrot").mkdir()
         shutil.copy(ROOT / "tests/support/page_agent.py", agents / "parrot/agent.py")
+        (agents / "chain").mkdir()
+        (agents / "chain/agent.py").write_text(GRAPH)
 
     def start(self):
         settings = {
@@ -78,6 +90,10 @@ def button(within, name):
 
 def card(page, name):
     return page.get_by_role("article", name=name)
+
+
+def listed(page, title):
+    return page.locator("#conversations li").filter(has_text=title)
 
 
 def say(page, text):

@@ -31,6 +31,10 @@ from .jobs import Jobs
 _SHOW_EVERY_PERCENT = 10
 
 
+class JobCancelled(JobError):
+    """ADK makes this name the event's `error_code`, by which a front end tells it from a fault."""
+
+
 async def output_of(record: Record, context: ToolContext, *, is_reused: bool) -> Any:
     """The job's result, or a request that pauses the graph."""
     ctx, cache, engine = (
@@ -142,5 +146,6 @@ async def _take_outcome(record: Record, context: ToolContext, is_reused: bool) -
 
 
 def failure_of(record: Record) -> JobError:
-    how = f"failed. {record.error}" if record.state == "failed" else "been cancelled."
-    return JobError(f"{record.name} has {how}", record.details)
+    if record.state == "failed":
+        return JobError(f"{record.name} has failed. {record.error}", record.details)
+    return JobCancelled(f"{record.name} has been cancelled.", record.details)

@@ -1,10 +1,10 @@
 """Reads request bodies, within limits, and says what is wrong with them."""
 
-from typing import Any, Self, TypeVar
+from typing import Annotated, Any, Self, TypeVar
 
 from fastapi import HTTPException, Request
 from google.genai import types
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, WithJsonSchema, model_validator
 
 from .._model.text import one_line
 
@@ -12,15 +12,42 @@ MAX_MESSAGE_BYTES = 10 << 20
 MAX_ANSWER_BYTES = 64 << 10
 
 _ALLOWED_PARTS = ({"text"}, {"inline_data"}, {"function_response"})
+# ADK's own schema of a content lists the many kinds of part that are refused here.
+_PART_SCHEMA = {
+    "type": "object",
+    "maxProperties": 1,
+    "properties": {
+        "text": {"type": "string"},
+        "inlineData": {"type": "object", "required": ["mimeType", "data"]},
+        "functionResponse": {"type": "object", "required": ["id", "name", "response"]},
+    },
+}
+_CONTENT_SCHEMA = {
+    "type": "object",
+    "properties": {"parts": {"type": "array", "items": _PART_SCHEMA}},
+}
 
 
 class Body(BaseModel):
     model_config = ConfigDict(extra="forbid", validate_by_name=True)
 
 
+class NewSession(Body):
+    """It has no fields: the server chooses a session's id and its state."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_state(cls, given: Any) -> Any:
+        if isinstance(given, dict) and "state" in given:
+            raise ValueError("a client cannot set the state. Give the router state= for that")
+        return given
+
+
 class Message(Body):
     text: str | None = None
-    new_message: types.Content | None = Field(None, alias="newMessage")
+    new_message: Annotated[types.Content, WithJsonSchema(_CONTENT_SCHEMA)] | None = Field(
+        None, alias="newMessage"
+    )
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -49,11 +76,15 @@ B = TypeVar("B", bound=Body)
 
 
 async def read_json(request: Request, shape: type[B], limit: int) -> B:
+    return parse(request, await read(request, limit), shape)
+
+
+def parse(request: Request, body: bytes, shape: type[B]) -> B:
     # A page on another site can post a form with the user's cookies, but cannot call it JSON.
     if request.headers.get("content-type", "").partition(";")[0].strip() != "application/json":
         raise HTTPException(415, "Send the body as JSON, with Content-Type: application/json.")
     try:
-        return shape.model_validate_json(await read(request, limit))
+        return shape.model_validate_json(body)
     except ValidationError as error:
         first = error.errors()[0]
         place = ".".join(map(str, first["loc"])) or "The body"

@@ -1,6 +1,7 @@
 """The route behind `job.callback_url`. Its token is all the sign-in that it has."""
 
 import json
+from typing import Any
 
 from fastapi import APIRouter, Depends, HTTPException, Request
 
@@ -8,11 +9,19 @@ from .. import _runtime
 from .._model.function import check_topic
 from ._bodies import MAX_ANSWER_BYTES, read
 from ._errors import errors_as_json
+from ._schemas import Problem
+
+_ANY_JSON: dict[str, Any] = {"requestBody": {"content": {"application/json": {"schema": {}}}}}
 
 callbacks = APIRouter(dependencies=[Depends(errors_as_json, scope="function")])
 
 
-@callbacks.post("/callbacks/{token}", status_code=202)
+@callbacks.post(
+    "/callbacks/{token}",
+    status_code=202,
+    responses={"4XX": {"model": Problem}},
+    openapi_extra=_ANY_JSON,
+)
 async def signal(token: str, request: Request, topic: str | None = None) -> dict[str, str]:
     """Signal a job. A repeat of one `webhook-id` is dropped."""
     try:

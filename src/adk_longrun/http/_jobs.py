@@ -9,9 +9,29 @@ from google.adk.events import get_active_events
 from google.adk.sessions import Session
 
 from .. import InvalidAnswer, Jobs, _runtime
+from .._agents.harness.sessions import Sessions
 from .._agents.harness.summaries import Summaries, Summary
 from .._agents.harness.task import SessionTask
+from .._delivery import services
+from .._model.queries import Filter
 from .._model.record import Record
+
+
+async def open_jobs_of(sessions: Sessions, user_id: str) -> list[Summary]:
+    engine = await _runtime.get()
+    which = Filter(app=sessions.runner.app_name, user=user_id, final=False)
+    records = await engine.store.find(which)
+    summaries = {}
+    for scope in {record.scope for record in records}:
+        # An inner agent's jobs are in a session that the app's service does not have.
+        if await services.exists(sessions.runner.session_service, scope):
+            for summary in await SessionJobs(sessions.task(scope)).all():
+                summaries[summary["job_id"]] = summary
+    return [
+        summaries[record.id] | {"session_id": record.scope.session}
+        for record in sorted(records, key=lambda record: record.created_at)
+        if record.id in summaries
+    ]
 
 
 class SessionJobs:

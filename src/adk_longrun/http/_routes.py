@@ -1,5 +1,6 @@
 """The routes of a signed-in user. None of them reaches another user's sessions or jobs."""
 
+import copy
 import json
 import logging
 import re
@@ -20,12 +21,23 @@ from .._agents.harness import sessions_of
 from .._delivery import adk, services
 from .._model.errors import InboxFull
 from .._model.record import Scope
-from ._bodies import MAX_ANSWER_BYTES, MAX_MESSAGE_BYTES, Answer, Message, read_json
+from ._bodies import (
+    MAX_ANSWER_BYTES,
+    MAX_MESSAGE_BYTES,
+    Answer,
+    Message,
+    NewSession,
+    parse,
+    read,
+    read_json,
+)
 from ._callbacks import callbacks
 from ._deleting import delete
 from ._errors import errors_as_json
-from ._jobs import SessionJobs
+from ._jobs import SessionJobs, open_jobs_of
 from ._lifespan import keep_tokens_out_of_the_access_log, serving
+from ._page import page_routes
+from ._schemas import Created, JobSummary, ListedSession, OpenJob, Problem, gives, streams, takes
 
 KEEP_ALIVE_SECONDS = 15
 _STALLED_READER_SECONDS = 60
@@ -34,10 +46,21 @@ _MESSAGE_ID = re.compile(r"[\w-]{1,64}", re.ASCII)
 logger = logging.getLogger("adk_longrun")
 
 
-def router(harness: Harness, *, user: Callable[..., Any]) -> APIRouter:
-    """Routes for `app.include_router`. `user` is your sign-in: a dependency that gives a user id.
+def router(
+    harness: Harness,
+    *,
+    user: Callable[..., Any],
+    state: Callable[..., Any] | None = None,
+    page: bool = False,
+) -> APIRouter:
+    """Routes for `app.include_router`.
 
     The harness is entered when the app starts, unless your own lifespan has entered it.
+
+    Args:
+        user: Your sign-in: a dependency that gives a user id, or None.
+        state: A dependency that gives the state with which a new session begins.
+        page: Also serve the chat page, at the router's `/`, to a user who is signed in.
     """
     inside = sessions_of(harness)
     app_name, sessions = inside.runner.app_name, inside.runner.session_service
@@ -61,13 +84,40 @@ def router(harness: Harness, *, user: Callable[..., Any]) -> APIRouter:
     user_of, scope_of = Depends(signed_in), Depends(own_session)
 
     # The sign-in comes first, so that its exceptions reach the app's own handlers.
-    routes = APIRouter(dependencies=[user_of, Depends(errors_as_json, scope="function")])
+    routes = APIRouter(
+        dependencies=[user_of, Depends(errors_as_json, scope="function")],
+        responses={"4XX": {"model": Problem}},
+    )
+    state_of = Depends(state or _no_state)
 
-    @routes.post("/sessions", status_code=201)
-    async def create_session(user_id: str = user_of) -> dict[str, str]:
-        return {"id": (await sessions.create_session(app_name=app_name, user_id=user_id)).id}
+    # It has a router of its own, so that the exceptions of `state` reach the app's handlers too.
+    creating = APIRouter(
+        dependencies=[user_of, state_of, Depends(errors_as_json, scope="function")],
+        responses={"4XX": {"model": Problem}},
+    )
 
-    @routes.get("/sessions")
+    @creating.post(
+        "/sessions", **gives(Created, 201), openapi_extra=takes(NewSession, required=False)
+    )
+    async def create_session(
+        request: Request, user_id: str = user_of, first_state: Any = state_of
+    ) -> dict[str, str]:
+        if body := await read(request, MAX_ANSWER_BYTES):
+            parse(request, body, NewSession)
+        if not isinstance(first_state, dict | None):
+            raise TypeError(f"`state` must give a dict, not {type(first_state).__name__}.")
+        session = await sessions.create_session(
+            app_name=app_name, user_id=user_id, state=copy.deepcopy(first_state)
+        )
+        return {"id": session.id}
+
+    @routes.get("/jobs", **gives(list[OpenJob]))
+    async def list_open_jobs(user_id: str = user_of) -> list[dict[str, Any]]:
+        """The user's open jobs in all their sessions, oldest first."""
+        await inside.serve()
+        return await open_jobs_of(inside, user_id)
+
+    @routes.get("/sessions", **gives(list[ListedSession]))
     async def list_sessions(user_id: str = user_of) -> list[dict[str, Any]]:
         """The user's sessions, newest first."""
         found = (await sessions.list_sessions(app_name=app_name, user_id=user_id)).sessions
@@ -79,7 +129,9 @@ def router(harness: Harness, *, user: Callable[..., Any]) -> APIRouter:
         """Delete the session and its artifacts, and cancel its jobs."""
         await delete(inside.task(scope))
 
-    @routes.post("/sessions/{session_id}/messages", status_code=202)
+    @routes.post(
+        "/sessions/{session_id}/messages", **gives(Created, 202), openapi_extra=takes(Message)
+    )
     async def post_message(
         request: Request,
         scope: Scope = scope_of,
@@ -99,7 +151,7 @@ def router(harness: Harness, *, user: Callable[..., Any]) -> APIRouter:
         task.wake()
         return {"id": message_id}
 
-    @routes.get("/sessions/{session_id}/events")
+    @routes.get("/sessions/{session_id}/events", **streams("text/event-stream"))
     async def stream_events(
         scope: Scope = scope_of,
         after: str | None = None,
@@ -116,30 +168,37 @@ def router(harness: Harness, *, user: Callable[..., Any]) -> APIRouter:
             stream(), ping=KEEP_ALIVE_SECONDS, send_timeout=_STALLED_READER_SECONDS, sep="\n"
         )
 
-    @routes.get("/sessions/{session_id}/jobs")
+    @routes.get("/sessions/{session_id}/jobs", **gives(list[JobSummary]))
     async def list_jobs(scope: Scope = scope_of) -> list[dict[str, Any]]:
         return await SessionJobs(inside.task(scope)).all()
 
-    @routes.post("/sessions/{session_id}/jobs/{job_id}/cancel")
+    @routes.post("/sessions/{session_id}/jobs/{job_id}/cancel", **gives(JobSummary))
     async def cancel_job(job_id: str, scope: Scope = scope_of) -> dict[str, Any]:
         """Cancel a job. If it has ended first, it stays as it is: look at `status`."""
         return await SessionJobs(inside.task(scope)).cancel(job_id)
 
-    @routes.post("/sessions/{session_id}/jobs/{job_id}/resolve")
+    @routes.post(
+        "/sessions/{session_id}/jobs/{job_id}/resolve",
+        **gives(JobSummary),
+        openapi_extra=takes(Answer),
+    )
     async def resolve_job(job_id: str, request: Request, scope: Scope = scope_of) -> dict[str, Any]:
         """Answer a job's question with `{"answer": ..., "question_id": ...}`."""
         await (jobs := SessionJobs(inside.task(scope))).record(job_id)
         given = await read_json(request, Answer, MAX_ANSWER_BYTES)
         return await jobs.resolve(job_id, given.answer, given.question_id)
 
-    @routes.get("/sessions/{session_id}/files/{name:path}")
+    @routes.get("/sessions/{session_id}/files/{name:path}", **streams("application/octet-stream"))
     async def download(name: str, version: int | None = None, scope: Scope = scope_of) -> Response:
         """An artifact that the session's events name."""
         if (data := await SessionJobs(inside.task(scope)).file(name, version)) is None:
             raise HTTPException(404, "There is no such file.")
         return Response(data, headers=_as_download(name))
 
-    @routes.get("/sessions/{session_id}/jobs/{job_id}/files/{file_id}")
+    @routes.get(
+        "/sessions/{session_id}/jobs/{job_id}/files/{file_id}",
+        **streams("application/octet-stream"),
+    )
     async def download_large(job_id: str, file_id: str, scope: Scope = scope_of) -> Response:
         """An attached file that is too large for an artifact, by its `download` in the payload."""
         name, pieces = await SessionJobs(inside.task(scope)).large_file(job_id, file_id)
@@ -147,9 +206,16 @@ def router(harness: Harness, *, user: Callable[..., Any]) -> APIRouter:
 
     keep_tokens_out_of_the_access_log()
     everything = APIRouter(lifespan=lambda app: serving(inside))
+    everything.include_router(creating)
     everything.include_router(routes)
     everything.include_router(callbacks)
+    if page:
+        everything.include_router(page_routes({".": inside}, signed_in, is_operator=False))
     return everything
+
+
+async def _no_state() -> None:
+    return None
 
 
 def _as_download(name: str) -> dict[str, str]:

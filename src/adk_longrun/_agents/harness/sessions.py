@@ -32,6 +32,11 @@ class Sessions:
         self._tasks: weakref.WeakValueDictionary[Scope, SessionTask] = weakref.WeakValueDictionary()
         self._sweeper: asyncio.Task[None] | None = None
 
+    def serve_closed_sessions(self) -> None:
+        """Take the turns that closed sessions are owed, even if no `on_turn` is to get them."""
+        self._on_turn = self._on_turn or _leave_in_session
+        self.setup.has_on_turn = True
+
     async def enter(self) -> None:
         if self.runner.plugin_manager.get_plugin(self.setup.plugin.name):
             raise RuntimeError("This runner is in a Harness already. Share that one.")
@@ -114,3 +119,7 @@ class Sessions:
         called = self._on_turn(task.conversation or Conversation(task, PushedTurns()), turn)
         if inspect.isawaitable(called):
             await called
+
+
+async def _leave_in_session(conversation: Conversation, turn: Turn) -> None:
+    """The turn is stored, and its user reads it when they next look."""

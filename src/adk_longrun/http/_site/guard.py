@@ -12,19 +12,13 @@ from starlette.datastructures import MutableHeaders
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from .._bodies import MAX_ANSWER_BYTES, Body, read_json
+from .._page import HEADERS
 
 _COOKIE = "adk_longrun"
+#: The page asks for a token only when it gets this.
+_CHALLENGE = {"WWW-Authenticate": 'Bearer realm="adk-longrun"'}
 _CALLBACK = re.compile(r"(/apps/[^/]+)?/callbacks/[^/]+")
-_NEEDS_NO_TOKEN = re.compile(r"/(sign-in|\w+\.(js|css|svg))?")
-_HEADERS = {
-    "Content-Security-Policy": (
-        "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self' data:; "
-        "connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'"
-    ),
-    "X-Content-Type-Options": "nosniff",
-    "Referrer-Policy": "same-origin",
-    "Cache-Control": "no-cache",
-}
+_NEEDS_NO_TOKEN = re.compile(r"/(sign-in|longrun/static/[\w.]+)?")
 
 
 def is_loopback(host: str) -> bool:
@@ -41,12 +35,15 @@ class Guard:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def send_with_headers(message: Message) -> None:
             if message["type"] == "http.response.start":
-                for name, value in _HEADERS.items():
+                for name, value in HEADERS.items():
                     MutableHeaders(scope=message).setdefault(name, value)
             await send(message)
 
         refusal = self._refusal(Request(scope)) if scope["type"] == "http" else None
-        app = JSONResponse({"detail": refusal[1]}, refusal[0]) if refusal else self._app
+        app = self._app
+        if refusal:
+            status, detail = refusal
+            app = JSONResponse({"detail": detail}, status, _CHALLENGE if status == 401 else None)
         await app(scope, receive, send_with_headers)
 
     def _refusal(self, request: Request) -> tuple[int, str] | None:
@@ -77,7 +74,7 @@ def sign_in_route(token: str | None) -> APIRouter:
         """Trade the token for a cookie, since a browser's event streams cannot send headers."""
         given = await read_json(request, _SignIn, MAX_ANSWER_BYTES)
         if token is None or not _same(given.token.strip(), token):
-            raise HTTPException(401, "That is not this server's token.")
+            raise HTTPException(401, "That is not this server's token.", _CHALLENGE)
         secure = request.url.scheme == "https"
         response.set_cookie(
             _COOKIE, _cookie(token), httponly=True, samesite="strict", secure=secure

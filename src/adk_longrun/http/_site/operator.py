@@ -1,10 +1,15 @@
 """The routes of the Jobs view. They reach every job, unscreened, so `router` has none of them."""
 
+from collections.abc import Sequence
 from typing import Annotated, Any, get_args
 
 from fastapi import APIRouter, Depends, HTTPException, Query, Request
+from google.adk.runners import Runner
 
 from ... import JobError, Jobs, _runtime
+from ..._delivery import services
+from ..._delivery.reading import as_list
+from ..._delivery.transcript import Transcript
 from ..._model import clock, transitions
 from ..._model.queries import Filter
 from ..._model.record import Record, State
@@ -16,10 +21,26 @@ from .._errors import errors_as_json
 
 _PAGE = 50
 _MAX_WORDS = 10
+_SHOWN_FINDINGS = 20
 _VALUE_CHARS = 200
 _IN_A_ROW = ("job_id", "name", "state", "progress", "message", "error", "elapsed_seconds")
 
 operator = APIRouter(prefix="/operator", dependencies=[Depends(errors_as_json, scope="function")])
+
+
+def operator_routes(runners: Sequence[Runner]) -> APIRouter:
+    routes = APIRouter(dependencies=[Depends(errors_as_json, scope="function")])
+    by_name = {runner.app_name: runner for runner in runners}
+
+    @routes.get("/operator/jobs/{job_id}")
+    async def show(job_id: str) -> dict[str, Any]:
+        job, engine = await Jobs().get(job_id), await _runtime.get()
+        record = await engine.get(job["job_id"])
+        findings = await _findings(by_name.get(record.scope.app), record)
+        return job | {"can_retry": _can_retry(record), "findings": findings}
+
+    routes.include_router(operator)
+    return routes
 
 
 @operator.get("/jobs")
@@ -40,12 +61,6 @@ async def list_jobs(
 async def count_questions() -> int:
     engine = await _runtime.get()
     return sum((await engine.store.count(["pending"])).values())
-
-
-@operator.get("/jobs/{job_id}")
-async def show(job_id: str) -> dict[str, Any]:
-    job, engine = await Jobs().get(job_id), await _runtime.get()
-    return job | {"can_retry": _can_retry(await engine.get(job["job_id"]))}
 
 
 @operator.post("/jobs/{job_id}/cancel")
@@ -77,6 +92,20 @@ async def _rows(store: Store, records: list[Record]) -> list[dict[str, Any]]:
             row["answer"] = bounded(asked.value, _VALUE_CHARS)[0]
         rows.append(row)
     return rows
+
+
+async def _findings(runner: Runner | None, record: Record) -> list[dict[str, Any]]:
+    """The newest ones. Those that have been read have left the store, and are in the session."""
+    found = []
+    if runner and record.emitted > len(record.findings):
+        session = await services.read(runner.session_service, record.scope)
+        updates = Transcript(session).of_job.get(record.id, ()) if session else ()
+        # Each of the calls that share a job gets its last update.
+        for update in {each.mark.emitted: each for each in updates}.values():
+            values = as_list(update.response.get("emitted"))
+            found += [{"value": value, "at": update.event.timestamp} for value in values]
+    found += [{"value": each.data} for each in record.findings]
+    return found[-_SHOWN_FINDINGS:]
 
 
 def _can_retry(record: Record) -> bool:

@@ -13,6 +13,7 @@ export class Cards {
     this.places = new Map(); // For each job or call, where its newest response is in the log.
     this.findings = new Map();
     this.updates = new Set();
+    this.retries = new Set();
     this.delivered = new Set(); // The jobs whose last update is in the log.
     this.clock = setInterval(() => $("#offline").hidden && this.cards.forEach((card) => card.tick()), 1000);
   }
@@ -29,7 +30,7 @@ export class Cards {
   }
 
   /** Findings come only from stored responses, which the app's callbacks have screened. */
-  noteResponse({ id, response }, event) {
+  noteResponse({ id, name, response }, event) {
     const mark = event.customMetadata?.longrun;
     const jobId = mark?.job ?? response?.job_id;
     // Each of the calls that share a job gets its last update.
@@ -40,9 +41,15 @@ export class Cards {
       for (const value of response.emitted) this.findings.get(jobId).push({ value, date: dateOf(event.timestamp) });
       this.cards.get(jobId)?.showFindings(this.findings.get(jobId));
     }
+    if (mark?.job && response?.retry_of) this.noteRetry({ job_id: jobId, name });
     if (mark?.final) this.delivered.add(jobId);
     // Another tool's response may name a job too, so a first response is known by its call.
     this.markPlace(mark?.job ?? id);
+  }
+
+  noteRetry(job) {
+    if (!this.retries.has(job.job_id)) this.log.note(`Trying again: ${titleOf(job)}`);
+    this.retries.add(job.job_id);
   }
 
   markPlace(id) {
@@ -60,7 +67,7 @@ export class Cards {
     const hadFocus = card.node.contains(document.activeElement);
     card.show(job);
     card.showFindings(this.findings.get(id) ?? []);
-    if (job.retry_of && !before && !this.places.has(id)) this.log.note(`Trying again: ${titleOf(job)}`);
+    if (job.retry_of && !this.places.has(id)) this.noteRetry(job);
     if (isEnded(job) && before && !isEnded(before) && !this.delivered.has(id)) this.markPlace(id);
     this.place(card);
     if (hadFocus && !(card.node.contains(document.activeElement) && document.activeElement.checkVisibility())) backToTyping();

@@ -3,6 +3,7 @@ import { $ } from "./dom.js";
 // The server sends a keep-alive every 15 seconds.
 const SILENCE_MS = 40_000;
 const AWAY_MS = 3000;
+const TOKEN_CHALLENGE = 'Bearer realm="adk-longrun"';
 
 export const pause = (ms) => new Promise((resolve) => setTimeout(resolve, ms));
 
@@ -20,16 +21,19 @@ function setConnected(isConnected) {
 async function request(url, options) {
   let response;
   try {
-    response = await fetch(url, options);
+    response = await fetch(url, { redirect: "manual", ...options });
   } catch (error) {
     if (error.name !== "AbortError") setConnected(false);
     throw new Error("The server cannot be reached.");
   }
   setConnected(response.status < 500);
   if (response.ok) return response;
-  if (response.status === 401) $("#sign-in").showModal();
+  // An app's own sign-in may answer with a redirect. Only `adk-longrun serve` asks for a token.
+  if (response.status === 401 || response.type === "opaqueredirect") {
+    $(response.headers.get("WWW-Authenticate") === TOKEN_CHALLENGE ? "#sign-in" : "#signed-out").showModal();
+  }
   const { detail = response.statusText } = await response.json().catch(() => ({}));
-  const passes = response.status >= 500 || [401, 429].includes(response.status);
+  const passes = response.status >= 500 || [0, 401, 429].includes(response.status);
   throw Object.assign(new (passes ? Error : Refusal)(detail), { status: response.status });
 }
 

@@ -42,16 +42,3 @@ export const path = (...parts) => "/" + parts.map(encodeURIComponent).join("/");
 export function backToTyping() {
   if (!matchMedia("(pointer: coarse)").matches) $("#composer textarea").focus();
 }
-
-/** Keeps a value for this tab, across reloads. One that is too large is not kept. */
-export function keep(key, value) {
-  sessionStorage.removeItem(key);
-  try {
-    if (value.length) sessionStorage.setItem(key, JSON.stringify(value));
-    return true;
-  } catch {
-    return false;
-  }
-}
-
-export const kept = (key) => JSON.parse(sessionStorage.getItem(key));

@@ -1,6 +1,8 @@
 import { persistently, post } from "./api.js";
-import { $, el, keep, kept, path, syncList } from "./dom.js";
+import { $, el, syncList } from "./dom.js";
 import { userBubble } from "./log.js";
+import { urlOf } from "./site.js";
+import { keep, kept } from "./storage.js";
 
 const textIn = (parts) => parts.map((part) => part.text ?? "").join("");
 
@@ -37,8 +39,7 @@ export class Outbox {
 
   set(messages) {
     this.messages = messages;
-    // Files may be too large for the browser's storage. They are sent all the same.
-    keep("outbox", messages) || keep("outbox", messages.filter(({ parts }) => parts.every((part) => part.text)));
+    keep("outbox", [...messages]);
     this.show(this.shown);
   }
 
@@ -59,12 +60,12 @@ export class Outbox {
   async send(message) {
     const { agent, parts, id } = message;
     if (!message.session) {
-      const made = await persistently(() => post(path("apps", agent, "sessions")));
+      const made = await persistently(() => post(urlOf(agent, "sessions")));
       for (const each of this.messages) if (each.agent === agent) each.session ??= made.id;
       this.onSession(agent, made.id);
       this.set(this.messages);
     }
-    const url = path("apps", agent, "sessions", message.session, "messages");
+    const url = urlOf(agent, "sessions", message.session, "messages");
     await persistently(() => post(url, { newMessage: { parts } }, { "Idempotency-Key": id }));
     message.isAccepted = true;
     this.set(this.messages);

@@ -1,6 +1,8 @@
 /** The list of an agent's conversations, and deleting one. On a phone it opens from the menu. */
 import { get, remove } from "./api.js";
 import { $, backToTyping, el, iconButton, path, setText, syncList } from "./dom.js";
+import { nameOfSite, site, urlOf } from "./site.js";
+import { markRead, notify, setUpNotifications, withUnread } from "./unread.js";
 import { dateOf, inWords, momentOf } from "./words.js";
 
 const menu = $("#menu");
@@ -12,6 +14,8 @@ let onDeleted;
 export function setUpSidebar(agents, handlers) {
   ({ onDeleted } = handlers);
   $("#agent").append(...agents.map(({ name }) => el("option", { value: name }, inWords(name))));
+  $("#agent").parentNode.hidden = !site.is_operator;
+  setUpNotifications();
   $("#agent").onchange = (event) => (location.hash = path("chat", event.target.value));
   menu.onclick = () => (menu.ariaExpanded = String(menu.ariaExpanded === "false"));
   $("#sidebar").onclick = (event) => {
@@ -38,8 +42,17 @@ export function showSidebar(agent, session) {
 export async function refreshSidebar() {
   const { agent, session } = shown;
   const mine = ++round;
-  const found = agent && (await get(path("apps", agent, "conversations")).catch(() => null));
-  if (!found || mine !== round) return;
+  const listing = await get("longrun/conversations").catch(() => null);
+  if (!listing || mine !== round) return;
+  if (listing.user !== site.user) return location.replace(location.pathname); // Somebody else has signed in.
+  const isShown = (each) => each.agent === agent && each.id === session;
+  const current = listing.conversations.find(isShown);
+  if (current) markRead(agent, session, current.news_at);
+  const all = withUnread(listing.conversations);
+  const isInView = (each) => isShown(each) && !document.hidden && !$("#chat").hidden;
+  notify(all, isInView);
+  showCounts(all.filter((each) => (each.isUnread || each.needs_answer) && !isInView(each)));
+  const found = all.filter((each) => each.agent === agent);
   const make = ({ id }) => {
     const title = el("span", { className: "clipped" });
     const link = el("a", { href: "#" + path("chat", agent, id) }, title, el("small"));
@@ -50,11 +63,24 @@ export async function refreshSidebar() {
     const [title, small] = link.children;
     link.ariaCurrent = each.id === session ? "page" : null;
     setText(title, each.title || "Untitled");
-    setText(small, each.needs_answer ? "Needs an answer" : momentOf(dateOf(each.updated_at)));
+    setText(small, each.needs_answer ? "Needs an answer" : `${each.isUnread ? "Unread · " : ""}${momentOf(dateOf(each.updated_at))}`);
+    link.classList.toggle("unread", each.isUnread);
     small.classList.toggle("asks", each.needs_answer);
     bin.ariaLabel = `Delete ${title.textContent}`;
   });
-  menu.classList.toggle("asks", found.some((each) => each.needs_answer && each.id !== session));
+}
+
+/** Of the conversations that want a look: a count, a dot on the phone's menu, and links to other agents'. */
+function showCounts(waiting) {
+  document.title = (waiting.length ? `(${waiting.length}) ` : "") + nameOfSite();
+  menu.classList.toggle("asks", waiting.length > 0);
+  const elsewhere = waiting.filter((each) => each.agent !== shown.agent);
+  const make = ({ agent, id }) => el("li", {}, el("a", { href: "#" + path("chat", agent, id), className: "unread" }, el("span", { className: "clipped" }), el("small")));
+  syncList($("#elsewhere"), elsewhere, ({ agent, id }) => path(agent, id), make, (row, each) => {
+    const [title, small] = row.firstChild.children;
+    setText(title, each.title || "Untitled");
+    setText(small, `${each.needs_answer ? "Needs an answer" : "Unread"} · ${inWords(each.agent)}`);
+  });
 }
 
 function askToDelete(agent, session, title) {
@@ -63,7 +89,7 @@ function askToDelete(agent, session, title) {
   $("#delete form").onsubmit = async (event) => {
     event.preventDefault();
     try {
-      await remove(path("apps", agent, "sessions", session));
+      await remove(urlOf(agent, "sessions", session));
     } catch (error) {
       if (error.status !== 404) return setText($("#delete .error"), error.message);
     }

@@ -16,7 +16,7 @@ async function render() {
     const batch = [...waiting].slice(0, 100);
     for (const [node] of batch) waiting.delete(node);
     const texts = batch.map(([, text]) => text.toWellFormed());
-    const pages = await persistently(() => post("/markdown", { texts })).catch(() => []);
+    const pages = await persistently(() => post("longrun/markdown", { texts })).catch(() => []);
     pages.forEach((html, index) => {
       const [node] = batch[index];
       // The page's only use of innerHTML. The server escapes all HTML in the text.

@@ -5,7 +5,9 @@ import { $, path, setText } from "./dom.js";
 import { Outbox } from "./outbox.js";
 import { setUpScrolling, toLatest } from "./scrolling.js";
 import { setUpSidebar, showSidebar } from "./sidebar.js";
+import { hasLostSomething, remember, remembered } from "./storage.js";
 import { Thread } from "./thread.js";
+import { forgetRead } from "./unread.js";
 import { inWords } from "./words.js";
 
 let shown = {};
@@ -30,13 +32,14 @@ export function setUpChat(agents, handlers) {
 }
 
 export function showChat(agents, name, session) {
-  const agent = agents.find((each) => each.name === (name ?? localStorage.getItem("agent"))) ?? agents[0];
-  localStorage.setItem("agent", agent.name);
+  const agent = agents.find((each) => each.name === (name ?? remembered("agent"))) ?? agents[0];
+  remember("agent", agent.name);
   if (isShown(agent.name, session)) return;
   for (const node of [$("#heading"), $("#welcome h2")]) setText(node, inWords(agent.name));
   setText($("#welcome p"), agent.description);
   showButtons($("#welcome .choices"), [...agent.phrases, "What can you do?"]);
   showDraft(addressOf(agent.name, session));
+  if (hasLostSomething && !shown.agent) complain("A large file or message that was waiting in this tab could not be kept.");
   open(agent.name, session);
 }
 
@@ -67,6 +70,7 @@ function onSession(agent, session) {
 }
 
 function onDeleted(agent, session) {
+  forgetRead(agent, session);
   outbox.drop((message) => message.agent === agent && message.session === session);
   if (!isShown(agent, session)) return;
   moveDraft(addressOf(agent));

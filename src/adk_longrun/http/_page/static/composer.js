@@ -1,12 +1,15 @@
 /** The message box: its draft, its files, and sending. */
-import { $, el, iconButton, keep, kept, setText } from "./dom.js";
+import { $, el, iconButton, setText } from "./dom.js";
 import { asPart, chip } from "./files.js";
+import { keep, kept } from "./storage.js";
 
 const box = $("#composer textarea");
 const picker = $("#composer input");
 let draftKey;
 let files = [];
 let reading = Promise.resolve();
+
+const filesKey = () => `files of ${draftKey}`;
 
 export const complain = (text) => setText($("#composer .error"), text);
 
@@ -15,14 +18,16 @@ export function showDraft(key) {
   draftKey = `draft ${key}`;
   box.value = kept(draftKey) ?? "";
   complain("");
-  setFiles([]);
+  showFiles(kept(filesKey()) ?? []);
 }
 
 /** Takes what is in the box along to a chat that has just got its session. */
 export function moveDraft(key) {
   keep(draftKey, "");
+  keep(filesKey(), []);
   draftKey = `draft ${key}`;
   keep(draftKey, box.value);
+  keep(filesKey(), files);
 }
 
 export function giveBack(text, cause) {
@@ -75,6 +80,11 @@ function attach(chosen) {
 }
 
 function setFiles(attached) {
+  keep(filesKey(), attached);
+  showFiles(attached);
+}
+
+function showFiles(attached) {
   files = attached;
   const remove = (file) => {
     setFiles(files.filter((each) => each !== file));

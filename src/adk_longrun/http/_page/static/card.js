@@ -1,6 +1,7 @@
 import { connection, post, Refusal } from "./api.js";
 import { el, redraw, setText } from "./dom.js";
 import { download } from "./files.js";
+import { site } from "./site.js";
 import { asText, duration, inBrief, inWords, isEnded, isObject, isTimer, momentOf, outcomeOf, plural, sideOf, subjectOf, timeOf, titleOf } from "./words.js";
 
 const SHOWN_FINDINGS = 3;
@@ -54,9 +55,10 @@ export class Card {
       setText(refusal, "");
     }
     Object.assign(this, { job, shownAt: performance.now() });
-    const { label, tone } = outcomeOf(job);
+    const isOthers = job.state === "pending" && job.operator_only && !site.is_operator;
+    const { label, tone } = isOthers ? { label: "Waiting for someone else", tone: "parked" } : outcomeOf(job);
     this.node.dataset.tone = tone;
-    setText(name, titleOf(job));
+    setText(name, titleOf(job) + (job.retry_of ? ", tried again" : ""));
     const isInQuestion = job.state === "pending" && String(job.message).includes(subjectOf(job));
     setText(args, (args.title = isInQuestion ? "" : subjectOf(job)));
     setText(badge, (badge.title = label));
@@ -84,6 +86,7 @@ export class Card {
     const answer = (value) => this.act("resolve", { answer: value, question_id: id }, this.onChange);
     redraw(this.parts.question, [id, choices], () => {
       if (!id) return [];
+      if (job.operator_only && !site.is_operator) return [];
       if (job.operator_only && !this.onRetry) return [el("a", { className: "button", href: `#/jobs/${job.job_id}` }, "An operator answers this, in Jobs")];
       if (choices) return choices.map((choice) => choiceButton(choice, () => answer(choice)));
       const input = el("input", { required: true, ariaLabel: "Your answer", placeholder: "Your answer" });
@@ -96,13 +99,13 @@ export class Card {
   }
 
   /** Each finding is its `value`, and the `date` of the update that brought it. */
-  showFindings(findings) {
+  showFindings(findings, count = findings.length, shown = SHOWN_FINDINGS) {
     const timer = isTimer(this.job);
-    redraw(this.parts.findings, findings.length, () => {
+    redraw(this.parts.findings, [count, findings.at(-1)?.date], () => {
       if (!findings.length) return [];
-      if (timer) return [el("small", {}, `${findings.length > 1 ? `Fired ${findings.length} times · last` : "Fired"}: ${momentOf(findings.at(-1).date)}`)];
-      const item = ({ value, date }) => el("li", {}, el("time", { title: momentOf(date) }, timeOf(date)), el("span", { title: asText(value) }, inBrief(value)));
-      return [el("small", {}, plural(findings.length, "finding")), el("ol", {}, ...findings.slice(-SHOWN_FINDINGS).map(item))];
+      if (timer) return [el("small", {}, `${count > 1 ? `Fired ${count} times · last` : "Fired"}: ${momentOf(findings.at(-1).date ?? new Date())}`)];
+      const item = ({ value, date }) => el("li", {}, date && el("time", { title: momentOf(date) }, timeOf(date)), el("span", { title: asText(value) }, inBrief(value)));
+      return [el("small", {}, plural(count, "finding")), el("ol", {}, ...findings.slice(-shown).map(item))];
     });
   }
 

@@ -2,10 +2,12 @@ import { connection, follow, post } from "./api.js";
 import { showButtons } from "./buttons.js";
 import { choiceButton } from "./card.js";
 import { Cards } from "./cards.js";
-import { $, backToTyping, el, path } from "./dom.js";
+import { $, backToTyping, el } from "./dom.js";
 import { download, filesIn, isPicture } from "./files.js";
 import { Log } from "./log.js";
 import { showMarkdown } from "./markdown.js";
+import { site, urlOf } from "./site.js";
+import { markRead } from "./unread.js";
 import { asText, dateOf, inWords } from "./words.js";
 
 const UNLISTED_TOOLS = /^(adk_request_.*|keep_waiting|ask_user|wait)$/;
@@ -14,7 +16,7 @@ const JOB_LINE = /^\S+ job-[0-9a-f]{12}: /;
 /** One conversation on the screen, drawn from its event stream. */
 export class Thread {
   constructor(agent, session, { onTurn, onChange, onGone }) {
-    Object.assign(this, { agent, onTurn, onChange, url: path("apps", agent, "sessions", session) });
+    Object.assign(this, { agent, session, onTurn, onChange, url: urlOf(agent, "sessions", session) });
     this.log = new Log();
     this.cards = new Cards(this.url, this.log);
     this.seen = new Set();
@@ -39,7 +41,7 @@ export class Thread {
     const text = parts.map((part) => part.text ?? "").join("");
     const mark = event.author === "user" ? undefined : event.customMetadata?.longrun;
     const isStatus = mark?.line;
-    const author = event.author === this.agent ? "" : event.author;
+    const author = event.author === this.agent || !site.is_operator ? "" : event.author;
     if (event.partial) {
       if (text && !isStatus) this.showPartial(author, text);
       return;
@@ -60,8 +62,10 @@ export class Thread {
     const buttons = event.author === "user" ? [] : event.customMetadata?.longrun_buttons;
     if (buttons) showButtons($("#buttons"), buttons);
     if (event.errorCode === "INVOCATION_ABORTED") this.log.note("Interrupted.");
+    else if (event.errorCode === "JobCancelled") this.log.note("Cancelled.");
     else if (event.errorCode) this.log.note(event.errorMessage ?? event.errorCode, "error");
     this.log.setThinking(event.author === "user" && parts.length > 0);
+    markRead(this.agent, this.session, event.timestamp);
     this.onChange();
   }
 
@@ -102,7 +106,7 @@ export class Thread {
   showCall(call) {
     if (!UNLISTED_TOOLS.test(call.name)) this.log.call(call);
     if (call.name === "adk_request_confirmation") this.showConfirmation(call);
-    if (call.name === "adk_request_credential") this.log.note("A tool wants you to sign in, which this page cannot do. Open this conversation in adk web.", "error");
+    if (call.name === "adk_request_credential") this.log.note("A tool wants you to sign in, which this page cannot do.", "error");
   }
 
   showConfirmation({ id, name, args = {} }) {

@@ -7,7 +7,7 @@ import { asText, dateOf, duration, inWords, isEnded, momentOf, outcomeOf, STATES
 const filters = $("#filters");
 const detail = $("#detail");
 // These are on the card, or are meant for the model.
-const NOT_LISTED = ["status", "state", "progress", "message", "error", "elapsed_seconds", "eta_seconds", "log", "choices", "can_retry", "note"];
+const NOT_LISTED = ["status", "state", "progress", "message", "error", "elapsed_seconds", "eta_seconds", "log", "choices", "can_retry", "note", "findings", "emitted", "emitted_count"];
 let chosen = null;
 let page = 0;
 let timer = null;
@@ -32,7 +32,7 @@ export function showJobs(id) {
   detail.hidden = !id;
   chosen = null;
   if (id) {
-    const url = path("operator", "jobs", id);
+    const url = "operator" + path("jobs", id);
     const onRetry = (job) => (location.hash = path("jobs", job.job_id));
     chosen = { id, url, card: new Card(url, { onChange: refresh, onRetry }), links: el("p", { className: "choices" }), facts: el("dl") };
     detail.replaceChildren();
@@ -49,7 +49,7 @@ async function refresh() {
   const mine = ++round;
   if ($("#jobs").hidden) return;
   try {
-    const found = await get(`/operator/jobs?${new URLSearchParams([...new FormData(filters), ["page", page]])}`);
+    const found = await get(`operator/jobs?${new URLSearchParams([...new FormData(filters), ["page", page]])}`);
     if (mine === round) showRows(found);
     const job = chosen && (await get(chosen.url));
     if (mine === round && job) showDetail(job);
@@ -98,10 +98,24 @@ function showDetail(job) {
   redraw(links, [job.retried_as], () =>
     [link("Close", "jobs"), job.retried_as && link("See the new try", "jobs", job.retried_as), isServed && link("Open its conversation", "chat", job.app, job.session)].filter(Boolean),
   );
-  const time = (at) => dateOf(at).toLocaleString();
-  const history = job.history.map(({ at, event }) => `${time(at)}  ${STATES[event] ?? inWords(event)}`).join("\n");
-  const shown = Object.entries({ ...job, created_at: time(job.created_at), history }).filter(
-    ([key, value]) => !NOT_LISTED.includes(key) && !["null", "[]", "{}"].includes(JSON.stringify(value)),
-  );
-  redraw(facts, shown, () => shown.flatMap(([key, value]) => [el("dt", {}, inWords(key)), el("dd", {}, asText(value))]));
+  const findings = job.findings.map(({ value, at }) => ({ value, date: at && dateOf(at) }));
+  card.showFindings(findings, job.emitted_count, findings.length);
+  const history = job.history.map(({ at, event }) => `${localTime(at)}  ${STATES[event] ?? inWords(event)}`).join("\n");
+  const steps = job.steps?.map((step) => listed(step).join(" · ")).join("\n");
+  const shown = Object.entries({ ...job, history, steps }).filter(([key, value]) => !NOT_LISTED.includes(key) && !isBlank(value));
+  redraw(facts, shown, () => shown.flatMap(([key, value]) => [el("dt", {}, labelOf(key)), el("dd", {}, factOf(key, value))]));
+}
+
+const localTime = (seconds) => dateOf(seconds).toLocaleString();
+const isBlank = (value) => [undefined, "null", "[]", "{}", '""'].includes(JSON.stringify(value));
+const labelOf = (key) => inWords(key.replace(/_seconds$/, " for"));
+const listed = (step) => Object.entries(step).flatMap(([key, value]) => (isBlank(value) ? [] : key === "name" ? value : `${labelOf(key).toLowerCase()}: ${factOf(key, value)}`));
+
+/** A fact's name tells whether its number is a time or a duration. */
+function factOf(key, value) {
+  if (typeof value === "boolean" && key !== "result") return value ? "Yes" : "No";
+  if (key === "next_firing") return new Date(value).toLocaleString();
+  if (typeof value === "number" && /(_at|until)$/.test(key)) return localTime(value);
+  if (typeof value === "number" && key.endsWith("_seconds")) return duration(value);
+  return asText(value);
 }

@@ -1,22 +1,12 @@
-import { get, persistently, post } from "./api.js";
+import { get } from "./api.js";
 import { setUpChat, showChat } from "./chat.js";
 import { $, backToTyping, setText } from "./dom.js";
 import { setUpJobs, showJobs } from "./jobs.js";
 import { refreshSidebar } from "./sidebar.js";
+import { nameOfSite, site } from "./site.js";
 
 const REFRESH_MS = 3000;
-
-$("#sign-in form").onsubmit = async (event) => {
-  event.preventDefault();
-  try {
-    await post("/sign-in", { token: $("#sign-in input").value });
-    location.reload();
-  } catch (error) {
-    setText($("#sign-in .error"), error.message);
-  }
-};
-
-const agents = await persistently(() => get("/apps"));
+const { agents } = site;
 
 function decoded(part) {
   try {
@@ -28,7 +18,7 @@ function decoded(part) {
 
 function route() {
   const [, view, ...rest] = location.hash.split("/").map(decoded);
-  const onJobs = view === "jobs";
+  const onJobs = view === "jobs" && site.is_operator;
   $("#jobs").hidden = !onJobs;
   $("#chat").hidden = onJobs;
   $("#to-jobs").ariaCurrent = onJobs ? "page" : null;
@@ -41,12 +31,13 @@ let timer = null;
 
 /** Other tabs and other processes change what is listed, and what needs an answer. */
 async function refresh() {
-  const [count] = await Promise.all([get("/operator/questions").catch(() => null), document.hidden || refreshSidebar()]);
-  if (count !== null) {
-    Object.assign($("#to-jobs .count"), { hidden: !count, textContent: count, title: "Jobs that need an answer" });
-    document.title = count ? `(${count}) adk-longrun` : "adk-longrun";
-  }
+  await Promise.all([refreshSidebar(), site.is_operator && countQuestions()]);
   refreshIn(REFRESH_MS);
+}
+
+async function countQuestions() {
+  const count = await get("operator/questions").catch(() => null);
+  if (count !== null) Object.assign($("#to-jobs .count"), { hidden: !count, textContent: count, title: "Jobs that need an answer" });
 }
 
 function refreshIn(ms) {
@@ -54,6 +45,9 @@ function refreshIn(ms) {
   timer = setTimeout(refresh, ms);
 }
 
+setText($("header h1 span"), nameOfSite());
+document.body.classList.toggle("one-agent", !site.is_operator);
+$("header nav").hidden = !site.is_operator;
 setUpChat(agents, { onChange: () => refreshIn(200) });
 setUpJobs(agents);
 addEventListener("hashchange", route);

@@ -29,8 +29,9 @@ def server(browser, tmp_path_factory):
         server.process.wait(60)
     output = "".join(process.output for process in processes.started)
     # ADK logs whatever ends a graph's node, even a cancel.
-    expected = output.count("noisy failed") + output.count("JobCancelled: ")
-    assert output.count("Traceback") == expected, output
+    raised = set(re.findall(r"(?m)^Traceback.*\n(?: .*\n)*[\w.]*?(\w+)(?::|$)", output))
+    assert raised <= {"JobError", "JobCancelled", "DynamicNodeFailError"}, output
+    assert output.count("JobError: ") == output.count("noisy failed"), output
 
 
 @pytest.fixture

@@ -25,6 +25,7 @@ SHOWN_LINES = 30
 #: How long a writer gets to finish a traceback.
 TRACEBACK_SECONDS = 5
 
+COLOUR_CODE = re.compile(r"\x1b\[[0-9;]*[mK]")
 TRACEBACK = re.compile(r"(Exception Group )?Traceback \(most recent call last\):$")
 CHAINED = re.compile(r"During handling of the above exception|The above exception was the direct")
 JAVA_FRAME = re.compile(r"\s+at \S|\s+\.\.\. \d+ |Caused by: |[\w.$]+\.\w+(Exception|Error)(: |$)")
@@ -118,7 +119,7 @@ def _entries(lines: Iterable[tuple[bytes, Position]]) -> Iterator[tuple[list[str
     end = None
     in_traceback = False
     for data, after in lines:
-        line = data.decode("utf-8-sig", errors="replace").rstrip()
+        line = COLOUR_CODE.sub("", data.decode("utf-8-sig", errors="replace")).rstrip()
         begins = bool(TRACEBACK.search(line))
         goes_on = (
             in_traceback or begins or not line or CHAINED.match(line) or JAVA_FRAME.match(line)

@@ -13,7 +13,7 @@ from markdown_it import MarkdownIt
 from pydantic import BaseModel
 from support.talk import Talk, calls, runner_of, stored, texts
 
-from adk_longrun import Harness, Job, JobAgent, Jobs, JobTools, WaitTool, long_running
+from adk_longrun import Harness, Job, JobAgent, Jobs, JobTools, Timers, WaitTool, long_running
 from adk_longrun.offline import Command, Commands, ask, call, choose_model, compose
 from adk_longrun.offline._syntax import parse, unquote, write
 from adk_longrun.testing import virtual_time
@@ -64,6 +64,13 @@ async def find(text: str, job: Job) -> str:
     return text
 
 
+@long_running(restartable=True)
+async def review(names: list[str], job: Job, after: int = 0) -> str:
+    """Ask about each name in turn."""
+    await job.sleep(after)
+    return ", ".join([await job.ask(f"Keep {name}?", choices=["yes", "no"]) for name in names])
+
+
 PHRASES = {
     "Paint it {colour=red}": "paint",
     "Paint twice in {colour}": "paint coats=2; paint coats=3",
@@ -73,7 +80,7 @@ PHRASES = {
 
 
 def studio(rules=None):
-    tools = [paint, note, render, publish, find, WaitTool(), JobTools()]
+    tools = [paint, note, render, publish, find, review, Timers(), WaitTool(), JobTools()]
     return JobAgent(name="studio", model=choose_model(rules, announce=False), tools=tools)
 
 
@@ -174,6 +181,7 @@ RED = ("paint", {"colour": "red"})
         (["could you pain it in red", "Yes please!"], [RED]),
         (["rendr 3", "y"], [("render", {"pages": 3})]),
         (["rendr 3", "ok"], []),
+        (["rendr 3", "ok", "yes"], [("render", {"pages": 3})]),
         (["rendr 3", "yes, but later"], []),
         (["rendr 3", "no", "yes"], []),
         (["rendr 3", "help", "yes"], []),
@@ -224,6 +232,8 @@ async def test_status_tells_of_all_the_jobs():
         (["cancel title=c"], ["a", "b"]),
         (["cancel all but a"], ["a", "b"]),
         (["Stop b", "yes"], ["a"]),
+        (["cancel", "the render of b"], ["a", "b"]),
+        (["cancel", "the render of b", "yes"], ["a"]),
         (["cancel title=a", "Cancel!"], []),
     ],
 )
@@ -247,6 +257,45 @@ async def test_two_questions_are_put_one_at_a_time():
     await chat("publish name=a; publish name=b free=true", "later on.", "In green, please")
     results = {job["args"]["name"]: job["result"] for job in await Jobs().list()}
     assert results == {"a": "Later on", "b": "In green, please"}
+
+
+@pytest.mark.parametrize("is_pushed", [True, False])
+@virtual_time
+async def test_a_new_question_does_not_take_the_answer_to_the_one_that_is_open(is_pushed):
+    messages = ["review names=a after=2; review names=b", "no", "yes"]
+    if is_pushed:
+        await chat(*messages, pause=3)
+    else:
+        talk = Talk(studio())
+        for message in messages:
+            await talk.say(message)
+            await asyncio.sleep(3)
+    results = {job["args"]["names"][0]: job.get("result") for job in await Jobs().list()}
+    assert results == {"a": "yes", "b": "no"}
+
+
+@virtual_time
+async def test_a_timer_that_needs_a_timezone_asks_for_one_and_keeps_the_rest():
+    made, said = await chat('set_timer note=tea cron="0 9 * * *"', "Asia/Tokyo", "yes")
+    assert made[-1] == ("set_timer", {"note": "tea", "cron": "0 9 * * *", "timezone": "Asia/Tokyo"})
+    assert "09:00:00 Asia/Tokyo" in said
+
+
+@virtual_time
+async def test_a_list_stays_in_one_piece_in_the_name_of_a_job():
+    _, said = await chat("review names=a,b after=60")
+    assert said == 'The job review `names=["a","b"]` after=60 has started.'
+
+
+@virtual_time
+async def test_a_check_in_says_how_long_the_job_has_run():
+    @long_running
+    async def bake() -> None:
+        await asyncio.sleep(20)
+
+    talk = Talk(JobAgent(name="oven", model=choose_model(announce=False), tools=[bake]))
+    said = "\n".join(texts(await talk.say("bake")))
+    assert re.findall(r"under way, after (\d+) seconds", said) == ["5", "15"]
 
 
 @virtual_time

@@ -154,6 +154,13 @@ def test_the_excerpt_of_a_long_line_holds_the_match():
     assert found(at) == ["x" * 500 + "ERROR" + "y" * 495]
 
 
+def test_colour_codes_are_dropped_and_do_not_hide_a_traceback():
+    log, at = Log("logs"), logs.end_of("app.log")
+    log.write("\x1b[1;31mERROR\x1b[0m full\n\x1b[35mTraceback (most recent call last):\x1b[0m\n")
+    log.write("  frame\nOSError\n")
+    assert found(at) == ["ERROR full\nTraceback (most recent call last):\n  frame\nOSError"]
+
+
 PYTHON = """\
 ERROR Request failed
 Traceback (most recent call last):
@@ -267,7 +274,7 @@ async def test_a_flood_waits_in_the_file_until_somebody_reads_it():
     [
         ("Remind me in 2 minutes to go to lunch", "Reminder: go to lunch"),
         ("remind me every day at 9:05 Europe/Berlin to go to bed", "at 09:05:00 Europe/Berlin"),
-        ("remind me every day at 9:05 to go to bed", "needs a timezone"),
+        ("remind me every day at 9:05 to go to bed", "Which timezone?"),
         ("watch ap.log for x", "There is no log ap.log. The folder has: app.log."),
         ("list", "There are no jobs."),
         ("stop reminders", "No such job is running"),

@@ -51,6 +51,7 @@ _INTERNAL = ("ask_user", "keep_waiting", "answer_job")
 #: These are commands, but help leaves them out, since `status` and `cancel` do their work.
 _UNLISTED = ("list_jobs", "check_job", "cancel_job", "nudge_job", "wait")
 _NOT_A_COMMAND = "That is not a command that I know."
+_WHICH_TO_CANCEL = "Say one of these."
 _MOST_BUTTONS = 6
 _MOST_CHOICES = 30
 _MOST_JOBS = 20
@@ -119,6 +120,8 @@ class Commands:
         """What to say about a new response. A job's is told once, whichever calls got it."""
         if "job_id" in news.response:
             return self._tell_of_job(now, news)
+        if _lacks_a_timezone(news):
+            return _ask_for(self._tools(now), [Command(news.name, news.args)], "timezone")
         if "error" in news.response and news.name != "keep_waiting":
             return after("That did not work.", _news.in_words(news.response["error"]))
         if news.name in _INTERNAL:
@@ -172,9 +175,9 @@ class Commands:
     # Reading a message
 
     def _tools(self, now: Situation) -> Tools:
-        examples = {
-            name: words for each in self._phrases[::-1] for name, words in each.slots.items()
-        }
+        examples = {"timezone": "Europe/Berlin"}
+        for phrase in reversed(self._phrases):
+            examples |= phrase.slots
         return Tools(now.tools, self._choices, self._required, examples)
 
     def _answer(self, now: Situation, tools: Tools) -> Reply | None:
@@ -266,14 +269,20 @@ class Commands:
         return offer("Is this right?", *_printable(filled))
 
     def _guess(self, now: Situation, tools: Tools) -> Reply | None:
-        commands = _guess.nearest(now, tools, _listed_tools(now), self._phrases, _names(now))
+        question = last_question(now.asked)
+        going = now.open_jobs()
+        named = [job for job in going if _is_mentioned(job, going, now.said)]
+        if question == _WHICH_TO_CANCEL and named:
+            commands = [Command("cancel", {})]
+        else:
+            commands = _guess.nearest(now, tools, _listed_tools(now), self._phrases, _names(now))
         if commands == [Command("cancel", {})] and "cancel" not in tools:
-            going = now.open_jobs()
             if not going:
                 return "Nothing is running, and I have started nothing."
-            named = [job for job in going if _is_mentioned(job, going, now.said)]
             if len(named) == 1:
                 commands = [_cancel_of(named[0], going)]
+        if not commands and (offered := _kept(now, tools, OFFER.fullmatch(question))):
+            return offer("I need a plain yes or no.", *offered)
         if commands and write(commands).isprintable() and commands[0].name != "help":
             return offer('Did you mean this? If not, "help" lists what you can type.', *commands)
         return self._help(now)
@@ -343,9 +352,7 @@ class Commands:
         ]
         every = write([Command("cancel", {"all": True, **filters})]) if filters else "cancel all"
         listed = markdown("\n".join([*lines, f"- {code(every)} for all of these"]))
-        return question_of(
-            ["Which job shall I cancel?", listed, "Say one of these."], [*ways, every]
-        )
+        return question_of(["Which job shall I cancel?", listed, _WHICH_TO_CANCEL], [*ways, every])
 
     # Jobs' news and questions
 
@@ -421,11 +428,16 @@ class Commands:
         # An answer that has just been refused counts too: somebody else has given one.
         answers = [each for each in answers if _id(each) or each in now.replied]
         answered = [(each.args.get("job_id"), each.args.get("question_id")) for each in answers]
+        asking = []
         for job in now.open_jobs() if "answer_job" in now.tools else ():
             facts = now.facts(job)
             if _news.is_for_user(facts) and (_id(job), facts["question_id"]) not in answered:
-                return job
-        return None
+                asking.append(job)
+        # The user may be typing an answer to the one that was put last, so no other overtakes it.
+        said = "\n".join(each for each in now.history if isinstance(each, str))
+        return max(
+            asking, key=lambda job: said.rfind(words_of(self._wording(now, job))), default=None
+        )
 
     def _wording(self, now: Situation, job: Exchange) -> types.Part:
         facts = now.facts(job)
@@ -500,6 +512,13 @@ def _ends_turn(part: types.Part) -> bool:
 
 def _id(exchange: Exchange) -> Any:
     return exchange.response.get("job_id")
+
+
+def _lacks_a_timezone(news: Exchange) -> bool:
+    """The timer's own error tells a model to ask the user for one."""
+    if news.name != "set_timer" or "timezone" in news.args:
+        return False
+    return "needs a timezone" in str(news.response.get("error"))
 
 
 def _one_for_each_job(news: list[Exchange]) -> list[Exchange]:

@@ -69,6 +69,8 @@ def state(title: str, facts: dict[str, Any], outcome: Reply) -> Pieces:
             return after(f"{title} is waiting to run.", facts.get("message", ""))
         case {"progress": progress}:
             return [f"{title} is at {progress}."]
+        case {"check_in": _, "elapsed_seconds": seconds}:
+            return [f"{title} is under way, after {seconds:,.0f} seconds."]
     return [f"{title} is under way."]
 
 

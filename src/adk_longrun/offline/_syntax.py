@@ -110,7 +110,7 @@ def write(commands: Iterable[Command]) -> str:
 
 def _written(value: Any) -> str:
     if not isinstance(value, str):
-        return json.dumps(value, ensure_ascii=False)
+        return json.dumps(value, ensure_ascii=False, separators=(",", ":"))
     with suppress(ValueError):
         json.loads(value)
         return quote(value)  # Or it would be read as a number, or as true.

@@ -67,7 +67,7 @@ def test_the_page_serves_every_sample_and_finishes_the_export_of_a_killed_chat(p
     server = start(processes, "serve", processes.agents(), "--port", 0).shows("Serving")
     assert "build_agent" in server.output
     url = re.search(r"http://[\d.:]+", server.output)[0]
-    script = httpx.get(f"{url}/app.js", timeout=60, trust_env=False)
+    script = httpx.get(f"{url}/longrun/static/app.js", timeout=60, trust_env=False)
     assert script.headers["content-type"].startswith("text/javascript")
     until(lambda: asyncio.run(Jobs().list(state="done")))
     assert [each.suffix for each in Path("exports").iterdir()] == [".csv"]

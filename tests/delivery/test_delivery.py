@@ -276,7 +276,7 @@ async def test_a_response_sent_by_hand_is_seen_and_leaves_the_record_unchanged()
         [started] = calls(await talk.stored())
         events = await talk.say(by_hand(started.id, "work", {"status": "done", "result": "fake"}))
     assert model.responses(3)[0]["status"] == "in-progress"
-    assert "(Sent by the user, not by the job) work:" in words(model.requests[3])[-2]
+    assert "(Sent by the user, not by the job) work:" in words(model.requests[3])[-1]
     assert "call it Q3" in words(model.requests[3])
     assert finals(events, "work")[0]["result"]["slept"] == 60
 

@@ -288,7 +288,7 @@ async def test_nothing_of_one_user_reaches_the_other(way):
     for user, other in OTHER.items():
         own = await Jobs().list(None, user=user)
         assert Counter(job["name"] for job in own) == {
-            **dict.fromkeys(STARTS.keys() - {"clerk"}, 1),
+            **dict.fromkeys(STARTS, 1),
             "report": 4,  # The user's, the graph's, and those of two inner agents.
         }
         for job in own:

@@ -122,7 +122,7 @@ def test_a_deep_picture_keeps_its_shades(mode, grey, white):
     deep = Image.new(mode, (64, 64), grey)
     deep.putpixel((63, 63), white)
     deep.save(data := io.BytesIO(), "TIFF")
-    seen = Image.open(io.BytesIO(_for_a_model(data.getvalue()).inline_data.data))
+    seen = Image.open(io.BytesIO(_for_a_model(data.getvalue(), 500_000).inline_data.data))
     assert seen.getpixel((0, 0)) == pytest.approx((127, 127, 127), abs=3)
 
 
@@ -130,7 +130,7 @@ def test_a_photo_that_is_made_smaller_stays_upright():
     exif = Image.Exif()
     exif[ExifTags.Base.Orientation] = 6
     Image.new("RGB", (3136, 200)).save(data := io.BytesIO(), "JPEG", exif=exif)
-    seen = Image.open(io.BytesIO(_for_a_model(data.getvalue()).inline_data.data))
+    seen = Image.open(io.BytesIO(_for_a_model(data.getvalue(), 500_000).inline_data.data))
     assert seen.size == (100, 1568)
 
 

@@ -392,11 +392,13 @@ async def test_a_crash_at_any_point_of_a_delivery_leaves_one_result_and_one_turn
     assert (len(finals(events, "work")), texts(events)) == (1, ["started", "done"])
 
 
-async def test_closing_leaves_no_task_behind_and_the_runner_as_it_was():
+async def test_closing_leaves_no_task_behind_and_takes_the_harness_out_of_its_runner():
     runner, before = runner_of(plain(MockGemini("hi"))), asyncio.all_tasks()
     async with Harness(runner) as harness:
         await (await harness.open(user_id="u")).send("hello")
-    assert (asyncio.all_tasks(), runner.plugin_manager.plugins) == (before, [])
+    assert asyncio.all_tasks() == before
+    # A `JobAgent`'s own run may still be using this one, which keeps nothing.
+    assert [each.name for each in runner.plugin_manager.plugins] == ["adk_longrun_jobs"]
 
 
 @virtual_time

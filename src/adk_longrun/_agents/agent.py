@@ -6,10 +6,10 @@ from typing import Any, Self
 from google.adk.agents import InvocationContext
 from google.adk.agents.readonly_context import ReadonlyContext
 from google.adk.events import Event
-from google.adk.models import BaseLlm, LlmRequest, LlmResponse
+from google.adk.models import BaseLlm
 from pydantic import field_validator
 
-from .._delivery import adk, failures, history, hooks, prompt, trees
+from .._delivery import adk, history, plugin, prompt
 from .._delivery.reading import mark_of
 from .._delivery.transports.in_run import InRun, mark_if_interim
 from .._delivery.transports.live import call_events, call_model
@@ -33,39 +33,21 @@ class JobAgent(adk.HookedAgent):
 
     @property
     def canonical_before_model_callbacks(self) -> list[Any]:
-        return [prompt.restore, *super().canonical_before_model_callbacks, prompt.finish]
-
-    @property
-    def canonical_on_model_error_callbacks(self) -> list[Any]:
-        return [*super().canonical_on_model_error_callbacks, failures.note_model_error]
-
-    @property
-    def canonical_after_tool_callbacks(self) -> list[Any]:
-        return [
-            hooks.pass_placeholder,
-            *super().canonical_after_tool_callbacks,
-            hooks.note_silent_tool,
-        ]
+        return prompt.around(super().canonical_before_model_callbacks)
 
     def _events(self, ctx: InvocationContext) -> adk.Events:
+        plugin.install(ctx.plugin_manager)
         return InRun(self, ctx).events()
 
     def _call_events(self, ctx: InvocationContext) -> adk.Events:
+        plugin.install(ctx.plugin_manager)
         return call_events(self, ctx)
 
     async def canonical_live_model_async(self, ctx: ReadonlyContext) -> BaseLlm:
         return call_model(self, adk.run_of(ctx), await super().canonical_live_model_async(ctx))
 
     def _history(self, ctx: InvocationContext) -> list[Event]:
-        return history.arranged(ctx.session)
-
-    def _on_request(self, ctx: InvocationContext, request: LlmRequest) -> None:
-        prompt.prepare(ctx, request)
-        request.append_instructions([prompt.ABOUT_JOBS])
-
-    def _on_response(self, ctx: InvocationContext, response: LlmResponse) -> None:
-        if not trees.is_on_a_call(ctx):  # A live model waits for a response with its own id.
-            hooks.separate_ids(ctx, response)
+        return history.arranged(ctx)
 
     def _on_event(self, ctx: InvocationContext, event: Event) -> None:
         mark_if_interim(self, ctx, event)

@@ -20,7 +20,7 @@ from .. import _runtime
 from .._delivery import wire
 from .._delivery.reading import from_model, text_of
 from .._model.errors import JobError
-from .._model.record import Scope
+from .._model.record import Record, Scope
 from .._runtime.body.job import Job, operations_of
 from .._runtime.job_cache import JobCache
 from . import asking, starting
@@ -82,8 +82,11 @@ async def _converse(
     operations = operations_of(job)
     cache = JobCache.of(inner.scope)
     scopes: set[Scope] = set()
-    outer = starting.inner_scopes.get()
-    starting.inner_scopes.set((*outer, scopes))
+
+    async def note_scope(started: Record) -> None:
+        scopes.add(started.scope)
+
+    token = starting.watch_jobs(note_scope)
     try:
         await _Conversation(agent, job, inner, plugins).run(request)
     except Exception as error:
@@ -91,7 +94,7 @@ async def _converse(
             await operations.notes.keep_error(inner.next_name, error)
         raise
     finally:
-        starting.inner_scopes.set(outer)
+        starting.job_watchers.reset(token)
         # If the session ends here, nobody is left to hear from jobs that it started. The runner
         # stays open: closing it would close the app's plugins, and toolsets that other jobs use.
         if not (inner.is_kept and operations.tally.stop_reason in ("parked", "shutdown")):
@@ -173,7 +176,7 @@ class _Conversation:
         reply, error, items = "", None, self._inner.items
         this_turn = itertools.takewhile(bool, (item.event for item in reversed(items)))
         for event in filter(None, reversed(list(this_turn))):
-            if from_model(event) and text_of(event):
+            if _is_reply(event):
                 reply, error = text_of(event), None
             elif event.error_code:
                 error = event.error_message or event.error_code
@@ -212,6 +215,12 @@ class _Conversation:
 
     def _events(self) -> list[Event]:
         return [item.event for item in self._inner.items if item.event]
+
+
+def _is_reply(event: Event) -> bool:
+    """A callback's `Content` needs no role."""
+    has_no_role = event.content is not None and event.content.role is None
+    return (from_model(event) or has_no_role) and bool(text_of(event))
 
 
 def _open_calls(events: list[Event]) -> list[types.FunctionCall]:

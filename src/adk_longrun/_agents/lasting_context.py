@@ -1,118 +1,321 @@
-"""A `ToolContext` that acts as its call's own, and goes on working after the call's turn."""
+"""A `ToolContext` that acts as its call's own, and goes on working after the call's turn.
 
+The `background` calls of one reply share a state. It is the session's own until ADK has a response
+for each call of the reply. Those that are still running then keep a copy.
+"""
+
+import asyncio
 import copy
-from collections import ChainMap
+import threading
+from collections.abc import Iterator, KeysView, MutableMapping
 from typing import Any
 
 from google.adk.tools import ToolContext
 
 from .._delivery import adk
-from .._delivery.outcomes import plain
-from .._model.errors import JobError
+from .._delivery.batch import Batch, Member
+from .._delivery.late import plain
+from .._delivery.lock import SessionLock
+from .._delivery.transcript import scope_of
+from .._model.ids import digest
 from .._model.record import Late
 from .._model.values import to_bytes
+from .._runtime.job_cache import JobCache
 
 _MAX_STATE_BYTES = 1 << 20
+_ABSENT: Any = object()
 _TOO_LATE = {
     "transfer_to_agent": "It asked for a transfer to the agent {}, which has not been made.",
     "escalate": "It asked to escalate, which has not been done.",
-    "render_ui_widgets": "Its widgets have not been shown.",
 }
+CANNOT_ASK = (
+    "The tool asked for a confirmation or a sign-in after it had gone to the background, where "
+    "nobody can be asked. What it asked about has not been done."
+)
+
+#: The states of the replies that have a call in the background, oldest first.
+_detached: list["_SharedState"] = []
 
 
-class _State(ChainMap[str, Any]):
-    """The session's state, and after `detach` a copy. It notes what each key held at first."""
-
-    def __init__(self, live: dict[str, Any]) -> None:
-        super().__init__(live)
+class _SharedState:
+    def __init__(self, batch: Batch) -> None:
+        self.batch = batch
+        self.cache = JobCache.of(scope_of(batch.session))
+        #: A harness's lock always has the snapshot that the next update's turn goes on from.
+        self.session_lock = SessionLock.find(batch.session)
+        self.values = batch.session.state
+        #: What each key held before a `background` call first touched it.
         self.before: dict[str, Any] = {}
-        self._had = set(live)
+        #: Sync tools are on threads.
+        self.lock = threading.Lock()
+        self.calls: dict[Member, LastingContext] = {}
+        #: The writes of each call that has ended, as the very objects.
+        self.writes: dict[Member, dict[str, Any]] = {}
+        #: The calls that have ended as jobs, with a result.
+        self.with_results: set[Member] = set()
+        batch.on_answered = self._detach
 
-    def _note(self, key: str) -> None:
-        if key not in self.before and _is_stored(key):
-            self.before[key] = plain(self.maps[0].get(key))
+    def touch(self, key: str) -> None:
+        if key not in self.before:
+            self.before[key] = _copied(key, self.values.get(key, _ABSENT))
+
+    def _detach(self) -> None:
+        """The tools keep the objects that they may be holding, and the session gets copies."""
+        left = {member: call for member, call in self.calls.items() if not call.is_merged}
+        if not left:
+            return
+        done = {key for member in left.keys() & self.with_results for key in self.writes[member]}
+        self.note_answers()
+        with self.lock:
+            live = self.values
+            self.values = dict(live)
+            for key, value in self.values.items():
+                if key not in self.before:
+                    self.values[key] = _copied(key, value)
+                elif self.before[key] is _ABSENT:
+                    del live[key]
+                else:
+                    live[key] = _copied(key, self.before[key])
+
+            # ADK is about to store the others' writes. They take in those of the finished jobs.
+            newest = {key: _copied(key, self.merged(key)) for key in done}
+            live.update(item for item in newest.items() if not _is_stored(item[0]))
+            for member in self.batch.members:
+                delta = member.context.actions.state_delta
+                for key in delta.keys() & self.before.keys():
+                    is_latest = key in newest or delta[key] is self.values.get(key)
+                    delta[key] = newest[key] if key in newest else _copied(key, delta[key])
+                    if is_latest:  # By this ADK tells which of its calls wrote last.
+                        live[key] = delta[key]
+        for call in left.values():
+            call.leave_session(self.values)
+        if not all(call.ended.done() for call in left.values()):
+            _detached.append(self)
+
+    def note_answers(self) -> None:
+        for member in self.batch.members:
+            if member.is_answered and member not in self.writes:
+                self.writes[member] = dict(member.context.actions.state_delta)
+
+    def merged(self, key: str) -> Any:
+        """As ADK merges: in call order, and then the latest write if that is a list or a dict."""
+        deltas = (self.writes.get(member, {}) for member in self.batch.members)
+        written = [delta[key] for delta in deltas if key in delta]
+        latest = self.values.get(key)
+        if isinstance(latest, dict | list) and any(each is latest for each in written):
+            written.append(latest)
+        value = written[0]
+        for each in written[1:]:
+            value = _deep_merge(value, each)
+        return value
+
+    def pass_on(self, changes: dict[str, Any]) -> None:
+        """The calls of later replies get these values, unless they have used the old ones."""
+        if self not in _detached:
+            return
+        for later in _detached[_detached.index(self) + 1 :]:
+            has_copied = any(call.view.has_copied for call in later.calls.values())
+            if has_copied or later.cache is not self.cache:
+                continue
+            with later.lock:
+                for key in changes.keys() - later.before.keys():
+                    if _plain(later.values.get(key)) in self._known_values(key):
+                        later.values[key] = _copied(key, changes[key])
+
+    def _known_values(self, key: str) -> list[Any]:
+        """A later reply's value is one of these, unless somebody else has set it since."""
+        written = (delta[key] for delta in self.writes.values() if key in delta)
+        return [_plain(each) for each in (self.before.get(key), *written)]
+
+
+class _View(MutableMapping[str, Any]):
+    """One call's way to the shared state. It notes what the call reads."""
+
+    def __init__(self, shared: _SharedState) -> None:
+        self._shared = shared
+        #: The keys that it has asked for by name, before writing them.
+        self.read: set[str] = set()
+        #: Whether it has copied the whole state, as an `AgentTool` does.
+        self.has_copied = False
+        self._written: set[str] = set()
+        self._being_copied: set[str] = set()
+
+    def _note_read(self, key: str) -> None:
+        self._shared.touch(key)
+        if key in self._being_copied:
+            self._being_copied.remove(key)
+        elif key not in self._written:
+            self.read.add(key)
+
+    def __contains__(self, key: Any) -> bool:
+        with self._shared.lock:
+            self._note_read(key)
+            return key in self._shared.values
 
     def __getitem__(self, key: str) -> Any:
-        self._note(key)
-        return self.maps[0][key]
+        with self._shared.lock:
+            self._note_read(key)
+            return self._shared.values[key]
 
     def __setitem__(self, key: str, value: Any) -> None:
-        self._note(key)
-        self.maps[0][key] = value
+        with self._shared.lock:
+            self._shared.touch(key)
+            self._written.add(key)
+            self._shared.values[key] = value
 
-    def detach(self, written: dict[str, Any]) -> dict[str, Any]:
-        """The tool keeps the objects that it may be holding, and the session is as it was."""
-        live = self.maps[0]
-        own = self.maps[0] = dict(live)
-        for key in filter(_is_stored, own):
-            if key not in self.before:
-                own[key] = copy.deepcopy(live[key])
-            elif key not in written or written[key] is not live[key]:
-                live[key] = copy.deepcopy(live[key])
-            elif self.before[key] is None and key not in self._had:
-                del live[key]
-            else:
-                live[key] = copy.deepcopy(self.before[key])
-        return own
+    def __delitem__(self, key: str) -> None:
+        with self._shared.lock:
+            self._shared.touch(key)
+            del self._shared.values[key]
+
+    def keys(self) -> KeysView[str]:
+        """`dict.update` asks for these, and then for each value."""
+        with self._shared.lock:
+            self.has_copied = True
+            self._being_copied = set(self._shared.values)
+            return dict(self._shared.values).keys()
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(list(self._shared.values))
+
+    def __len__(self) -> int:
+        return len(self._shared.values)
 
 
 class LastingContext:
-    """Give the tool `context`. Call `merge` if it ends in time, or else `detach` and `late`."""
+    """Give the tool `context`. Call `merge` if ADK gets the tool's response, and `end` at last."""
 
-    def __init__(self, real: ToolContext) -> None:
-        self._real, self._state = real, _State(real.session.state)
-        self.run = run = real.get_invocation_context()
+    def __init__(self, member: Member, *, is_in_line: bool) -> None:
+        real = member.context
+        #: Whether it takes turns with the reply's other sync calls.
+        self.is_in_line = is_in_line
+        self.member = member
+        self.is_merged = False
+        self.ended: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        if member.batch.shared is None:
+            member.batch.shared = _SharedState(member.batch)
+        self._shared: _SharedState = member.batch.shared
+        self._shared.calls[member] = self
+        self.view = _View(self._shared)
+
+        self.run = real.get_invocation_context()
         #: It is set when the user stops the call's own run.
-        self.stopped = adk.shield_from_abort(run)
+        self.stopped = adk.shield_from_abort(self.run)
         # A context takes its state from the session when it is made.
-        run.session = real.session.model_copy(update={"state": self._state})
+        self.run.session = real.session.model_copy(update={"state": self.view})
         self.context = ToolContext(
-            run, function_call_id=real.function_call_id, tool_confirmation=real.tool_confirmation
+            self.run,
+            function_call_id=real.function_call_id,
+            tool_confirmation=real.tool_confirmation,
         )
-        run.session = real.session
+        self.run.session = real.session
+        for name, value in vars(real).items():  # What a before-tool callback has left on it.
+            vars(self.context).setdefault(name, value)
+
+    def ahead_in_line(self) -> "list[asyncio.Future[None]]":
+        """The ends of the reply's earlier sync calls that are still running."""
+        calls = list(self._shared.calls.values())
+        ahead = calls[: calls.index(self)] if self.is_in_line else []
+        return [each.ended for each in ahead if each.is_in_line and not each.ended.done()]
+
+    @property
+    def asks_the_client(self) -> bool:
+        actions = self.context.actions
+        return bool(actions.requested_tool_confirmations or actions.requested_auth_configs)
 
     def merge(self) -> None:
-        actions, run = self._real.actions, adk.run_of(self._real)
+        self.is_merged = True
+        actions = self.member.context.actions
         for name, value in self.context.actions:
-            if isinstance(value, dict) and (mine := getattr(actions, name)) is not None:
+            mine = getattr(actions, name)
+            if isinstance(value, dict) and mine is not None:
                 mine.update(value)
             elif isinstance(value, list):
-                setattr(actions, name, [*(getattr(actions, name) or ()), *value])
+                setattr(actions, name, [*(mine or ()), *value])
             elif value is not None:
                 setattr(actions, name, value)
+        run = adk.run_of(self.member.context)
         run.end_invocation |= self.run.end_invocation
         if self.run.is_aborted:
             run.abort()
 
-    def detach(self) -> None:
-        session, state = self.run.session, self._state.detach(self.context.actions.state_delta)
+    def leave_session(self, state: dict[str, Any]) -> None:
+        session = self.run.session
         self.run.session = session.model_copy(update={"state": state, "events": session.events[:]})
 
+    def end(self) -> None:
+        self.ended.set_result(None)
+        calls = self._shared.calls.values()
+        if self._shared in _detached and all(each.ended.done() for each in calls):
+            _detached.remove(self._shared)
+
     def late(self) -> Late:
+        """What the call has done, for a result that comes after its turn."""
+        shared = self._shared
         actions = self.context.actions
-        if actions.requested_tool_confirmations or actions.requested_auth_configs:
-            raise JobError(
-                "The tool asked for a confirmation or a sign-in after it had gone to the "
-                "background, where nobody can be asked. What it asked about has not been done."
-            )
-        notes = [
-            text.format(got) for name, text in _TOO_LATE.items() if (got := getattr(actions, name))
-        ]
-        if self.run.end_invocation or self.run.is_aborted:
-            notes.append("It asked to end its run, which had moved on by then.")
-        state = plain({key: value for key, value in actions.state_delta.items() if _is_stored(key)})
-        before = {key: self._state.before.get(key) for key in state}
+        shared.note_answers()
+        shared.with_results.add(self.member)
+        shared.writes[self.member] = dict(actions.state_delta)
+        changes = {key: shared.merged(key) for key in actions.state_delta}
+        shared.pass_on(changes)
+
+        # A `temp:` key may hold a credential, so it goes straight to the run, if that is open.
+        temp = {key: changes.pop(key) for key in list(changes) if not _is_stored(key)}
+        if shared.batch.is_answered:
+            (shared.session_lock or shared.batch).session.state.update(temp)
+
+        notes = self._what_is_too_late()
+        state = plain(changes)
+        before = {key: _plain(shared.before.get(key)) for key in state}
         if len(to_bytes([state, before])) > 2 * _MAX_STATE_BYTES:
             notes.append(f"Its changes to the state's {', '.join(state)} are too large to keep.")
             state = before = {}
+        read = filter(_is_stored, self.view.read)
+        real = self.member.context.actions
         return Late(
             state=state,
             state_before=before,
+            read={key: digest(_plain(shared.before[key])) for key in read},
+            copied=tuple(state) if self.view.has_copied else (),
+            merged_calls=tuple(each.context.function_call_id or "" for each in shared.with_results),
+            ended_first=not shared.batch.is_answered,
+            temp_keys=tuple(temp),
             artifacts=actions.artifact_delta,
+            widgets=tuple(plain(actions.render_ui_widgets or [])),
+            skips_summary=bool(actions.skip_summarization or real.skip_summarization),
             not_applied=tuple(notes),
         )
 
+    def _what_is_too_late(self) -> list[str]:
+        notes = []
+        for name, text in _TOO_LATE.items():
+            if asked := getattr(self.context.actions, name):
+                notes.append(text.format(asked))
+        if self.run.end_invocation or self.run.is_aborted:
+            notes.append("It asked to end its run, which had moved on by then.")
+        if self.asks_the_client:
+            notes.append(CANNOT_ASK)
+        return notes
+
 
 def _is_stored(key: str) -> bool:
-    """A `temp:` key lasts for one run, and may hold a credential."""
     return not key.startswith("temp:")
+
+
+def _copied(key: str, value: Any) -> Any:
+    """A `temp:` key may hold a client, which cannot be copied."""
+    if value is _ABSENT:
+        return value
+    if _is_stored(key):
+        return copy.deepcopy(value)
+    return copy.copy(value) if isinstance(value, dict | list | set) else value
+
+
+def _plain(value: Any) -> Any:
+    return None if value is _ABSENT else plain(value)
+
+
+def _deep_merge(first: Any, second: Any) -> Any:
+    if not (isinstance(first, dict) and isinstance(second, dict)):
+        return second
+    return first | {key: _deep_merge(first.get(key), value) for key, value in second.items()}

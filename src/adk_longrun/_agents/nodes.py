@@ -88,7 +88,7 @@ async def _show_findings(record: Record, ctx: InvocationContext) -> None:
     call = graphs.call_of(record)
     if findings and call:
         payload = payload_of(record, clock.now()) | {"emitted": [each.data for each in findings]}
-        shown = (await screen(ctx, call, payload)).response.get("emitted")
+        shown = (await screen(ctx, call, payload, record)).response.get("emitted")
         text = f"{record.name} has findings, which a callback has withheld."
         if isinstance(shown, list):
             rows = "\n".join(json.dumps(each, ensure_ascii=False, default=str) for each in shown)
@@ -105,7 +105,7 @@ async def _pause(record: Record, ctx: InvocationContext) -> RequestInput:
     message = line_of(record) if status_lines.are_shown(ctx) else f"Waiting for {record.name}."
     question, call = record.question, graphs.call_of(record)
     if question and call and not question.operator_only:
-        shown = (await screen(ctx, call, payload_of(record, clock.now()))).response
+        shown = (await screen(ctx, call, payload_of(record, clock.now()), record)).response
         choices = f" ({' / '.join(map(str, shown['choices']))})" if shown.get("choices") else ""
         message = f"{shown.get('message', message)}{choices}"
     pause_id = f"{record.id}.{question.id if question else ''}.{secrets.token_hex(4)}"

@@ -5,7 +5,8 @@ import functools
 import inspect
 import logging
 import secrets
-from contextvars import ContextVar
+from collections.abc import Awaitable, Callable
+from contextvars import ContextVar, Token, copy_context
 from dataclasses import asdict
 from typing import Any, NamedTuple
 
@@ -14,14 +15,15 @@ from google.adk.tools import ToolContext
 from google.genai import types
 
 from .. import _runtime
-from .._delivery import callers, graphs, outcomes, trees
+from .._delivery import batch, callers, graphs, outcomes, trees
+from .._delivery.memo import memo_of
 from .._delivery.transcript import scope_of
 from .._model import clock
 from .._model.errors import JobError, StoreUnavailable
 from .._model.function import JobFunction, Private, word_question
 from .._model.ids import digest, new_job_id
 from .._model.payload import payload_of
-from .._model.record import BACKGROUND, Activity, Node, Record, Scope, Wait
+from .._model.record import BACKGROUND, Activity, Node, Record, Wait
 from .._model.text import bounded, one_line
 from .._model.values import pack_context
 from .._runtime import telemetry
@@ -45,8 +47,10 @@ _NO_LASTING_STORE = (
 logger = logging.getLogger("adk_longrun")
 
 
-#: A set for each inner agent that this code is inside, of the sessions in which jobs are started.
-inner_scopes: ContextVar[tuple[set[Scope], ...]] = ContextVar("inner_scopes", default=())
+JobWatcher = Callable[[Record], Awaitable[None]]
+
+#: One for each inner agent that this code is inside. Each is told of a job before it starts.
+job_watchers: ContextVar[tuple[JobWatcher, ...]] = ContextVar("job_watchers", default=())
 #: Collects the ids of the jobs that are started or joined, as for one task of a served agent.
 started_jobs: ContextVar[set[str]] = ContextVar("started_jobs")
 
@@ -60,6 +64,13 @@ class Relayed(NamedTuple):
     activity: Activity = Activity()
     #: What makes two calls the same, if that is less than all of the function's arguments.
     identity: Any = None
+    #: See `Caller`.
+    is_screened: bool = False
+    is_awaited: bool = False
+
+
+def watch_jobs(watcher: JobWatcher) -> Token[tuple[JobWatcher, ...]]:
+    return job_watchers.set((*job_watchers.get(), watcher))
 
 
 async def start(
@@ -86,7 +97,9 @@ async def _start(
             return {"message": f"No job has started: the user must {needed} first."}
         private = private.but(context=pack_context(prepared))
     new = _new_record(function, context, listed, private)
-    new = new.but(name=call.name, activity=call.activity) if call else new
+    if call:
+        caller = new.caller.but(screens=call.is_screened, awaits=call.is_awaited)
+        new = new.but(name=call.name, activity=call.activity, caller=caller)
     new = new.but(private_digest=digest(call.identity)) if call and call.identity else new
     cache = JobCache.of(new.scope)
     engine = await _runtime.serving(cache)
@@ -104,15 +117,17 @@ async def _start(
         twin = new.twin_among(cache.records(), siblings)
         new = new.but(wait=twin.wait if twin else await _ask(function, listed, private))
         private = Private()
-    for scopes in inner_scopes.get():
-        scopes.add(new.scope)
+    for watcher in job_watchers.get():
+        await watcher(new)
+    if not new.caller.screens:
+        memo_of(context.session).variables[new.calls[0]] = copy_context()
     record = await engine.start(new, function, listed, private, siblings)
     started_jobs.get(set()).add(record.id)
     if new.node:
         return await nodes.output_of(record, context, is_reused=False)
     if function.inline_seconds:
-        ended = await _briefly_awaited(cache, record, function.inline_seconds)
-        if ended and (response := await outcomes.inline(ended, args, context)):
+        final = await _briefly_awaited(cache, record, function.inline_seconds)
+        if final and (response := await outcomes.inline(final, args, context)):
             return response
     payload = payload_of(record, clock.now())
     if record.id == new.id and not (record.for_person or record.is_timer):
@@ -146,11 +161,8 @@ def _as_called(context: ToolContext) -> dict[str, Any]:
 
 
 def _calls_of_reply(context: ToolContext) -> list[types.FunctionCall]:
-    for event in reversed(context.session.events):
-        calls = event.get_function_calls()
-        if any(call.id == context.function_call_id for call in calls):
-            return calls
-    return []
+    event = batch.event_with_call(context)
+    return event.get_function_calls() if event else []
 
 
 async def _prepare(function: JobFunction, context: ToolContext) -> Any:
@@ -221,10 +233,17 @@ async def _ask(function: JobFunction, listed: dict[str, Any], private: Private) 
     return Wait(kind="ask", entry="", question=function.question.but(text=text))
 
 
-async def _delivered(record: Record) -> Record:
+async def _delivered(job_id: str) -> Record:
     """A job leaves the cache once another call that joined it has had its result."""
     engine = await _runtime.get()
-    return await engine.get(record.id)
+    return await engine.get(job_id)
+
+
+async def ended(cache: JobCache, job_id: str) -> Record:
+    with cache.wakeup() as wakeup:
+        while not (record := cache.record(job_id) or await _delivered(job_id)).final:
+            await wakeup.wait()
+    return record
 
 
 async def _briefly_awaited(cache: JobCache, record: Record, seconds: float) -> Record | None:
@@ -232,7 +251,7 @@ async def _briefly_awaited(cache: JobCache, record: Record, seconds: float) -> R
     loop = asyncio.get_running_loop()
     until = loop.time() + seconds
     with cache.wakeup() as wakeup:
-        while not (newest := cache.record(record.id) or await _delivered(record)).final:
+        while not (newest := cache.record(record.id) or await _delivered(record.id)).final:
             if newest.question or until - loop.time() < 1e-3:
                 return None
             await wakeup.wait(until - loop.time())

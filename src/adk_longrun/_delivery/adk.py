@@ -5,8 +5,8 @@ import functools
 import inspect
 import pkgutil
 import sys
-from collections.abc import AsyncGenerator, Callable
-from contextlib import aclosing
+from collections.abc import AsyncGenerator, Awaitable, Callable
+from contextlib import AbstractContextManager, aclosing
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -15,7 +15,7 @@ from google.adk.agents import InvocationContext, LlmAgent
 from google.adk.agents.context import Context
 from google.adk.agents.readonly_context import ReadonlyContext
 from google.adk.events import Event, EventActions
-from google.adk.models import LlmRequest, LlmResponse
+from google.adk.models import LlmRequest
 from google.adk.runners import Runner
 from google.adk.sessions import Session
 from google.genai import types
@@ -136,6 +136,16 @@ def shield_from_abort(ctx: InvocationContext) -> asyncio.Event:
     return signal
 
 
+def sync_tools_run_by(
+    run: Callable[[Callable[..., Any], dict[str, Any]], Awaitable[Any]],
+) -> AbstractContextManager[None]:
+    """`tool_thread_pool_config` is the public way, but its calls race for the state."""
+    use: Callable[..., AbstractContextManager[None]] = _internal(
+        "utils._sync_runner:use_sync_callable_runner", "runner"
+    )
+    return use(run)
+
+
 class HookedAgent(LlmAgent):
     """Gives plain names to the private hooks that `JobAgent` needs of its base class."""
 
@@ -166,12 +176,6 @@ class HookedAgent(LlmAgent):
     def _history(self, ctx: InvocationContext) -> list[Event]:
         """The events that the prompt is built from."""
         raise NotImplementedError
-
-    def _on_request(self, ctx: InvocationContext, request: LlmRequest) -> None:
-        """Called on a finished request, before any plugin or callback sees it."""
-
-    def _on_response(self, ctx: InvocationContext, response: LlmResponse) -> None:
-        """Called on a response after every plugin and callback, before its calls are run."""
 
     def _on_event(self, ctx: InvocationContext, event: Event) -> None:
         """Called on each event of a turn, before it can be saved as the agent's output."""
@@ -241,9 +245,6 @@ class HookedAgent(LlmAgent):
                     yield event
 
         flow.replace_request_processor("contents", _Processor("contents", build_contents))
-        # A step with a name that ADK does not know would stop a call's instruction being updated.
-        flow.tool_request_processors.append(_Processor("dynamic_instructions", self._on_request))
-        flow.response_processors.append(_Processor("longrun", self._on_response))
         flow.run_async = watched
         return flow  # type: ignore[no-any-return]
 

@@ -38,7 +38,7 @@ class JobSessionService:
 def note_runner(app: str, service: BaseSessionService, manager: PluginManager) -> None:
     """From now on this process has the app's plugins, and hears when a session is deleted."""
     services.end_jobs_on_delete(service)
-    plugins = _of_the_app(manager)
+    plugins = of_the_app(manager)
     names = _names(plugins)
     with _lock:
         seen = _seen.setdefault(app, {})
@@ -57,7 +57,7 @@ def caller_of(ctx: InvocationContext) -> Caller:
     outer = adk.outermost_run(ctx)
     if isinstance(outer.session_service, JobSessionService):
         return outer.session_service.caller
-    plugins = _of_the_app(outer.plugin_manager)
+    plugins = of_the_app(outer.plugin_manager)
     # A harness gives a pushed turn only what is left of its limit.
     harness = outer.plugin_manager.get_plugin(trees.HARNESS)
     config = getattr(harness, "run_config", None) or outer.run_config or RunConfig()
@@ -109,7 +109,7 @@ def _keep(plugins: Plugins) -> str:
         return key
 
 
-def _of_the_app(manager: PluginManager) -> Plugins:
+def of_the_app(manager: PluginManager) -> Plugins:
     """The plugins that this library adds to a runner serve only that runner."""
     return tuple(each for each in manager.plugins if not type(each).__module__.startswith(_OURS))
 

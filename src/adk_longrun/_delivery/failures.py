@@ -9,7 +9,6 @@ from typing import TypeVar
 
 from google.adk.agents.callback_context import CallbackContext
 from google.adk.agents.invocation_context import LlmCallsLimitExceededError
-from google.adk.models import LlmRequest
 from google.adk.sessions import Session
 
 from .memo import transcript_of
@@ -33,11 +32,13 @@ T = TypeVar("T")
 logger = logging.getLogger("adk_longrun")
 
 
-def note_model_error(
-    callback_context: CallbackContext, llm_request: LlmRequest, error: Exception
-) -> None:
-    """The last of an agent's model-error callbacks. It tags the error for `failure_of`."""
-    vars(error)[_RAISED_BY] = (scope_of(callback_context.session), callback_context.agent_name)
+class TakenOver(RuntimeError):
+    """Ends a step whose session has a newer run. Its jobs go on, and that run follows them."""
+
+
+def note_model_error(context: CallbackContext, error: Exception) -> None:
+    """Tag the error for `failure_of`."""
+    vars(error)[_RAISED_BY] = (scope_of(context.session), context.agent_name)
 
 
 def failure_of(error: Exception, session: Session, began_at: float = math.inf) -> Failure:

@@ -8,16 +8,16 @@ Only copies are changed: the stored events stay as they are.
 
 from dataclasses import dataclass
 
+from google.adk.agents import InvocationContext
 from google.adk.events import Event
-from google.adk.sessions import Session
 from google.genai import types
 
 from .._model import marks
 from .._model.marks import Line
-from . import adk, status_lines, wire
+from . import adk, status_lines, trees, wire
 from .events import line_event, status_line
 from .memo import transcript_of
-from .reading import from_model, from_user, mark_of, pictures_in
+from .reading import from_model, from_user, goes_first, is_shown_result, mark_of, pictures_in
 from .transcript import UNSTORED, Call, Transcript
 
 
@@ -32,9 +32,45 @@ class Ours:
         return types.Part(text=text, part_metadata={marks.KEY: self})
 
 
-def arranged(session: Session) -> list[Event]:
+def may_have_updates(ctx: InvocationContext) -> bool:
+    """If not, the agent's requests are left exactly as ADK makes them."""
+    root = getattr(ctx.agent, "root_agent", None)
+    return trees.may_start_jobs(root) or transcript_of(ctx.session).has_slow_calls
+
+
+def arrange(ctx: InvocationContext) -> None:
+    """A plain agent builds its prompt from the run's snapshot, so that is what we arrange.
+
+    We read the snapshot too, so there the stored events keep their order.
+    """
+    retell_hearsay(ctx)
+    ctx.session.events[:] = arranged(ctx, keeps_order=True)
+
+
+def retell_hearsay(ctx: InvocationContext) -> None:
+    """ADK's summariser reads the snapshot, and would take a client's response for the job's."""
+    if not ctx.events_compaction_config:
+        return
+    events = ctx.session.events
+    transcript = transcript_of(ctx.session)
+    for index, event in enumerate(events):
+        if event.author != "user" or not (event.content and event.get_function_responses()):
+            continue
+        parts = []
+        for part in event.content.parts or ():
+            sent = part.function_response
+            call = transcript.calls.get(sent.id or "") if sent else None
+            is_forged = sent and call and transcript.is_hearsay(event, call)
+            parts.append(hearsay(sent) if sent and is_forged else part)
+        events[index] = _with(event, event.content.role, parts)
+
+
+def arranged(ctx: InvocationContext, *, keeps_order: bool = False) -> list[Event]:
+    session = ctx.session
+    if not may_have_updates(ctx):
+        return list(session.events)
     transcript = transcript_of(session)
-    history = _History(transcript)
+    history = _History(transcript, keeps_order)
     positions = {event.id: position for position, event in enumerate(transcript.events)}
     for event in session.events:
         if event.id in positions:
@@ -56,8 +92,12 @@ class _Late:
 
 
 class _History:
-    def __init__(self, transcript: Transcript) -> None:
+    def __init__(self, transcript: Transcript, keeps_order: bool) -> None:
         self.events: list[Event] = []
+        self._keeps_order = keeps_order
+        #: Where in `events` the user's last message is, and the branches that have replied since.
+        self._message_at: int | None = None
+        self._replied: set[str | None] = set()
         self._transcript = transcript
         self._late: list[_Late] = []
         #: For each branch, the position of the last thing that was said on it.
@@ -71,6 +111,8 @@ class _History:
     def add(self, position: int, event: Event) -> None:
         if not event.content or not event.content.parts:
             self.events.append(event)
+        elif is_shown_result(event):  # The model reads it in its update.
+            self.events.append(_with(event, None, event.content.parts))
         elif isinstance(mark_of(event), Line):
             self._add_lines(position, event)
         elif event.get_function_responses():
@@ -79,16 +121,37 @@ class _History:
                 self._add_lines(position, event)
         else:
             self.announce(None if event.author == "user" else event.author)
+            if event.author == "user":
+                self._note_message()
+            else:
+                self._replied.add(event.branch)
             self.events.append(self._with_open_calls(event))
             asks = any(call.name in adk.CLIENT_REQUESTS for call in event.get_function_calls())
             if from_user(event) or (from_model(event) and not asks):
                 self._said_at[event.branch] = position
 
+    def _note_message(self) -> None:
+        self._message_at = len(self.events)
+        self._replied = set()
+
     def _add_lines(self, position: int, event: Event) -> None:
-        if line := status_lines.event_in(event):
-            line = line if line.id == event.id else _made_up(line, event)
-            self.events.append(self._line(line, self._take(event.author)))
-            self._said_at[event.branch] = position
+        if not (line := status_lines.event_in(event)):
+            return
+        late = self._take(event.author)
+        line = self._line(line if line.id == event.id else _made_up(line, event), late)
+        self._said_at[event.branch] = position
+
+        # A guardrail screens the last thing that the user's side has said. Let it be the user.
+        at = self._message_at
+        is_missed = any(map(goes_first, [event, *(each.event for each in late)]))
+        if is_missed and at is not None and not (self._keeps_order or self._is_answered(line)):
+            self.events.insert(at, line.model_copy(update={"timestamp": self.events[at].timestamp}))
+            self._message_at = at + 1
+        else:
+            self.events.append(line)
+
+    def _is_answered(self, line: Event) -> bool:
+        return bool(self._replied & {None, line.branch})
 
     def announce(self, author: str | None) -> None:
         """Make up a status line for the late responses that no stored one follows."""
@@ -120,11 +183,13 @@ class _History:
     def _add_responses(self, position: int, event: Event, parts: list[types.Part]) -> None:
         hidden = [part for part in parts if self._sort(position, event, part)]
         if not hidden:
+            self._replied.add(event.branch)
             self.events.append(event)
             return
         self.events.append(_with(event, None, parts))
         rest = [part for part in parts if not any(part is each for each in hidden)]
         if event.author == "user" and event.id not in self._transcript.updates:
+            self._note_message()
             rest += [hearsay(each) for part in hidden if (each := part.function_response)]
         for n, part in enumerate(rest):  # One each, or ADK would move the texts with a response.
             self.events.append(_made_up(_with(event, "user", [part]), event, f"-{n}"))
@@ -138,10 +203,9 @@ class _History:
         if call.position > position:
             return False  # It answers an earlier call that had the same id.
         response, quoted = given.response or {}, True
-        of_job = call.id in self._transcript.job_calls
         if update := self._transcript.updates.get(event.id):
             line = status_line(call.name, update.mark.job or call.id, update.facts)
-        elif event.author == "user" and (of_job or (call.shows_jobs and not call.long_running)):
+        elif self._transcript.is_hearsay(event, call):
             return True
         elif event.author == "user" and call.long_running:
             line, quoted = status_line(call.name, call.id, response), False  # As in stock ADK.

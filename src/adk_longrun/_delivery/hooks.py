@@ -1,52 +1,32 @@
-"""Small callbacks that `JobAgent` has, and that the harness lends to any other agent."""
+"""Mends two things that ADK gets wrong for a long-running call."""
 
 import uuid
-from typing import Any
 
 from google.adk.agents import InvocationContext
 from google.adk.events import Event, EventActions
 from google.adk.models import LlmResponse
 from google.adk.sessions import Session
-from google.adk.tools import BaseTool, ToolContext
+from google.adk.tools import ToolContext
 
-from . import trees
 from .memo import memo_of, transcript_of
-from .reading import job_id_in
 
 
-def pass_placeholder(
-    tool: BaseTool, args: dict[str, Any], tool_context: ToolContext, tool_response: Any
-) -> Any:
-    """A `background` tool's callbacks were written for its own responses, and see only those."""
-    is_placeholder = trees.is_background(tool) and job_id_in(tool_response)
-    return tool_response if is_placeholder else None
-
-
-def note_silent_tool(
-    tool: BaseTool, args: dict[str, Any], tool_context: ToolContext, tool_response: Any
-) -> None:
+def note_silent_tool(context: ToolContext) -> None:
     """ADK makes no event for a long-running tool that returns nothing, so its state is lost."""
-    actions = tool_context.actions
-    silent = tool.is_long_running and not tool_response
-    if silent and (actions.state_delta or actions.artifact_delta):
-        unsaved = memo_of(tool_context.session).unsaved
-        unsaved.setdefault(tool_context.agent_name, []).append(actions)
-
-
-#: The after-tool callbacks that are the library's own.
-AFTER_TOOL = (pass_placeholder, note_silent_tool)
+    unsaved = memo_of(context.session).unsaved.setdefault(context.agent_name, {})
+    unsaved[context.function_call_id or ""] = context.actions
 
 
 def unsaved_changes(session: Session, author: str, branch: str | None) -> list[Event]:
     """The events that keep what `note_silent_tool` has noted."""
-    return [
-        Event(
-            author=author,
-            branch=branch,
-            actions=EventActions(state_delta=each.state_delta, artifact_delta=each.artifact_delta),
-        )
-        for each in memo_of(session).unsaved.pop(author, ())
-    ]
+    events = []
+    for call_id, noted in memo_of(session).unsaved.pop(author, {}).items():
+        call = transcript_of(session).calls.get(call_id)
+        has_event = call and call.returned  # A callback has given it a response.
+        if (noted.state_delta or noted.artifact_delta) and not has_event:
+            kept = EventActions(state_delta=noted.state_delta, artifact_delta=noted.artifact_delta)
+            events.append(Event(author=author, branch=branch, actions=kept))
+    return events
 
 
 def separate_ids(ctx: InvocationContext, response: LlmResponse) -> None:

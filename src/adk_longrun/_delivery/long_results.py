@@ -87,7 +87,7 @@ def _in_another_shape(response: dict[str, Any]) -> dict[str, Any]:
     return shown
 
 
-def _as_text(result: Any) -> str:
+def as_text(result: Any) -> str:
     return result if isinstance(result, str) else json.dumps(result, ensure_ascii=False)
 
 
@@ -103,7 +103,7 @@ async def cut_and_save(
         return response
     if service := ctx.artifact_service:
         name = f"{job_id}-result.{'txt' if isinstance(result, str) else 'json'}"
-        data = (await asyncio.to_thread(_as_text, result)).encode(errors="replace")
+        data = (await asyncio.to_thread(as_text, result)).encode(errors="replace")
         # `adk web` prints a text artifact whole in the chat.
         part = types.Part.from_bytes(data=data, mime_type="application/octet-stream")
         ids: dict[str, Any] = {
@@ -126,7 +126,7 @@ def page(response: dict[str, Any], record: Record, offset: int) -> dict[str, Any
     """A screened response, with the stretch of its result that begins at `offset`."""
     if "result" not in response:
         return _in_another_shape(response)
-    text, end = _as_text(response["result"]), offset + MAX_SHOWN_CHARS
+    text, end = as_text(response["result"]), offset + MAX_SHOWN_CHARS
     rest = cut(response | {"result": ""}, record)
     more = {"next_offset": end} if end < len(text) else {}
     return rest | {"result": text[offset:end], "result_length": len(text), **more}

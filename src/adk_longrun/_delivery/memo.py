@@ -1,5 +1,6 @@
 """What a session's tools leave, within one process, for the turn that runs them."""
 
+import contextvars
 import weakref
 from collections.abc import Awaitable, Callable
 from typing import Any
@@ -23,8 +24,10 @@ class Memo:
         self.inline: dict[tuple[str, str], int] = {}
         #: For each such call with files: applies the names that its callbacks have given them.
         self.name_files: dict[str, Callable[..., Awaitable[None]]] = {}
-        #: For each agent, what its long-running tools changed before they returned nothing.
-        self.unsaved: dict[str, list[EventActions]] = {}
+        #: For each agent, by call: what a long-running tool changed before it returned nothing.
+        self.unsaved: dict[str, dict[str, EventActions]] = {}
+        #: For each open job's call: its context variables, after the before-tool callbacks.
+        self.variables: dict[str, contextvars.Context] = {}
         #: The `SessionLock` of each run and harness that has the session.
         self.locks: weakref.WeakSet[Any] = weakref.WeakSet()
         #: The last transcript that was read, and what it was read from.

@@ -1,30 +1,39 @@
 """What a job brings to the session: its payload and, once it has ended, its files and state."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from google.adk.events import Event, EventActions
 from google.adk.sessions import Session
 from google.adk.tools import ToolContext
-from pydantic_core import to_jsonable_python
 
 from .. import _runtime
 from .._model import clock
 from .._model.payload import payload_of
 from .._model.record import Late, Record
-from . import long_results, pictures, trees
+from . import late, long_results, pictures, trees
 from .files import Artifacts
-from .memo import memo_of
+from .memo import memo_of, transcript_of
 from .screen import after_error_callbacks, screen_for_tool
 
 _UNKNOWN = (
     "The job store has no readable record of this job, so its outcome is unknown and no update "
     "may come. Its work may have been done: ask the user before you repeat it."
 )
+_INNER_JOBS = (
+    "Its outcome is unknown. Its agent had started these jobs, whose work may have been done or "
+    "may still go on: ask the user before you repeat it."
+)
 
 
 async def of(
-    record: Record, artifacts: Artifacts, session: Session, now: float
+    record: Record,
+    artifacts: Artifacts,
+    session: Session,
+    now: float,
+    unstored: Sequence[Event] = (),
 ) -> tuple[dict[str, Any], EventActions]:
+    """`unstored` are the updates that will be stored just before this one."""
     if record.damaged:
         return {"job_id": record.id, "status": "unknown", "message": _UNKNOWN}, EventActions()
     payload = payload_of(record, now)
@@ -32,26 +41,22 @@ async def of(
         payload["files"] = files
     state = dict(record.state_delta) if record.state == "done" else {}
     changes = EventActions(state_delta=state, artifact_delta=dict(artifacts.versions))
-    if record.late and (not_applied := _apply(record.late, session, changes)):
-        payload["not_applied"] = not_applied
+    if record.late and record.state == "done":
+        transcript = transcript_of(session)
+        call = transcript.calls[record.calls[-1]]
+        if not_applied := late.apply(record.late, call, transcript, session, unstored, changes):
+            payload["not_applied"] = not_applied
+    elif record.late and record.final and record.late.inner_jobs:
+        payload["inner_jobs"] = await _inner_jobs(record.late)
+        payload["note"] = _INNER_JOBS
     return payload, changes
 
 
-def _apply(late: Late, session: Session, changes: EventActions) -> list[str]:
-    """Add a `background` tool's changes, and say which of them come too late."""
-    changes.artifact_delta.update(late.artifacts)
-    not_applied = list(late.not_applied)
-    for key, value in late.state.items():
-        if plain(session.state.get(key)) in (late.state_before.get(key), value):
-            changes.state_delta[key] = value
-        else:
-            not_applied.append(f"The state's {key!r} has changed meanwhile, and keeps that value.")
-    return not_applied
-
-
-def plain(value: Any) -> Any:
-    """A value of the state, as a session service that stores JSON gives it back."""
-    return to_jsonable_python(value, bytes_mode="base64", inf_nan_mode="null", fallback=str)
+async def _inner_jobs(outer: Late) -> list[dict[str, str]]:
+    """With nothing that they have worded, since their callbacks are not at hand."""
+    engine = await _runtime.get()
+    jobs = await engine.store.get_many(list(outer.inner_jobs))
+    return [{"job_id": job.id, "name": job.name, "status": job.status} for job in jobs]
 
 
 async def inline(

@@ -9,7 +9,7 @@ from google.genai import types
 from .events import response_part
 from .transcript import Transcript
 
-_WAITING = {"status": "pending", "message": "No response has arrived yet."}
+WAITING = {"status": "pending", "message": "No response has arrived yet."}
 
 
 def pair_responses(contents: list[types.Content], transcript: Transcript) -> None:
@@ -44,9 +44,7 @@ def answer_the_server(request: LlmRequest, transcript: Transcript) -> None:
     sent = (part.function_response for each in contents[start:] for part in each.parts or ())
     if calls and not any(each and each.id == calls[0].id for each in sent):
         known = filter(None, (transcript.calls.get(call.id or "") for call in calls))
-        answers = [
-            response_part(each, deepcopy((each.returned or [_WAITING])[0])) for each in known
-        ]
+        answers = [response_part(each, deepcopy((each.returned or [WAITING])[0])) for each in known]
         contents[start:start] = [
             types.ModelContent([types.Part(function_call=call) for call in calls]),
             types.UserContent(answers),
@@ -84,5 +82,5 @@ def _take(answers: list[types.Part], call: types.FunctionCall, expected: Any) ->
         ):
             return answers.pop(index)
     return types.Part(
-        function_response=types.FunctionResponse(id=call.id, name=call.name, response={**_WAITING})
+        function_response=types.FunctionResponse(id=call.id, name=call.name, response={**WAITING})
     )

@@ -72,7 +72,7 @@ class Progress:
             # Looking changes nothing: what the callbacks write to this copy's state is dropped.
             copy = session.model_copy(update={"state": dict(session.state)})
             ctx = self._ctx.model_copy(update={"session": copy})
-            screened = await screen(ctx, job.calls[-1], payload_of(record, clock.now()))
+            screened = await screen(ctx, job.calls[-1], payload_of(record, clock.now()), record)
             self._messages[record.id] = (text, screened.response.get("message"))
         return self._messages[record.id][1]
 

@@ -4,6 +4,7 @@ Callbacks see each update as a function response, after its status line, since t
 redact. Only when they have all run does it become a quotation.
 """
 
+import itertools
 import math
 import operator
 from collections import Counter
@@ -17,12 +18,12 @@ from google.genai import types
 from .._model.marks import KEY, Line
 from .._runtime import telemetry
 from .._runtime.job_cache import JobCache
-from . import trees, wire
+from . import adk, pictures, trees, wire
 from .events import status_line
-from .history import Ours
+from .history import Ours, may_have_updates
 from .memo import transcript_of
-from .pairing import answer_the_server, pair_responses
-from .reading import mark_of, pictures_in
+from .pairing import WAITING, answer_the_server, pair_responses
+from .reading import job_id_in, mark_of, pictures_in
 from .transcript import Stored, Transcript, scope_of
 
 #: Any agent that may get an update is told this.
@@ -38,10 +39,37 @@ work."""
 _REPEAT = f"{wire.PREFIX} Your reply to this was cut off. Say what the user has yet to hear."
 
 
-def prepare(ctx: InvocationContext, request: LlmRequest) -> None:
-    """The first step, before any plugin or callback."""
+#: Our tools that can end the model's turn.
+_END_THE_TURN = ("keep_waiting", "ask_user", "wait")
+
+
+def around(callbacks: list[Any]) -> list[Any]:
+    """An agent's before-model callbacks, between ours. No plugin can come after those."""
+    return [restore, *callbacks, finish]
+
+
+def _is_shaped(ctx: InvocationContext, request: LlmRequest) -> bool:
+    """On a call the callbacks are shown only what the user has said."""
     if trees.is_on_a_call(ctx):
+        return False
+    return any(map(trees.is_about_jobs, request.tools_dict.values())) or may_have_updates(ctx)
+
+
+def _explain_updates(ctx: InvocationContext, request: LlmRequest) -> None:
+    """It depends on the tools alone, since a change of instruction would lose the cache."""
+    tools = request.tools_dict.values()
+    if not isinstance(ctx.agent, adk.HookedAgent):
+        if any(tool.is_long_running or trees.is_background(tool) for tool in tools):
+            request.append_instructions([ABOUT_UPDATES])
+    elif any(map(trees.is_about_jobs, tools)) or trees.may_start_jobs(ctx.agent.root_agent):
+        request.append_instructions([ABOUT_JOBS])
+
+
+def prepare(ctx: InvocationContext, request: LlmRequest) -> None:
+    """The first step, before any other plugin or callback."""
+    if not _is_shaped(ctx, request):
         return
+    _explain_updates(ctx, request)
     transcript = transcript_of(ctx.session)
     _unpack(request, transcript)
     if request.previous_interaction_id:
@@ -62,21 +90,33 @@ def prepare(ctx: InvocationContext, request: LlmRequest) -> None:
 def restore(callback_context: CallbackContext, llm_request: LlmRequest) -> None:
     """Put back each unread result that a summary or a filter has dropped."""
     ctx = callback_context.get_invocation_context()
-    if not trees.is_on_a_call(ctx):  # There the callbacks are shown only what the user has said.
+    if _is_shaped(ctx, llm_request):
         transcript = transcript_of(ctx.session)
         _restore(llm_request, _unread(ctx, transcript), transcript)
 
 
 def finish(callback_context: CallbackContext, llm_request: LlmRequest) -> None:
     """The last step, after every callback."""
-    restore(callback_context, llm_request)
-    _quote(llm_request)
+    ctx = callback_context.get_invocation_context()
+    if _is_shaped(ctx, llm_request):
+        transcript = transcript_of(ctx.session)
+        _restore(llm_request, _unread(ctx, transcript), transcript)
+        _quote(llm_request, transcript, is_mid_turn=_is_mid_turn(ctx, transcript))
+    elif trees.is_on_a_call(ctx):
+        _quote(llm_request, transcript_of(ctx.session))
+
+
+def _is_mid_turn(ctx: InvocationContext, transcript: Transcript) -> bool:
+    """Whether the last thing that this agent can see is its tool's response."""
+    seen = (each for each in reversed(transcript.events) if each.branch in (None, ctx.branch))
+    last = next((each for each in seen if each.content), None)
+    return bool(last and last.get_function_responses() and last.author != "user")
 
 
 def for_call(request: LlmRequest, transcript: Transcript) -> None:
     """Shape the history that a live connection begins with. ADK runs no callbacks on it."""
     _unpack(request, transcript)
-    _quote(request)
+    _quote(request, transcript)
     if request.contents and _is_line(request.contents[-1]):
         # The model would reply at once, and again when the update is sent.
         request.contents.append(types.ModelContent(wire.NO_REPLY))
@@ -102,12 +142,16 @@ def _unpack(request: LlmRequest, transcript: Transcript) -> None:
     request.contents = [
         each for content in request.contents for each in _unpacked(content, transcript)
     ]
+    pictures.keep_within_budget(request.contents, transcript)
 
 
-def _quote(llm_request: LlmRequest) -> None:
+def _quote(request: LlmRequest, transcript: Transcript, *, is_mid_turn: bool = False) -> None:
+    """Before the first sign of a job nothing is added, so the contents are stock ADK's."""
     contents: list[types.Content] = []
     without_ids: Counter[str | None] = Counter()
-    for content in llm_request.contents:
+    # A summary may have replaced that sign.
+    has_jobs = transcript.has_slow_calls and any(e.actions.compaction for e in transcript.events)
+    for index, content in enumerate(request.contents):
         calls = (part.function_call for part in content.parts or ())
         without_ids.update(call.name for call in calls if call and not call.id)
         last = contents[-1] if contents else None
@@ -116,14 +160,55 @@ def _quote(llm_request: LlmRequest) -> None:
         if last and _is_line(last) and _has(content, "function_response"):
             contents[-1] = _joined(last, parts)
             continue
+
+        ahead = list(itertools.takewhile(_is_users, request.contents[index:]))
+        has_line = any(map(_is_line, ahead))
+        has_jobs = has_jobs or has_line or _shows_a_job(content)
         if _has(content, "function_call") and (last is None or last.role == "model"):
-            # Gemini takes a call only after the user's turn, which a summary may have replaced.
-            contents.append(types.UserContent(f"{wire.PREFIX} Continue."))
-        elif content.role == "user" and _needs_a_reply(last, llm_request):
-            contents.append(types.ModelContent(wire.NO_REPLY))
+            if has_jobs or (last is None and transcript.has_slow_calls):
+                # Gemini takes a call only after the user's turn, which a summary may have replaced.
+                contents.append(types.UserContent(f"{wire.PREFIX} Continue."))
+        elif ahead and has_jobs and _needs_a_reply(last, request):
+            # What ADK adds within a turn, such as the instruction, is no new message.
+            is_last = index + len(ahead) == len(request.contents)
+            if has_line or not (is_last and is_mid_turn):
+                contents.append(types.ModelContent(wire.NO_REPLY))
         is_same = all(map(operator.is_, parts, content.parts or ()))  # ADK knows some by identity.
         contents.append(content if is_same else content.model_copy(update={"parts": parts}))
-    llm_request.contents = contents
+    request.contents = _alternating(contents)
+
+
+def _alternating(contents: list[types.Content]) -> list[types.Content]:
+    """Some chat templates refuse two user messages in a row, so ours join their neighbours."""
+    joined: list[types.Content] = []
+    for is_text, group in itertools.groupby(contents, _is_users_text):
+        run = list(group)
+        if is_text and len(run) > 1 and any(map(_is_ours, run)):
+            parts = [part for content in run for part in content.parts or ()]
+            run = [types.Content(role="user", parts=parts)]
+        joined += run
+    return joined
+
+
+def _is_users(content: types.Content) -> bool:
+    return content.role == "user"
+
+
+def _is_users_text(content: types.Content) -> bool:
+    return content.role == "user" and not _has(content, "function_response")
+
+
+def _is_ours(content: types.Content) -> bool:
+    """Whether it holds a status line, be it quoted to another agent, or a client's response."""
+    texts = (part.text or "" for part in content.parts or ())
+    return any(wire.PREFIX in text or text.startswith(wire.HEARSAY) for text in texts)
+
+
+def _shows_a_job(content: types.Content) -> bool:
+    for given in filter(None, (part.function_response for part in content.parts or ())):
+        if given.name in _END_THE_TURN or job_id_in(given.response) or given.response == WAITING:
+            return True
+    return False
 
 
 def _unpacked(content: types.Content, transcript: Transcript) -> list[types.Content]:
@@ -187,7 +272,17 @@ def _restore(request: LlmRequest, unread: list[Stored], transcript: Transcript) 
             shown = [
                 p for each in after if isinstance(mark_of(each), Line) for p in pictures_in(each)
             ]
-            request.contents += [types.UserContent(line), types.UserContent([part, *shown])]
+            at = len(request.contents)
+            if update.mark.goes_first:
+                at = _index_of_message(request.contents)
+            request.contents[at:at] = [types.UserContent(line), types.UserContent([part, *shown])]
+
+
+def _index_of_message(contents: list[types.Content]) -> int:
+    for index, content in reversed(list(enumerate(contents))):
+        if _is_users_text(content) and not _is_line(content):
+            return index
+    return len(contents)
 
 
 def _on_the_wire(

@@ -8,7 +8,7 @@ from google.genai import types
 from .._model import marks
 from .._model.ids import JOB_ID
 from .._model.marks import Findings, Line, Mark, Speech, Update
-from . import adk
+from . import adk, wire
 
 #: In place of a mark, on a live call's event: the updates that the user has heard by then.
 HEARD = "heard"
@@ -47,7 +47,8 @@ def from_model(event: Event) -> bool:
 
 def from_user(event: Event) -> bool:
     """Whether this is a message of the user's, as opposed to a response sent by hand."""
-    return event.author == "user" and bool(event.content) and not responds_in(event)
+    is_message = event.author == "user" and bool(event.content) and not responds_in(event)
+    return is_message and not text_of(event).startswith(wire.HEARSAY)
 
 
 def heard_in(event: Event) -> list[Any] | None:
@@ -99,7 +100,19 @@ def is_model_call(event: Event, mark: Mark | None) -> bool:
     return (from_model(event) and not is_adks) or bool(event.usage_metadata or event.finish_reason)
 
 
+def goes_first(event: Event) -> bool:
+    mark = mark_of(event)
+    return isinstance(mark, Update | Line) and bool(mark.goes_first)
+
+
+def is_shown_result(event: Event) -> bool:
+    mark = mark_of(event)
+    return isinstance(mark, Speech) and bool(mark.is_result)
+
+
 def ends_turn(event: Event) -> bool:
+    if is_shown_result(event):
+        return False
     done = event.is_final_response() or event.actions.transfer_to_agent
     return bool(done) and not event.error_code and not is_empty(event)
 

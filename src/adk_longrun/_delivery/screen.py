@@ -1,5 +1,6 @@
 """Passes an update through the app's tool callbacks, as if the tool had just returned it."""
 
+import asyncio
 import copy
 import logging
 from typing import Any, NamedTuple
@@ -14,9 +15,9 @@ from pydantic_core import to_jsonable_python
 from .._model.errors import JobError
 from .._model.record import Record
 from .._model.text import one_line
-from . import adk, hooks, long_results, originals, trees
+from . import adk, callers, long_results, trees
 from .failures import insist
-from .memo import transcript_of
+from .memo import memo_of, transcript_of
 from .reading import job_id_in
 from .transcript import Call
 
@@ -35,9 +36,9 @@ class Screened(NamedTuple):
 def is_screened(agent: object, plugins: PluginManager) -> bool:
     """Whether the app has an after-tool callback for this agent's tools."""
     own = agent.canonical_after_tool_callbacks if isinstance(agent, LlmAgent) else []
-    return any(each not in hooks.AFTER_TOOL for each in own) or any(
+    return bool(own) or any(
         type(each).after_tool_callback is not BasePlugin.after_tool_callback
-        for each in plugins.plugins
+        for each in callers.of_the_app(plugins)
     )
 
 
@@ -45,14 +46,21 @@ async def screen(
     ctx: InvocationContext,
     call: Call,
     response: dict[str, Any],
+    record: Record | None,
     changes: EventActions | None = None,
 ) -> Screened:
     """`changes` are the job's own, to state and artifacts. They are withheld with the response."""
+    if record and record.caller.screens:
+        return Screened(dict(response), changes or EventActions())
+    variables = memo_of(ctx.session).variables.get(call.id)
+
+    def attempt() -> "asyncio.Task[Screened]":
+        # A plugin may pop a span that it pushed before the tool. Each update gets its own copy.
+        work = _screen(ctx, call, response, record, copy.deepcopy(changes) or EventActions())
+        return asyncio.create_task(work, context=variables.copy() if variables else None)
+
     try:
-        return await insist(
-            lambda: _screen(ctx, call, response, copy.deepcopy(changes) or EventActions()),
-            f"A tool callback of {call.name}",
-        )
+        return await insist(attempt, f"A tool callback of {call.name}")
     except Exception as error:
         cause = one_line(f"{type(error).__name__}: {error}")
         logger.error("An update of %s (call %s) was withheld: %s", call.name, call.id, cause)
@@ -74,7 +82,7 @@ async def screen_for_tool(
     # The callbacks see the state that the job has set, which is stored only with its own response.
     own = dict(record.state_delta) if record.state == "done" and not record.delivered else {}
     payload = await long_results.whole(record, payload)
-    screened = await screen(ctx, call, payload, EventActions(state_delta=own))
+    screened = await screen(ctx, call, payload, record, EventActions(state_delta=own))
     changed = screened.actions.state_delta.items()
     context.actions.state_delta.update(item for item in changed if item not in own.items())
     context.actions.artifact_delta.update(screened.actions.artifact_delta)
@@ -82,41 +90,31 @@ async def screen_for_tool(
 
 
 async def _screen(
-    ctx: InvocationContext, call: Call, response: dict[str, Any], changes: EventActions
+    ctx: InvocationContext,
+    call: Call,
+    response: dict[str, Any],
+    record: Record | None,
+    changes: EventActions,
 ) -> Screened:
     agent = _caller(ctx, call)
     ctx = ctx.model_copy(update={"agent": agent, "branch": call.event.branch})
     llm = agent if isinstance(agent, LlmAgent) else None
-    after = llm.canonical_after_tool_callbacks if llm else []
-    after = [each for each in after if each not in hooks.AFTER_TOOL]
-    on_error = llm.canonical_on_tool_error_callbacks if llm else []
-    plugins = ctx.plugin_manager
-    if not (after or on_error or plugins.plugins):
+    has_own = llm and (llm.canonical_after_tool_callbacks or llm.canonical_on_tool_error_callbacks)
+    if not (has_own or callers.of_the_app(ctx.plugin_manager)):
         return Screened(response, changes)
 
     context = ToolContext(ctx, function_call_id=call.id, event_actions=changes)
-    args, result = copy.deepcopy(call.args), copy.deepcopy(response)
-    common: dict[str, Any] = {"tool": await _tool(ctx, llm, call.name), "tool_context": context}
-    # A `background` tool's callbacks get its own response, just as they do when it is quick.
-    status = (
-        response["status"] if trees.is_background(common["tool"]) and job_id_in(response) else ""
-    )
-    if status not in ("", "done", "failed"):
-        return Screened(response, changes)
-    result = await after_error_callbacks(context, args, result, call.name)
-    given = result["result"] if status == "done" else result
-    if status == "done" and not is_screened(llm, plugins):
-        return Screened(response, changes)
-    if is_original := status == "done" and await originals.had_objects(response["job_id"]):
-        given = originals.of(response["job_id"])
-    answer = await plugins.run_after_tool_callback(**common, tool_args=args, result=given)
-    if answer is None:
-        answer = await adk.first_answer(after, **common, args=args, tool_response=given)
-    answer = given if answer is None else answer
-    if is_original and answer == originals.of(response["job_id"]):
-        answer = result["result"]  # There its files are named, and not in base64.
-    shown = to_jsonable_python(answer, bytes_mode="base64")
-    shown = result | {"result": shown} if status == "done" else shown
+    tool = await _tool(ctx, llm, call.name)
+    args = copy.deepcopy(call.args)
+    shown = await after_error_callbacks(context, args, copy.deepcopy(response), call.name)
+    if not (record and record.is_background) or record.state == "failed":
+        shown = await after_tool(tool, args, context, shown)
+    elif record.state == "done" and is_screened(llm, ctx.plugin_manager):
+        # Release 0.3.0 stored a `background` call's response before its callbacks had seen it.
+        if record.late and record.late.had_objects:
+            raise JobError("Its objects are gone, so the callbacks cannot check them.")
+        shown["result"] = await after_tool(tool, args, context, shown["result"])
+    shown = to_jsonable_python(shown, bytes_mode="base64")
     actions = EventActions(state_delta=changes.state_delta, artifact_delta=changes.artifact_delta)
     return Screened(shown if isinstance(shown, dict) else {"result": shown}, actions)
 
@@ -128,18 +126,42 @@ async def after_error_callbacks(
     if not job_id_in(payload) or payload.get("status") != "failed":
         return payload
     ctx = context.get_invocation_context()
-    agent = ctx.agent if isinstance(ctx.agent, LlmAgent) else None
-    common: dict[str, Any] = {
-        "tool": await _tool(ctx, agent, name),
-        "tool_context": context,
-        "error": JobError(str(payload.get("error")), payload.get("details")),
-    }
-    answer = await ctx.plugin_manager.run_on_tool_error_callback(**common, tool_args=args)
-    if answer is None and agent:
-        answer = await adk.first_answer(
-            agent.canonical_on_tool_error_callbacks, **common, args=args
-        )
+    tool = await _tool(ctx, ctx.agent if isinstance(ctx.agent, LlmAgent) else None, name)
+    error = JobError(str(payload.get("error")), payload.get("details"))
+    answer: dict[str, Any] | None = await on_tool_error(tool, args, context, error)
     return payload if answer is None else answer
+
+
+async def after_tool(
+    tool: BaseTool, args: dict[str, Any], context: ToolContext, response: Any
+) -> Any:
+    """The response as the plugins' and the agent's after-tool callbacks pass it."""
+    ctx = context.get_invocation_context()
+    answer = await ctx.plugin_manager.run_after_tool_callback(
+        tool=tool, tool_args=args, tool_context=context, result=response
+    )
+    if answer is None and isinstance(ctx.agent, LlmAgent):
+        callbacks = ctx.agent.canonical_after_tool_callbacks
+        answer = await adk.first_answer(
+            callbacks, tool=tool, args=args, tool_context=context, tool_response=response
+        )
+    return response if answer is None else answer
+
+
+async def on_tool_error(
+    tool: BaseTool, args: dict[str, Any], context: ToolContext, error: Any
+) -> Any:
+    """The response that a plugin's or the agent's tool-error callback gives, if one does."""
+    ctx = context.get_invocation_context()
+    answer = await ctx.plugin_manager.run_on_tool_error_callback(
+        tool=tool, tool_args=args, tool_context=context, error=error
+    )
+    if answer is None and isinstance(ctx.agent, LlmAgent):
+        callbacks = ctx.agent.canonical_on_tool_error_callbacks
+        answer = await adk.first_answer(
+            callbacks, tool=tool, args=args, tool_context=context, error=error
+        )
+    return answer
 
 
 def _caller(ctx: InvocationContext, call: Call) -> Any:

@@ -2,14 +2,14 @@
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from google.adk.events import Event, get_active_events
 from google.adk.sessions import Session
 
 from .._model import policy
-from .._model.marks import Findings, Line, Mark, Update
+from .._model.marks import SHOWN, Findings, Line, Mark, Update
 from .._model.policy import Told
 from .._model.record import FINAL, Finding, Record, Scope
 from . import adk, rewound
@@ -68,6 +68,15 @@ class Call:
     digests: set[str] = field(default_factory=set, repr=False)
     closed: bool = field(default=False, repr=False)
     job_id: str | None = field(default=None, repr=False)
+    #: The position of its tool's last response, if it has given one.
+    returned_at: int | None = field(default=None, repr=False)
+    #: Whether that response is the call's outcome: no placeholder, and no request to the client.
+    has_outcome: bool = field(default=False, repr=False)
+
+    @property
+    def began_at(self) -> int:
+        """Orders calls by when their tools ran. The calls of one reply have the same."""
+        return self.position if self.returned_at is None else self.returned_at
 
     @property
     def long_running(self) -> bool:
@@ -96,6 +105,10 @@ class Call:
             return
         if by_agent:
             self.returned.append(response)
+            actions = event.actions
+            asked = (*actions.requested_tool_confirmations, *actions.requested_auth_configs)
+            is_open = job_id_in(response) and status_of(response) not in FINAL
+            self.has_outcome = not (self.id in asked or is_open)
             self.job_id = self.job_id or job_id_in(response)
         if not self.job_id:
             refused = first and "error" in response and "status" not in response
@@ -225,6 +238,20 @@ class Transcript:
             self._store(Stored(position, event, call, response, update))
         elif event.author == "user":
             self._by_hand[call.id] = (position, event)
+        else:
+            call.returned_at = position
+
+    @property
+    def has_slow_calls(self) -> bool:
+        """Whether any call is a job's, or may get more responses than one."""
+        own = (call for call in self.calls.values() if call.name not in adk.CLIENT_REQUESTS)
+        return bool(self.updates) or any(call.shows_jobs or call.long_running for call in own)
+
+    def is_hearsay(self, event: Event, call: Call) -> bool:
+        """Whether a response in this event is a client's, for a call that only we may answer."""
+        if event.author != "user" or event.id in self.updates:
+            return False
+        return call.id in self.job_calls or (call.shows_jobs and not call.long_running)
 
     def _is_genuine(self, mark: Update, call: Call) -> bool:
         if mark.job is None:  # An injected response never closes a job's call.
@@ -239,7 +266,8 @@ class Transcript:
 
     def _store(self, update: Stored) -> None:
         self.updates[update.event.id] = update
-        self.unread.append(update)
+        if update.mark.reason != SHOWN:
+            self.unread.append(update)
         self.gave_up &= {"spent"}  # The model gets a new chance with each update.
         if update.mark.job:
             self.of_job.setdefault(update.mark.job, []).append(update)
@@ -259,6 +287,8 @@ class Transcript:
         """Whether the call has the job's final response: in an update, or as its first one."""
         marks = (each.mark for each in self.of_job.get(record.id, ()) if each.call is call)
         if any(mark.final and mark.revision >= record.revision for mark in marks):
+            return True
+        if record.caller.awaits and call.has_outcome:
             return True
         facts = (record.id, record.status, record.elapsed(0))
         return (
@@ -320,13 +350,13 @@ class Transcript:
         said = (e for e in reversed(self.events) if e.content or e.actions.end_of_agent)
         last = next(said, None)
         mark = mark_of(last) if last else None
-        is_line = isinstance(mark, Line) and mark == Line(text=mark.text)
+        is_line = isinstance(mark, Line) and replace(mark, text=None, goes_first=False) == Line()
         return last if is_line or (isinstance(mark, Update) and mark.lines) else None
 
     def cut_wait(self) -> Event | None:
         """The response of a `wait` that ended its turn for a message, if none has followed."""
         for event in reversed(self.events):
-            is_fence = event.author == "user" and not (event.content or event.input_transcription)
+            is_fence = not (event.content or event.input_transcription or event.error_code)
             if not (is_fence or event.actions.end_of_agent or event.actions.compaction):
                 responses = (each.response or {} for each in event.get_function_responses())
                 is_wait = any("waited_seconds" in each for each in responses)

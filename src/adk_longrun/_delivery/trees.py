@@ -1,6 +1,7 @@
 """Where an agent stands in its tree, which decides what the end of its turn means."""
 
 from collections.abc import Iterable
+from typing import Any
 
 from google.adk.agents import BaseAgent, InvocationContext, LlmAgent
 from google.adk.events import Event
@@ -18,6 +19,15 @@ def talks_to_user(agent: object) -> bool:
     while isinstance(agent, LlmAgent) and agent.mode in (None, "chat"):
         agent = agent.parent_agent
     return agent is None
+
+
+def can_be_picked(agent: Any, root: Any) -> bool:
+    """Whether ADK gives a message to this agent, if it was the last to speak."""
+    while not agent or agent.name != root.name:  # A run has a copy of its agent.
+        if not (agent and talks_to_user(agent)) or agent.disallow_transfer_to_parent:
+            return False
+        agent = agent.parent_agent
+    return isinstance(root, LlmAgent)
 
 
 def is_step(ctx: InvocationContext) -> bool:
@@ -59,6 +69,25 @@ def has_job_tools(node: object) -> bool:
     """Whether this agent, or any below it, lists a job tool. Toolsets are not asked."""
     tools = getattr(node, "tools", ())
     return any(map(starts_job, tools)) or any(map(has_job_tools, _children(node)))
+
+
+def may_start_jobs(node: object) -> bool:
+    """Whether this agent, or any below it or among its tools, lists a tool that may be slow."""
+    for tool in getattr(node, "tools", ()):
+        if is_about_jobs(tool) or may_start_jobs(getattr(tool, "agent", None)):
+            return True
+    return any(map(may_start_jobs, _children(node)))
+
+
+def is_about_jobs(tool: object) -> bool:
+    is_long_running = getattr(tool, "is_long_running", False)
+    return is_long_running or starts_job(tool) or is_background(tool) or is_ours(tool)
+
+
+def is_ours(tool: object) -> bool:
+    """Whether this library defines the tool or the toolset."""
+    module = getattr(getattr(tool, "func", None) or type(tool), "__module__", None) or ""
+    return module.partition(".")[0] == "adk_longrun" and not is_background(tool)
 
 
 def _children(node: object) -> Iterable[object]:

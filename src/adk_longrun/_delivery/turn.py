@@ -1,16 +1,18 @@
 """The delivery loop: choose an action, take the session's lock, choose again, and act."""
 
 import math
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 from google.adk.agents import InvocationContext
+from google.adk.errors import StaleSessionError
 from google.adk.events import Event
 from google.genai import types
 
 from .._model import clock
 from .._runtime.job_cache import Wakeup
-from . import plan, status_lines, updates
+from . import listener, plan, services, status_lines, updates
 from .backlog import Backlog
 from .failures import failure_of
 from .lock import SessionLock, Superseded
@@ -79,6 +81,8 @@ class Loop:
         #: The id of the last cut `wait` whose turn has gone on, which it does only once.
         self._went_on_from: str | None = None
         self._gathered, self._gathered_at = 0, -math.inf
+        #: During an update's turn: who had the user's next message, and where the turn begins.
+        self._listener: tuple[str, int] | None = None
 
     async def run(self) -> None:
         with self._backlog.cache.wakeup() as wakeup:
@@ -87,10 +91,36 @@ class Loop:
                     if outcome := await self._try(action, wakeup):
                         self.failure = plan.after(self.failure, action, outcome, clock.now())
                         if not self._is_mid_turn:
+                            await self._restore_listener()
                             await self._owner.end(None if isinstance(outcome, str) else outcome)
                             await self._release()
             finally:
-                await self._release()
+                try:
+                    await self._restore_listener()  # A client may leave as soon as it has a reply.
+                finally:
+                    await self._release()
+
+    def _note_listener(self, action: Work) -> None:
+        if self._listener is None and isinstance(action, plan.Deliver | plan.Reply):
+            transcript = self._backlog.transcript
+            if name := listener.of(transcript, self._via.context()):
+                self._listener = (name, len(transcript.events))
+
+    async def _restore_listener(self) -> None:
+        """An empty event does it. No client is sent that, since it would count as a final one."""
+        noted, self._listener = self._listener, None
+        if noted is None:
+            return
+        name, turn_begins = noted
+        session = self._backlog.session
+        turn = self._backlog.transcript.events[turn_begins:]
+        has_moved = listener.of(self._backlog.transcript, self._via.context()) != name
+        if has_moved and not listener.wants_the_next_message(turn):
+            with suppress(Superseded, StaleSessionError):  # A message has come already.
+                await self._lock.check()
+                event = Event(author=name, invocation_id=turn[-1].invocation_id)
+                services.stamp(event, session)
+                await self._lock.service.append_event(session, event)
 
     @property
     def _is_mid_turn(self) -> bool:
@@ -133,6 +163,7 @@ class Loop:
                 if isinstance(action, Retry):
                     cut = self._backlog.transcript.cut_wait()
                     self._went_on_from = cut.id if cut else None
+                self._note_listener(action)
                 return await take_turn(action, self._backlog, self._via, self._owner)
         except Exception as error:
             # A lost lease also shows as a stale write, or as `Superseded` wrapped by ADK.
@@ -155,7 +186,8 @@ async def take_turn(action: Work, backlog: Backlog, via: Transport, owner: Owner
         case plan.Deliver(jobs, has_calls):
             ctx = via.context(jobs[0].calls[-1])
             await via.append(events := await updates.events(backlog, ctx, jobs), ctx)
-            cause = events[-1] if has_calls else None
+            is_owed = any(updates.needs_a_turn(job.record, ctx) for job in jobs)
+            cause = events[-1] if has_calls and is_owed else None
         case plan.Reply(update):
             last = backlog.transcript.last_line()
             cause = status_lines.event_in(last) if last else None

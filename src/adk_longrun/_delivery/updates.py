@@ -3,25 +3,26 @@
 from collections.abc import Sequence
 from typing import Any
 
-from google.adk.agents import InvocationContext
+from google.adk.agents import InvocationContext, LlmAgent
 from google.adk.events import Event
 from google.genai import types
 
 from .._model import clock, policy
-from .._model.marks import Line, Update
+from .._model.marks import SHOWN, Line, Speech, Update
 from .._model.payload import payload_of
-from .._model.record import Record
+from .._model.record import File, Record
 from .._model.text import one_line
-from . import check_ins, long_results, outcomes, pictures
+from . import check_ins, long_results, outcomes, parallel, pictures, trees
 from .backlog import Backlog
-from .events import line_event, response_event, status_line
+from .events import beside, line_event, response_event, status_line
 from .files import Artifacts
 from .plan import Failure, Followed
-from .screen import screen
-from .transcript import Stored
+from .screen import Screened, screen
+from .transcript import Call, Stored
 from .wire import PREFIX
 
 _NO_REPLY = f"{PREFIX} The model did not reply. The job's updates are kept."
+_SHOWN = "Finished. The user has been shown this result."
 _SPENT = f"{PREFIX} The model calls for this message are used up. Send a message to go on."
 
 
@@ -29,61 +30,142 @@ def line_of(record: Record, payload: dict[str, Any] | None = None) -> str:
     return status_line(record.name, record.id, payload or payload_of(record, clock.now()))
 
 
-async def events(backlog: Backlog, ctx: InvocationContext, jobs: Sequence[Followed]) -> list[Event]:
-    """One event per response, screened, and then one with the status lines."""
-    made, lines, shown, now = [], [], [], clock.now()
-    # Each job's changes to the state are checked against those of the jobs before it.
-    session = backlog.session.model_copy(update={"state": dict(backlog.session.state)})
+def needs_a_turn(record: Record, ctx: InvocationContext) -> bool:
+    """On a call, only the model can say anything."""
+    is_only_shown = record.late and record.late.skips_summary and not ctx.live_request_queue
+    return not (is_only_shown or record.cancelled_by == parallel.PROGRAM)
+
+
+async def events(
+    backlog: Backlog, ctx: InvocationContext, jobs: Sequence[Followed], *, goes_first: bool = False
+) -> list[Event]:
+    """One event per response, screened, and then one with the status lines.
+
+    Args:
+        goes_first: Whether they came before the user's message that is stored already.
+    """
+    update = _Updates(backlog, ctx, goes_first)
     for job in jobs:
-        record, artifacts = job.record, Artifacts(job.record, ctx)
-        payload, changes = await outcomes.of(record, artifacts, session, now)
+        if not needs_a_turn(job.record, ctx):
+            payload = await update.add(job)
+            await update.announce()
+            if job.record.late and job.record.late.is_reply:
+                update.made.append(_as_reply(ctx, job.calls[-1], payload["result"]))
+    for job in jobs:
+        if needs_a_turn(job.record, ctx):
+            await update.add(job)
+    await update.announce()
+    return update.made
+
+
+class _Updates:
+    def __init__(self, backlog: Backlog, ctx: InvocationContext, goes_first: bool) -> None:
+        self.made: list[Event] = []
+        self._backlog = backlog
+        self._ctx = ctx
+        self._goes_first = goes_first
+        self._now = clock.now()
+        #: What the next status lines hold.
+        self._lines: list[str] = []
+        self._pictures: list[tuple[Record, File]] = []
+
+    async def add(self, job: Followed) -> dict[str, Any]:
+        """Make a response for each of the job's calls. Gives its whole payload."""
+        record = job.record
+        artifacts = Artifacts(record, self._ctx)
+        session = self._backlog.session
+        payload, changes = await outcomes.of(record, artifacts, session, self._now, self.made)
         payload = await long_results.whole(record, payload)
         if job.reason == "milestone":
             payload["progress"] = f"{record.progress.milestone:g}%"
         elif job.reason == "check_in":
-            context = check_ins.context(backlog.transcript, record.id, job.calls[0])
-            payload["check_in"] = policy.evidence(record, job.told, now) | context
-        if findings := job.findings:
-            payload["emitted"] = [each.data for each in findings]
-        for call in job.calls if record.final else job.calls[-1:]:
-            is_last = call is job.calls[-1]
-            screened = await screen(ctx, call, payload, changes if is_last else None)
-            if is_last and screened.is_withheld:
-                await artifacts.withhold()
-            elif is_last:
-                await artifacts.obey(screened.response, screened.actions.artifact_delta)
-            delta, response = screened.actions.artifact_delta, screened.response
-            if is_last and not ctx.live_request_queue:
-                kept = {name: file for name, file in record.files.items() if name in delta}
-                named = pictures.named_in(response, record.but(files=kept))
-                shown += await pictures.parts_of(record, named) if named else []
-            if record.late and (names := [n for n in delta if n not in artifacts.versions]):
-                response["files"] = [*response.get("files", ()), *({"artifact": n} for n in names)]
-            response = await long_results.cut_and_save(response, record, ctx, delta)
-            mark = Update(
-                job=record.id,
-                call=call.id,
-                reason=job.reason,
-                job_status=payload["status"],
-                question=record.question.id if record.question else None,
-                final=record.final and not record.damaged,
-                milestone=record.progress.milestone,
-                at=now,
-                revision=record.revision,
-                emitted=findings[-1].number if findings else None,
-                unsaved=(is_last and artifacts.unsaved) or None,
-            )
-            made.append(response_event(call, response, mark.signed(record.seal)))
-            made[-1].actions = screened.actions
-            session.state.update(screened.actions.state_delta)
+            context = check_ins.context(self._backlog.transcript, record.id, job.calls[0])
+            payload["check_in"] = policy.evidence(record, job.told, self._now) | context
+        if job.findings:
+            payload["emitted"] = [each.data for each in job.findings]
+        is_shown = not needs_a_turn(record, self._ctx)
+        if is_shown and record.state == "done":
+            payload["message"] = _SHOWN
+
+        for call in job.calls[:-1] if record.final else ():
+            screened = await screen(self._ctx, call, payload, record)
+            await self._respond(job, call, payload, screened, artifacts)
+        call = job.calls[-1]
+        screened = await screen(self._ctx, call, payload, record, changes)
+        if screened.is_withheld:
+            await artifacts.withhold()
+        else:
+            await artifacts.obey(screened.response, screened.actions.artifact_delta)
+        if not self._ctx.live_request_queue:
+            delta = screened.actions.artifact_delta
+            kept = {name: file for name, file in record.files.items() if name in delta}
+            named = pictures.named_in(screened.response, record.but(files=kept))
+            self._pictures += [(record, file) for file in named]
+        await self._respond(job, call, payload, screened, artifacts)
+
+        if record.final:
+            for call in job.calls:
+                self._backlog.memo.variables.pop(call.id, None)
         if artifacts.unsaved:
-            backlog.files_failed_at = clock.now()
-        lines.append(line_of(record, payload))
-    if not made:
-        return []
-    line = line_event(made[-1], lines)
-    line.content = types.Content(role="user", parts=[types.Part(text="\n".join(lines)), *shown])
-    return [*made, line]
+            self._backlog.files_failed_at = clock.now()
+        self._lines.append(line_of(record, payload))
+        return payload
+
+    async def _respond(
+        self,
+        job: Followed,
+        call: Call,
+        payload: dict[str, Any],
+        screened: Screened,
+        artifacts: Artifacts,
+    ) -> None:
+        record = job.record
+        response = screened.response
+        delta = screened.actions.artifact_delta
+        if record.late and (names := [name for name in delta if name not in artifacts.versions]):
+            response["files"] = [*response.get("files", ()), *({"artifact": n} for n in names)]
+        response = await long_results.cut_and_save(response, record, self._ctx, delta)
+        mark = Update(
+            job=record.id,
+            call=call.id,
+            reason=job.reason if needs_a_turn(record, self._ctx) else SHOWN,
+            job_status=payload["status"],
+            question=record.question.id if record.question else None,
+            final=record.final and not record.damaged,
+            milestone=record.progress.milestone,
+            at=self._now,
+            revision=record.revision,
+            goes_first=self._goes_first or None,
+            emitted=job.findings[-1].number if job.findings else None,
+            unsaved=(call is job.calls[-1] and artifacts.unsaved) or None,
+        )
+        event = response_event(call, response, mark.signed(record.seal))
+        event.actions = screened.actions
+        if mark.reason == SHOWN and record.state == "done":
+            event.actions.skip_summarization = True
+        self.made.append(event)
+
+    async def announce(self) -> None:
+        if not self._lines:
+            return
+        line = line_event(self.made[-1], self._lines)
+        text = types.Part(text="\n".join(self._lines))
+        shown = await pictures.parts_of(self._pictures)
+        line.content = types.Content(role="user", parts=[text, *shown])
+        self.made.append(line)
+        self._lines = []
+        self._pictures = []
+
+
+def _as_reply(ctx: InvocationContext, call: Call, result: Any) -> Event:
+    """An `AgentTool`'s answer, word for word. As on stock ADK, it is its caller's output too."""
+    text = long_results.as_text(result)
+    mark = Speech(hand_back=False, is_result=True)
+    event = beside(call.event, "model", types.Part(text=text), mark)
+    caller = trees.find(getattr(ctx.agent, "root_agent", None), call.event.author)
+    if isinstance(caller, LlmAgent) and caller.output_key and not caller.output_schema:
+        event.actions.state_delta[caller.output_key] = text
+    return event
 
 
 async def late_file_events(backlog: Backlog, ctx: InvocationContext) -> list[Event]:

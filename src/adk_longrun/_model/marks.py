@@ -11,6 +11,8 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 KEY = "longrun"
+#: The reason of an update that is only shown, and is owed no turn of the model's.
+SHOWN = "shown"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,6 +39,8 @@ class Update:
     emitted: int | None = None
     #: On the last update of a batch: the batch's status lines, if they have no event of their own.
     lines: str | None = None
+    #: Whether it came before the user's message, though it was stored after it.
+    goes_first: bool | None = None
     signature: str | None = None
 
     def signed(self, seal: str | None) -> "Update":
@@ -73,6 +77,8 @@ class Line:
     node_job: str | None = None
     #: The lines, if the event's content does not show them.
     text: str | None = None
+    #: As on an `Update`.
+    goes_first: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -81,6 +87,8 @@ class Speech:
 
     #: Whether the user is to answer.
     hand_back: bool
+    #: Whether it is a job's result, shown as it is. No model has said it.
+    is_result: bool | None = None
 
 
 @dataclass(frozen=True)
@@ -125,12 +133,14 @@ def decode(stored: object) -> Mark | None:
             return None
         numbers: dict[str, Any] = {"milestone": milestone, "at": at, "revision": revision}
         numbers["emitted"] = emitted or None
+        numbers["goes_first"] = bool(stored.get("goes_first")) or None
         return Update(final=bool(stored["final"]), unsaved=unsaved or None, **numbers, **texts)
     if stored.get("line"):
         closes, saved = stored.get("closes"), stored.get("saved")
         return Line(
             closes=str(closes) if closes else None,
             seen=bool(stored.get("seen")),
+            goes_first=bool(stored.get("goes_first")),
             node_job=str(stored.get("node_job") or "") or None,
             text=str(stored.get("text") or "") or None,
             gave_up=str(stored.get("gave_up") or "") or None,
@@ -142,5 +152,7 @@ def decode(stored: object) -> Mark | None:
         except (TypeError, ValueError, OverflowError):
             return None
     if "hand_back" in stored:
-        return Speech(hand_back=bool(stored["hand_back"]))
+        return Speech(
+            hand_back=bool(stored["hand_back"]), is_result=bool(stored.get("is_result")) or None
+        )
     return Interim() if stored.get("interim") else None

@@ -151,11 +151,27 @@ class Late(Stored):
     state: dict[str, Any] = {}  # noqa: RUF012
     #: What each of those keys held before, so that a newer value is not overwritten.
     state_before: dict[str, Any] = {}  # noqa: RUF012
+    #: A digest of the value of each key that it read.
+    read: dict[str, str] = {}  # noqa: RUF012
+    #: The written keys that it may have read, since it copied the whole state.
+    copied: tuple[str, ...] = ()
+    #: The calls of the same reply whose writes its own take in.
+    merged_calls: tuple[str, ...] = ()
+    #: Whether it ended before its reply's first responses were stored. Those take in its writes.
+    ended_first: bool = False
+    #: The `temp:` keys that it wrote. Their values are never stored.
+    temp_keys: tuple[str, ...] = ()
+    widgets: tuple[dict[str, Any], ...] = ()
+    #: Whether its result gets no model turn, and whether it is then the agent's reply.
+    skips_summary: bool = False
+    is_reply: bool = False
+    #: The jobs that an agent inside it has started. They are noted while it runs.
+    inner_jobs: tuple[str, ...] = ()
     #: The version of each artifact that it saved.
     artifacts: dict[str, int] = {}  # noqa: RUF012
     #: What it asked for that cannot be done once its turn has ended.
     not_applied: tuple[str, ...] = ()
-    #: Whether its result held a model or a dataclass, which a callback may know it by.
+    #: Set by release 0.3.0: whether its result held a model or a dataclass.
     had_objects: bool = False
 
 
@@ -185,6 +201,10 @@ class Caller(Stored):
     #: Names those very objects, which only the calling process has.
     plugins_id: str | None = None
     max_llm_calls: int | None = None
+    #: Whether it passes the outcome through the app's callbacks before the job stores it.
+    screens: bool = False
+    #: Whether it may wait for the job in place, and give the outcome as the call's one response.
+    awaits: bool = False
 
 
 class Record(Stored):

@@ -60,7 +60,7 @@ class Injection:
         jobs = [job.record for job in via.backlog.followed() if call in job.calls]
         closes = self._closes and not jobs  # Only its own end closes a job's call.
         line = updates.line_of(jobs[0]) if jobs else status_line(call.name, call.id, response)
-        shown, actions, _ = await screen(ctx, call, response)
+        shown, actions, _ = await screen(ctx, call, response, None)
         if closes and not isinstance(via.runner.agent, BaseAgent):
             # A workflow moves on only for a response that arrives as the message.
             closing = line_event(call.event, [line], Line(closes=call.id))

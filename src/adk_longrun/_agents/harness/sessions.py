@@ -9,7 +9,7 @@ from google.adk.agents import RunConfig
 from google.adk.runners import Runner
 
 from ... import _runtime
-from ..._delivery import callers, services
+from ..._delivery import callers, plugin, services
 from ..._delivery.transports.new_run import Turn
 from ..._model import clock
 from ..._model.record import Scope
@@ -41,6 +41,7 @@ class Sessions:
         if self.runner.plugin_manager.get_plugin(self.setup.plugin.name):
             raise RuntimeError("This runner is in a Harness already. Share that one.")
         self.runner.plugin_manager.plugins.insert(0, self.setup.plugin)
+        plugin.install(self.runner.plugin_manager)
         self.is_entered = True
         runner = self.runner
         callers.note_runner(runner.app_name, runner.session_service, runner.plugin_manager)

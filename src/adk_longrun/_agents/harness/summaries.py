@@ -107,7 +107,7 @@ class Summaries:
         state = session.state | (record.state_delta if record.state == "done" else {})
         copy = session.model_copy(update={"state": state})
         payload = await long_results.whole(record, payload)
-        screened = await screen(self._via.context(call, copy), call, payload)
+        screened = await screen(self._via.context(call, copy), call, payload, record)
         return long_results.cut(screened.response, record, _LOG_CHARS)
 
 

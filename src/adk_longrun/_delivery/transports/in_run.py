@@ -13,11 +13,11 @@ from ..._model import clock, marks
 from ..._model.errors import JobError
 from ..._model.marks import Interim, Line, Speech, Update
 from ..._runtime.job_cache import Wakeup
-from .. import hooks, outcomes, plan, progress, status_lines, trees, updates
+from .. import history, hooks, plan, progress, status_lines, trees, updates
 from ..adk import Events, HookedAgent
 from ..backlog import Backlog
 from ..events import beside, lets_the_model_go_on, line_event, set_mark, speech
-from ..failures import failure_of
+from ..failures import TakenOver, failure_of
 from ..lock import SessionLock, Superseded
 from ..plan import Budget, Failure, Followed, Retry, Terms, Work
 from ..reading import from_model, is_empty, mark_of
@@ -102,6 +102,7 @@ class InRun:
             with suppress(TimeoutError):
                 async with asyncio.timeout(KEEP_ALIVE_SECONDS):
                     return await self._outgoing.get()
+            self._followed()  # A call may have become a job, which its step awaits.
             if self._has_jobs:  # The client gets this event, which is neither shown nor stored.
                 return self._own_event().model_copy(update={"partial": True}), asyncio.Event()
 
@@ -121,9 +122,7 @@ class InRun:
         else:
             await self._one_turn()
         if self._is_superseded and self._is_step:
-            raise RuntimeError(
-                f"A newer run of this session has taken over from {self._agent.name}."
-            )
+            raise TakenOver(f"A newer run of this session has taken over from {self._agent.name}.")
         goes_on = self._is_paused or self._is_over or self._is_superseded or self._lock.deferred
         if ctx.is_resumable and self._has_jobs and not goes_on:
             await self._hand_over(self._agent.end_of_agent(ctx))
@@ -239,6 +238,7 @@ class InRun:
             return None
         self._has_message = False
         await self.append(await self._missed(), self._ctx)
+        history.retell_hearsay(self._ctx)
         return Retry(self._agent.name)  # The runner has stored the message.
 
     async def _missed(self) -> list[Event]:
@@ -247,18 +247,17 @@ class InRun:
         last = next((event for event in reversed(ctx.session.events) if event.content), None)
         by_hand = last.get_function_responses() if jobs and last and last.author == "user" else []
         if not by_hand:
-            return await updates.events(
-                backlog, ctx, [j for j in jobs if j.reason and self._follows]
-            )
+            due = [job for job in jobs if job.reason and self._follows]
+            return await updates.events(backlog, ctx, due, goes_first=True)
         for sent in by_hand:
             with suppress(JobError):  # If it is refused, the line says it is still pending.
                 await backlog.answer(sent.id, sent.response or {})
         ids = {sent.id for sent in by_hand}
         jobs = [job for job in self._followed() if ids.intersection(job.record.calls)]
         if news := [job for job in jobs if job.has_news]:
-            return await updates.events(backlog, ctx, news)
+            return await updates.events(backlog, ctx, news, goes_first=True)
         lines = [updates.line_of(job.record) for job in jobs]
-        return [line_event(self._own_event(), lines)] if lines else []
+        return [line_event(self._own_event(), lines, Line(goes_first=True))] if lines else []
 
     async def end(self, failure: Failure | None) -> None:
         seconds = self._agent.follow_seconds
@@ -319,7 +318,6 @@ class InRun:
                 mine = event.author == speaker.name and not event.partial
                 if mine and event.actions.end_of_agent and self._has_jobs:
                     continue  # `_run` says so once, at the real end.
-                await outcomes.name_inline_files(ctx.session, event)
                 await self._send(self._adjusted(event, ctx))
                 if mine and event.get_function_responses() and not mark_of(event):
                     await self.append(await self._after_responses(event), ctx)

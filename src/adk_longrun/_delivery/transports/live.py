@@ -10,12 +10,15 @@ import math
 from contextlib import aclosing
 
 from google.adk.agents import InvocationContext
+from google.adk.agents.readonly_context import ReadonlyContext
 from google.adk.events import Event
-from google.adk.models import BaseLlm
+from google.adk.models import BaseLlm, LlmRequest
+from google.adk.tools import BaseTool, ToolContext
+from google.adk.tools.base_toolset import BaseToolset
 
 from ..._model import clock, marks
 from ..._runtime.job_cache import Wakeup
-from .. import hooks, outcomes, prompt, status_lines, trees, updates
+from .. import hooks, prompt, status_lines, trees, updates
 from ..adk import Events, HookedAgent
 from ..backlog import Backlog
 from ..call_line import CallLine
@@ -42,9 +45,22 @@ def call_model(agent: HookedAgent, ctx: InvocationContext, model: BaseLlm) -> Ba
     return line.watched(model, lambda: agent.contents(ctx)) if isinstance(line, CallLine) else model
 
 
+class _AboutJobs(BaseToolset):
+    """No plugin sees the request that a call begins with, but a toolset does."""
+
+    async def get_tools(self, readonly_context: ReadonlyContext | None = None) -> list[BaseTool]:
+        return []
+
+    async def process_llm_request(
+        self, *, tool_context: ToolContext, llm_request: LlmRequest
+    ) -> None:
+        llm_request.append_instructions([prompt.ABOUT_JOBS])
+
+
 async def _turns(agent: HookedAgent, ctx: InvocationContext) -> Events:
     assert isinstance(ctx.live_request_queue, CallLine)
     ctx.live_request_queue.speakers.add(agent.name)
+    ctx.agent = agent.model_copy(update={"tools": [*agent.tools, _AboutJobs()]})
     async with aclosing(agent.live_turns(ctx)) as events:
         async for event in events:
             if event.long_running_tool_ids:  # Ours would tell the client to send the response.
@@ -117,7 +133,6 @@ class Live:
                     continue
                 if event.actions.transfer_to_agent:
                     self._line.disconnect()
-                await outcomes.name_inline_files(ctx.session, event)
                 await self._store(event)
                 added = hooks.unsaved_changes(ctx.session, event.author, event.branch)
                 if event.get_function_responses():

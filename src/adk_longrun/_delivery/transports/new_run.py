@@ -14,7 +14,7 @@ from google.adk.runners import Runner
 from google.adk.sessions import Session
 
 from ..._model import clock
-from .. import adk, hooks, services, status_lines, trees, updates
+from .. import adk, history, hooks, services, status_lines, tasks, trees, updates
 from ..backlog import Backlog
 from ..events import lets_the_model_go_on, set_mark, speech
 from ..lock import SessionLock, Superseded
@@ -92,7 +92,7 @@ class NewRun:
 
     async def append(self, events: list[Event], ctx: InvocationContext) -> None:
         for event in events:
-            event.invocation_id = ctx.invocation_id
+            event.invocation_id = tasks.run_of(event, self.backlog.session) or ctx.invocation_id
         for event in status_lines.for_host(ctx, events):
             event.timestamp = Event(author="").timestamp  # The time of its storing, by ADK's clock.
             mark, event = mark_of(event), await adk.through_plugins(self.runner, ctx, event)
@@ -161,6 +161,8 @@ class NewRun:
         return self.runner, cause
 
     def _runner_for(self, origin: Event) -> Runner:
+        if tasks.can_go_on(origin, self.backlog.transcript):
+            return self.runner  # Its coordinator goes on with the task, and then takes its result.
         # A pipeline moves on when the last of its step's calls has closed.
         authors = {call.event.author for call in self.backlog.open_calls()}
         return runner_for(self.runner, origin, is_done=origin.author not in authors)
@@ -182,7 +184,11 @@ class NewRun:
 
         async def before_run(ctx: InvocationContext) -> None:
             # The run's snapshot becomes ours, which saves loading the session for each update.
+            if not message:  # The turn goes on with the run that has made the call.
+                earlier = self.backlog.session.state.items()
+                ctx.session.state.update(item for item in earlier if item[0].startswith("temp:"))
             self.backlog.session = ctx.session
+            tasks.unblock(ctx.session)
             await self.lock.begin_run(ctx.session)
             started.append(ctx)
             if on and on.content:
@@ -225,7 +231,7 @@ class NewRun:
             for job in self.backlog.shown_news():
                 callers = self.context(job.calls[-1])
                 await self.append(await updates.events(self.backlog, callers, [job]), ctx)
-            self.plugin.arrange(ctx.session)
+            history.arrange(ctx)
 
     def _explain_schema_error(self, error: ValueError) -> None:
         """ADK checks a plain agent's reply where no plugin can exempt it, so we can only advise."""

@@ -1,4 +1,4 @@
-"""Gives any agent under a harness what `JobAgent` does for itself."""
+"""Lets a harness into its runs, and gives a plain agent what `JobAgent` has by its class."""
 
 from collections.abc import Awaitable, Callable
 from typing import Any, NamedTuple
@@ -6,13 +6,11 @@ from typing import Any, NamedTuple
 from google.adk.agents import BaseAgent, InvocationContext, LlmAgent, RunConfig
 from google.adk.agents.callback_context import CallbackContext
 from google.adk.events import Event
-from google.adk.models import LlmRequest, LlmResponse
 from google.adk.plugins import BasePlugin
-from google.adk.sessions import Session
 from google.adk.tools import BaseTool, ToolContext
 
 from ..._model.record import Scope
-from .. import adk, failures, history, hooks, outcomes, prompt, services, trees
+from .. import adk, history, prompt, services, trees
 from ..backlog import Backlog
 from ..transcript import scope_of
 from ..unseen import add_jobs_now
@@ -26,8 +24,6 @@ class RunHooks(NamedTuple):
 
 
 class HarnessPlugin(BasePlugin):
-    """It must be the first plugin, so that the others see a request that it has prepared."""
-
     def __init__(
         self, adapt: Callable[[list[Any]], list[Any]], watch: Callable[[InvocationContext], None]
     ) -> None:
@@ -37,10 +33,6 @@ class HarnessPlugin(BasePlugin):
         self.run_config: RunConfig | None = None
         #: The runs that the harness has under way.
         self.runs: dict[Scope, RunHooks] = {}
-
-    def arrange(self, session: Session) -> None:
-        """A plain agent builds its prompt from the run's snapshot, so that is what we arrange."""
-        session.events[:] = history.arranged(session)
 
     async def before_run_callback(self, *, invocation_context: InvocationContext) -> None:
         if run := self.runs.get(scope_of(invocation_context.session)):
@@ -52,7 +44,6 @@ class HarnessPlugin(BasePlugin):
         self, *, invocation_context: InvocationContext, event: Event
     ) -> None:
         session = invocation_context.session
-        await outcomes.name_inline_files(session, event)
         if not event.partial and (run := self.runs.get(scope_of(session))):
             await run.before_event()
             add_jobs_now(invocation_context, event)
@@ -67,34 +58,13 @@ class HarnessPlugin(BasePlugin):
         ctx = callback_context.get_invocation_context()
         await Backlog(ctx.session).load_for_run(ctx, any(map(trees.starts_job, agent.tools)))
         if not trees.is_on_a_call(ctx):  # No callback would take our tags off a call's history.
-            self.arrange(ctx.session)
-        model, tool = agent.canonical_before_model_callbacks, agent.canonical_after_tool_callbacks
-        errors = agent.canonical_on_model_error_callbacks
+            history.arrange(ctx)
         changes = {
             "tools": self._adapt(agent.tools),
-            "before_model_callback": [prompt.restore, *model, prompt.finish],
-            "on_model_error_callback": [*errors, failures.note_model_error],
-            "after_tool_callback": [hooks.pass_placeholder, *tool, hooks.note_silent_tool],
+            "before_model_callback": prompt.around(agent.canonical_before_model_callbacks),
         }
         # The run takes its callbacks and tools from this copy. A plugin's come before them.
         adk.run_of(callback_context).agent = agent.model_copy(update=changes)
-
-    async def before_model_callback(
-        self, *, callback_context: CallbackContext, llm_request: LlmRequest
-    ) -> None:
-        ctx = callback_context.get_invocation_context()
-        if is_plain(ctx.agent):
-            prompt.prepare(ctx, llm_request)
-            if any(tool.is_long_running for tool in llm_request.tools_dict.values()):
-                llm_request.append_instructions([prompt.ABOUT_UPDATES])
-
-    async def after_model_callback(
-        self, *, callback_context: CallbackContext, llm_response: LlmResponse
-    ) -> None:
-        if not llm_response.partial and is_plain(
-            (ctx := callback_context.get_invocation_context()).agent
-        ):
-            hooks.separate_ids(ctx, llm_response)
 
     async def before_tool_callback(
         self, *, tool: BaseTool, tool_args: dict[str, Any], tool_context: ToolContext

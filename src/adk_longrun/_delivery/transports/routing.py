@@ -2,7 +2,6 @@
 
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
-from typing import Any
 
 from google.adk.agents import BaseAgent, InvocationContext, LlmAgent, SequentialAgent
 from google.adk.events import Event
@@ -19,7 +18,7 @@ def runner_for(runner: Runner, origin: Event, is_done: bool) -> Runner:
     From the root, a pipeline would run again from its first step.
     """
     caller = trees.find(runner.agent, origin.author)
-    if caller is None or _is_picked(caller, runner.agent):
+    if caller is None or trees.can_be_picked(caller, runner.agent):
         return runner
     # A `JobAgent` that is a step does not return until its jobs have ended.
     steps = [caller, *(_steps_after(caller) if is_done or isinstance(caller, HookedAgent) else ())]
@@ -34,14 +33,6 @@ def runner_for(runner: Runner, origin: Event, is_done: bool) -> Runner:
     )
     side.plugin_manager = runner.plugin_manager
     return side
-
-
-def _is_picked(agent: Any, root: object) -> bool:
-    while agent is not root:
-        if not (agent and trees.talks_to_user(agent)) or agent.disallow_transfer_to_parent:
-            return False
-        agent = agent.parent_agent
-    return isinstance(root, LlmAgent)
 
 
 def _steps_after(agent: BaseAgent) -> list[BaseAgent]:

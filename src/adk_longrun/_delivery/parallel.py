@@ -1,0 +1,52 @@
+"""Cancels the jobs of the branches that a `ParallelAgent` has stopped, as it does their tools."""
+
+from contextlib import suppress
+
+from google.adk.agents import BaseAgent, InvocationContext, ParallelAgent
+
+from .. import _runtime
+from .._model.errors import JobError
+from . import trees
+from .backlog import Backlog
+from .failures import TakenOver
+
+#: The `cancelled_by` of such a job. The program has moved on, so its end gets no model turn.
+PROGRAM = "program"
+
+
+async def after_agent(agent: BaseAgent, ctx: InvocationContext) -> None:
+    """ADK also gets here when the client leaves, which cancels nothing."""
+    if not isinstance(agent, ParallelAgent):
+        return
+    branches = {each.name for each in agent.sub_agents}
+    if any(
+        event.actions.escalate and event.author in branches
+        for event in ctx.session.events
+        if event.invocation_id == ctx.invocation_id
+    ):
+        await _cancel_jobs(agent, ctx)
+
+
+async def after_error(agent: BaseAgent, ctx: InvocationContext, error: Exception) -> None:
+    """One branch's error stops the others. A run that has lost its session leaves its jobs."""
+    errors = error.exceptions if isinstance(error, ExceptionGroup) else [error]
+    if isinstance(agent, ParallelAgent) and not any(isinstance(each, TakenOver) for each in errors):
+        await _cancel_jobs(agent, ctx)
+
+
+async def _cancel_jobs(agent: ParallelAgent, ctx: InvocationContext) -> None:
+    backlog = Backlog(ctx.session)
+    await backlog.load()
+    calls = backlog.transcript.calls
+    for record in backlog.cache.records():
+        call = calls.get(record.calls[-1])
+        if call is None or call.event.invocation_id != ctx.invocation_id:
+            continue
+        if not trees.find(agent, call.event.author):
+            continue
+        engine = await _runtime.get()
+        with suppress(JobError):  # It has been deleted.
+            if not record.final:
+                await engine.cancel(record.id, PROGRAM)
+            elif record.caller.awaits:  # As ADK does, drop a result that waited for its siblings.
+                await engine.mark_delivered(record.id, record.revision)

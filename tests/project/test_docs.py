@@ -23,7 +23,7 @@ SAMPLES = {
     "gemini_batch.py": r"goes to a mock.*is done. \['A canned answer.', 'A canned answer.'\]",
     "mcp_task.py": r"Which flavour\?.*One lemon cake",
     "outside_service.py": r"in-progress.*signed webhook has come.*is done.*sunrise.mp4",
-    "chat_bot.py": r"@ada I am on it.*redeployed(?=.*@ada Your report: Sales).*@lin Your rep",
+    "chat_bot.py": r"How is it going.*\[slides\].*redeployed.*bot: The sales report is done",
     "inject_progress.py": r"at 0%.*at 50%.*done, at 100%.*was dropped",
     "voice_call.py": r"orders is done.*invoices.*hangs up.*invoices is done.*that was all",
     "wait_for_outside_job.py": r"start_rollout.*Waited 2 seconds.*check_rollout.*has finished",

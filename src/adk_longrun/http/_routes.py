@@ -18,6 +18,7 @@ from sse_starlette.sse import SendTimeoutError
 
 from .. import Harness
 from .._agents.harness import sessions_of
+from .._agents.harness.session_jobs import SessionJobs
 from .._delivery import adk, services
 from .._model.errors import InboxFull
 from .._model.record import Scope
@@ -34,7 +35,7 @@ from ._bodies import (
 from ._callbacks import callbacks
 from ._deleting import delete
 from ._errors import errors_as_json
-from ._jobs import SessionJobs, open_jobs_of
+from ._jobs import artifact, large_file, open_jobs_of
 from ._lifespan import keep_tokens_out_of_the_access_log, serving
 from ._page import page_routes
 from ._schemas import Created, JobSummary, ListedSession, OpenJob, Problem, gives, streams, takes
@@ -191,7 +192,7 @@ def router(
     @routes.get("/sessions/{session_id}/files/{name:path}", **streams("application/octet-stream"))
     async def download(name: str, version: int | None = None, scope: Scope = scope_of) -> Response:
         """An artifact that the session's events name."""
-        if (data := await SessionJobs(inside.task(scope)).file(name, version)) is None:
+        if (data := await artifact(inside.task(scope), name, version)) is None:
             raise HTTPException(404, "There is no such file.")
         return Response(data, headers=_as_download(name))
 
@@ -201,7 +202,7 @@ def router(
     )
     async def download_large(job_id: str, file_id: str, scope: Scope = scope_of) -> Response:
         """An attached file that is too large for an artifact, by its `download` in the payload."""
-        name, pieces = await SessionJobs(inside.task(scope)).large_file(job_id, file_id)
+        name, pieces = await large_file(inside.task(scope), job_id, file_id)
         return StreamingResponse(pieces, headers=_as_download(name))
 
     keep_tokens_out_of_the_access_log()

@@ -15,6 +15,7 @@ from ..._model import clock
 from .inbox import as_content
 from .injection import Injection
 from .mailbox import CLOSED, PushedTurns, Request
+from .session_jobs import SessionJobs
 from .summaries import at_a_glance
 from .task import SessionTask
 
@@ -60,6 +61,18 @@ class Conversation:
             | {"name": each.name, "progress": f"{each.percent}%"}
             for each in records
         ]
+
+    async def resolve(self, job_id: str, answer: Any, question_id: str) -> dict[str, Any]:
+        """Answer a job's question as this user, and return the job as `events` shows it.
+
+        Raises `JobNotFound` for a job of another session, and `JobRefused` if the question is
+        no longer open, is an operator's, or does not take this answer.
+        """
+        return await SessionJobs(self._task).resolve(job_id, answer, question_id)
+
+    async def cancel(self, job_id: str) -> dict[str, Any]:
+        """Cancel a job of this session as its user. If it has ended first, it stays as it is."""
+        return await SessionJobs(self._task).cancel(job_id)
 
     async def inject(
         self, call_id: str, response: dict[str, Any], final: bool | None = None

@@ -4,6 +4,7 @@ A reader is only a position in them. So a slow one costs no memory, and misses n
 """
 
 import asyncio
+import itertools
 import logging
 from collections import deque
 from collections.abc import AsyncGenerator, Callable
@@ -57,6 +58,8 @@ class Stream:
             position = next((n + 1 for n, each in enumerate(events) if each.id == after), 0)
             serial = max((n for n, at, _ in self._pieces if at < len(events)), default=0)
             seen: dict[str, Summary] = {}
+            last_turns: dict[str, int] = {}
+            turns = itertools.count()
             while True:
                 woken.clear()
                 if pieces := [
@@ -68,8 +71,11 @@ class Stream:
                     position += 1
                     yield events[position - 1]
                 elif changed := [key for key, job in self._shown.items() if seen.get(key) != job]:
-                    seen[changed[0]] = self._shown[changed[0]]
-                    yield self._summaries.as_of_now(seen[changed[0]])
+                    # Jobs take turns, or a busy one would hide the others from a slow reader.
+                    job_id = min(changed, key=lambda key: last_turns.get(key, -1))
+                    last_turns[job_id] = next(turns)
+                    seen[job_id] = self._shown[job_id]
+                    yield self._summaries.as_of_now(seen[job_id])
                 elif self._is_gone or self._is_closed or is_over():
                     return
                 else:

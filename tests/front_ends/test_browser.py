@@ -126,10 +126,10 @@ def test_another_response_in_the_middle_of_a_run_loses_nothing(web, processes):
     # for a worker, and we use the 20 quiet seconds after its second check-in.
     web.open("export_agent", LONGRUN_ENQUEUE_ONLY="true")
     web.say("Export my data to CSV")
-    expect(web.page.get_by_text("The CSV export is under way.")).to_have_count(2)
+    expect(web.page.get_by_text("The CSV export is under way")).to_have_count(2)
     web.send_another_response("export_data", {"status": "in-progress", "progress": "7%"})
     # The job's record wins over what a client sends.
-    expect(web.page.get_by_text("The CSV export is under way.")).to_have_count(3)
+    expect(web.page.get_by_text("The CSV export is under way")).to_have_count(3)
     processes.start("adk-longrun", "worker", processes.agents())
     web.shows("The CSV export is done: 28,")
     web.is_idle()

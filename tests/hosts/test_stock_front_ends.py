@@ -142,25 +142,31 @@ async def test_teams_gets_only_the_models_replies():
     assert posts == [*REPLIES, "Anything else?"]
 
 
-def data_in(response):
-    return [json.loads(each) for each in re.findall("data: (.*)", response.text)]
+def data_in(stream):
+    return [json.loads(each) for each in re.findall("data: (.*)", stream)]
 
 
 @asynccontextmanager
-async def ag_ui_with(agent):
+async def ag_ui_with(agent, **settings):
     """Gives a function that sends a message, and returns the events of its run."""
     from ag_ui_adk import ADKAgent, add_adk_fastapi_endpoint
 
-    middleware = ADKAgent(agent, user_id="u", session_service=InMemorySessionService())
+    middleware = ADKAgent(agent, user_id="u", session_service=InMemorySessionService(), **settings)
     app = FastAPI()
     add_adk_fastapi_endpoint(app, middleware, path="/agent")
     messages = []
 
-    async def send(text):
+    async def send(text, leave_at=None):
         messages.append({"id": text, "role": "user", "content": text})
         run = {"threadId": "t", "runId": text, "messages": messages, "state": {}}
         run |= {"tools": [], "context": [], "forwardedProps": {}}
-        return data_in(await client.post("/agent", json=run))
+        received = ""
+        async with client.stream("POST", "/agent", json=run) as response:
+            async for line in response.aiter_lines():
+                received += f"{line}\n"
+                if leave_at and leave_at in line:
+                    break
+        return data_in(received)
 
     try:
         async with client_of(app) as client:
@@ -202,6 +208,19 @@ async def test_a_result_that_outlasts_an_ag_ui_run_comes_once_with_the_next_mess
     assert sum("data.csv" in event["content"] for event in results) == 1
 
 
+async def test_an_ag_ui_client_that_left_a_run_gets_its_result_in_the_next_snapshot():
+    export = Export(ends=False, after_agent_callback=lambda callback_context: has_ended.set())
+    has_ended = asyncio.Event()
+    async with ag_ui_with(export.agent, emit_messages_snapshot=True) as send:
+        await send("Export", leave_at="Halfway.")
+        export.may_end.set()
+        await has_ended.wait()
+        events = await send("Thanks")
+    [messages] = [each["messages"] for each in events if each["type"] == "MESSAGES_SNAPSHOT"]
+    shown = [each.get("content") for each in messages if each["role"] in ("user", "assistant")]
+    assert list(filter(None, shown)) == ["Export", *REPLIES, "Thanks", "Anything else?"]
+
+
 async def test_an_a2a_task_has_only_the_models_replies_and_ends_with_the_last():
     message = {"messageId": "1", "role": "ROLE_USER", "parts": [{"text": "Export"}]}
     body = {"jsonrpc": "2.0", "id": 1, "method": "SendMessage", "params": {"message": message}}
@@ -231,7 +250,7 @@ async def test_run_sse_has_only_the_models_replies_as_text_and_progress_as_data(
         await client.post("/apps/app/users/u/sessions", json={"sessionId": "s"})
         message = {"role": "user", "parts": [{"text": "Export"}]}
         body = {"appName": "app", "userId": "u", "sessionId": "s", "newMessage": message}
-        events = data_in(await client.post("/run_sse", json=body))
+        events = data_in((await client.post("/run_sse", json=body)).text)
         stored = (await client.get("/apps/app/users/u/sessions/s")).json()
     assert list(filter(None, map(said, events))) == REPLIES
     shared = [each for each in events if "longrun_jobs" in each["actions"].get("stateDelta", {})]

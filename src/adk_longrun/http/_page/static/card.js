@@ -56,7 +56,7 @@ export class Card {
     }
     Object.assign(this, { job, shownAt: performance.now() });
     const isOthers = job.state === "pending" && job.operator_only && !site.is_operator;
-    const { label, tone } = isOthers ? { label: "Waiting for someone else", tone: "parked" } : outcomeOf(job);
+    const { label, tone } = isOthers ? { label: "Waiting for staff", tone: "parked" } : outcomeOf(job);
     this.node.dataset.tone = tone;
     setText(name, titleOf(job) + (job.retry_of ? ", tried again" : ""));
     const isInQuestion = job.state === "pending" && String(job.message).includes(subjectOf(job));

@@ -11,7 +11,7 @@ LOWEST = $(shell sed -nE 's/^ *"(google-adk|google-genai|filelock)>=([0-9.]+).*/
 # Many tests mostly wait for other processes, so there are more workers than a small machine's cores.
 PYTEST := PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -n 4 --dist worksteal
 # The tests that touch ADK. The last two are here for google-genai and filelock.
-TOUCH_ADK := tests/delivery tests/harness tests/hosts tests/kit \
+TOUCH_ADK := tests/delivery tests/oracle tests/harness tests/hosts tests/kit \
 	$(patsubst %,tests/adapters/test_%.py,a2a ask_agent background_mcp inner_agents mcp) \
 	$(patsubst %,tests/front_ends/test_%.py,browser router site) \
 	--ignore tests/harness/test_replica_faults.py \

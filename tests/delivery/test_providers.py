@@ -10,16 +10,13 @@ from dataclasses import replace
 from itertools import pairwise
 
 import pytest
-from anthropic import AsyncAnthropic
 from google.adk.agents import Agent, RunConfig
 from google.adk.agents.context_cache_config import ContextCacheConfig
 from google.adk.agents.run_config import StreamingMode
-from google.adk.models import Gemini
-from google.adk.models.anthropic_llm import AnthropicLlm
 from google.genai import types
 from PIL import Image
 from support import providers
-from support.providers import Refused
+from support.providers import Refused, claude, claude_by_litellm, gemini
 from support.talk import Talk, agent_with
 
 from adk_longrun import Harness, Job, JobAgent, Turn, long_running
@@ -51,23 +48,6 @@ def pauses(monkeypatch):
 
     monkeypatch.setattr(plan, "after", at_once)
     return asked
-
-
-def gemini(url, **options):
-    return Gemini(model="gemini-3.8-flash", base_url=url, **options)
-
-
-def claude(url):
-    client = AsyncAnthropic(base_url=url, api_key="not-a-real-key", max_retries=0)
-    return AnthropicLlm(model="claude-test", client=client)
-
-
-def claude_by_litellm(url):
-    from google.adk.models.lite_llm import LiteLlm
-
-    thinking = {"type": "enabled", "budget_tokens": 1024}
-    model = "anthropic/claude-sonnet-4-5"
-    return LiteLlm(model, api_base=url, api_key="not-a-real-key", thinking=thinking)
 
 
 async def play(

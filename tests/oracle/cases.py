@@ -1,6 +1,7 @@
 """Makes a case from a seed: a tree of agents, what their models call, and the app around them."""
 
 import itertools
+import os
 import random
 from dataclasses import dataclass, field
 
@@ -57,6 +58,11 @@ class Case:
     @property
     def calls(self):
         return [call for reply in _replies(self.script) for call in reply]
+
+
+def seeds(usual):
+    first, _, last = os.environ.get("ORACLE_SEEDS", usual).partition("-")
+    return range(int(first), int(last or first) + 1)
 
 
 def case_of(seed, slow=True):

@@ -1,18 +1,11 @@
 """Each case is played on stock ADK and on ours. Set ORACLE_SEEDS, as in 0-2000, to try others."""
 
-import os
-
 import pytest
-from oracle.cases import case_of
+from oracle.cases import case_of, seeds
 from oracle.world import World
 
 from adk_longrun._delivery import prompt
 from adk_longrun.testing import virtual_time
-
-
-def seeds(usual):
-    first, _, last = os.environ.get("ORACLE_SEEDS", usual).partition("-")
-    return range(int(first), int(last or first) + 1)
 
 
 def play(case, kind):

@@ -423,3 +423,13 @@ async def test_an_inner_job_that_was_stored_under_the_shared_user_goes_on_as_the
     await restarting
     assert (await reaches(job_id, "done", seconds=3600))["result"] == "Paid for ann."
     assert (await Jobs().list(user="caller"), server_notes()) == ([], ["begun"])
+
+
+@virtual_time
+async def test_an_after_agent_callbacks_content_with_no_role_is_the_reply():
+    def correct(callback_context):
+        return types.Content(parts=[types.Part(text="Checked.")])
+
+    inner = Agent(name="billing", model=MockGemini("A draft."), after_agent_callback=correct)
+    job_id = await start(asker(inner), request="Go.")
+    assert (await reaches(job_id, "done"))["result"] == "Checked."

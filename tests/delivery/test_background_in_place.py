@@ -10,7 +10,7 @@ from support.story import Story
 from support.talk import Talk, agent_with, finals, now, responses, sleeper, texts
 
 from adk_longrun import JobAgent, Jobs, background
-from adk_longrun.testing import MockGemini, call, virtual_time
+from adk_longrun.testing import MockGemini, call, restart, virtual_time
 
 
 def story_of(way, root):
@@ -158,3 +158,24 @@ async def test_an_inner_agents_sync_tools_leave_the_loop_free_and_keep_their_ord
         events = await Talk(agent_with(model, tools=[tool])).say("go")
     [final] = [event for event in events if finals([event], "shopper")]
     assert final.actions.state_delta == {"cart": ["a", "b", "c"]}
+
+
+@pytest.mark.parametrize("is_step", [False, True])
+@virtual_time
+async def test_after_a_crash_the_model_is_told_of_the_job_inside_an_agent_tool(way, is_step):
+    shipping = MockGemini(call("work", seconds=300), then="shipping")
+    shipper = AgentTool(agent_with(shipping, sleeper(), name="shipper"))
+    model = MockGemini(call("shipper", request="Ship it."), then="ok")
+    root = step(way, "clerk", model, shipper)
+    root = SequentialAgent(name="line", sub_agents=[root]) if is_step else root
+    async with story_of(way, root) as story:
+        running = asyncio.create_task(story.finish("go"))
+        await asyncio.sleep(10)
+        [inner] = [job for job in await Jobs().list() if job["name"] == "work"]
+        running.cancel()
+        await restart()
+        await story.finish("Has it shipped?")
+    prompt = model.requests[-1].model_dump_json(include={"contents"})
+    assert "Ship it." in prompt
+    assert inner["job_id"] in prompt
+    assert "Its outcome is unknown" in prompt

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 from google.genai import types
 
-from adk_longrun import JobError
+from adk_longrun import JobError, _adk
 from adk_longrun._agents import asking
 
 WHO = "The agent billing"
@@ -43,7 +43,7 @@ async def test_only_a_clear_yes_approves(answer):
 )
 async def test_a_payload_is_shown_as_what_a_yes_sends_and_can_be_changed(answers, response):
     args = {"originalFunctionCall": {"name": "leave"}, "toolConfirmation": {"payload": {"days": 0}}}
-    person, asked = Person(*answers), types.FunctionCall(name=asking.CONFIRMATION, args=args)
+    person, asked = Person(*answers), types.FunctionCall(name=_adk.CONFIRMATION, args=args)
     [part] = await asking.respond(person, WHO, [asked])
     assert part.function_response.response == response
     assert person.asked[0][0].endswith('Allow it, and send it {"days": 0}?')
@@ -122,6 +122,6 @@ async def test_a_reference_in_the_other_partys_schema_is_not_followed():
 
 
 async def test_nobody_is_asked_to_approve_what_a_missing_credential_will_stop():
-    calls = [types.FunctionCall(name=name) for name in (asking.CONFIRMATION, asking.CREDENTIAL)]
+    calls = [types.FunctionCall(name=name) for name in (_adk.CONFIRMATION, _adk.CREDENTIAL)]
     with pytest.raises(JobError, match="asks for a credential"):
         await asking.respond(Person(), WHO, calls)

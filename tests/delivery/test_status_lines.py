@@ -12,8 +12,7 @@ from google.adk.workflow import Workflow
 from support.story import WAYS, Story, sent
 from support.talk import Talk, agent_with, lines, sleeper, texts
 
-from adk_longrun import Job, JobError, long_running
-from adk_longrun._delivery import adk
+from adk_longrun import Job, JobError, _adk, long_running
 from adk_longrun.testing import MockGemini, api_error, call, virtual_time
 
 START = call("work", seconds=10, reports=True)
@@ -46,7 +45,7 @@ async def test_a_client_gets_only_the_models_words_and_no_empty_final_response()
 @virtual_time
 async def test_the_model_reads_the_same_whether_or_not_the_lines_are_stored(way, monkeypatch):
     async def prompts_and_texts(is_shown):
-        monkeypatch.setattr(adk, "is_developer_host", lambda: is_shown)
+        monkeypatch.setattr(_adk, "is_developer_host", lambda: is_shown)
         model = MockGemini([START, call("work", seconds=10)], "started", api_error(503), then="ok")
         async with Story(way, model, sleeper()) as story:
             await story.finish("go")

@@ -14,7 +14,8 @@ import adk_longrun
 
 PACKAGE = ROOT / "src/adk_longrun"
 MODULES = sorted(PACKAGE.rglob("*.py"))
-LAYERS = ["_model", "_store", "_runtime", "_delivery", "_agents"]  # Anything else is an edge.
+#: Anything else is an edge.
+LAYERS = ["_model", "_store", "_runtime", "_adk", "_delivery", "_agents"]
 
 
 def level(name):
@@ -40,9 +41,16 @@ def test_imports_point_down(path):
     assert [name for name in used if name.startswith("adk_longrun") and level(name) > mine] == []
     outside = {name.split(".")[0] for name in used}
     assert ("dbos" in outside) == (path.name == "queues.py")
-    assert "google" not in outside or mine >= LAYERS.index("_delivery")
+    assert "google" not in outside or mine >= LAYERS.index("_adk")
     assert not outside & {"sqlalchemy", "psycopg", "sqlite3"} or "_store" in path.parts
     assert "airportsdata" not in outside
+
+
+def test_only_one_folder_imports_adks_private_modules_or_spells_its_requests():
+    """Ruff's SLF rules keep private attributes there too."""
+    for path in (each for each in MODULES if "_adk" not in each.parts):
+        assert not [name for name in imports(path) if name.startswith("google") and "._" in name]
+        assert '"adk_request_' not in path.read_text(), path
 
 
 def test_no_files_import_each_other_in_a_circle():

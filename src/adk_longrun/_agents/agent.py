@@ -9,7 +9,8 @@ from google.adk.events import Event
 from google.adk.models import BaseLlm
 from pydantic import field_validator
 
-from .._delivery import adk, history, plugin, prompt
+from .. import _adk
+from .._delivery import history, plugin, prompt
 from .._delivery.reading import mark_of
 from .._delivery.transports.in_run import InRun, mark_if_interim
 from .._delivery.transports.live import call_events, call_model
@@ -18,7 +19,7 @@ from .._model.marks import Interim, Speech
 from .background import adapted
 
 
-class JobAgent(adk.HookedAgent):
+class JobAgent(_adk.HookedAgent):
     """A drop-in `LlmAgent` that gives the model a turn for each update of its jobs."""
 
     @field_validator("tools")
@@ -35,16 +36,16 @@ class JobAgent(adk.HookedAgent):
     def canonical_before_model_callbacks(self) -> list[Any]:
         return prompt.around(super().canonical_before_model_callbacks)
 
-    def _events(self, ctx: InvocationContext) -> adk.Events:
+    def _events(self, ctx: InvocationContext) -> _adk.Events:
         plugin.install(ctx.plugin_manager)
         return InRun(self, ctx).events()
 
-    def _call_events(self, ctx: InvocationContext) -> adk.Events:
+    def _call_events(self, ctx: InvocationContext) -> _adk.Events:
         plugin.install(ctx.plugin_manager)
         return call_events(self, ctx)
 
     async def canonical_live_model_async(self, ctx: ReadonlyContext) -> BaseLlm:
-        return call_model(self, adk.run_of(ctx), await super().canonical_live_model_async(ctx))
+        return call_model(self, _adk.run_of(ctx), await super().canonical_live_model_async(ctx))
 
     def _history(self, ctx: InvocationContext) -> list[Event]:
         return history.arranged(ctx)

@@ -16,7 +16,7 @@ from google.adk.runners import Runner
 from google.adk.workflow import BaseNode
 from google.genai import types
 
-from .. import _runtime
+from .. import _adk, _runtime
 from .._delivery import wire
 from .._delivery.reading import from_model, text_of
 from .._model.errors import JobError
@@ -167,7 +167,7 @@ class _Conversation:
                     async for _ in events:
                         pass
             calls = _open_calls(self._events())
-            if any(call.name == asking.CREDENTIAL for call in calls):
+            if any(call.name == _adk.CREDENTIAL for call in calls):
                 raise asking.no_credential(self._who)
             # What it says before a question, such as "I am paying it now", is not its reply.
             await inner.add(Item(reply="" if calls else self._reply()))
@@ -201,7 +201,7 @@ class _Conversation:
         running: dict[str | None, str] = {}
         for event in self._events():
             for call in event.get_function_calls():
-                if call.name == asking.CONFIRMATION:
+                if call.name == _adk.CONFIRMATION:
                     asked[call.id] = (call.args or {}).get("originalFunctionCall", {})
             for each in event.get_function_responses():
                 running.pop(each.id, None)

@@ -15,13 +15,11 @@ import pydantic
 import referencing.exceptions
 from google.genai import types
 
+from .. import _adk
 from .._model.errors import JobError
 
 Ask = Callable[[str, Sequence[str] | None], Awaitable[Any]]
 
-CONFIRMATION = "adk_request_confirmation"
-CREDENTIAL = "adk_request_credential"
-_INPUT = "adk_request_input"
 _YES_NO, _DECLINE = ("yes", "no"), "decline"
 _REFUSAL = re.compile(r"\W*(no\W+)?((i|we) )?(decline|refuse)(d?\W*$|[,.;:!]| to\b)", re.IGNORECASE)
 _TYPES: dict[str, Any] = {
@@ -94,7 +92,7 @@ def no_credential(who: str) -> JobError:
 
 async def respond(ask: Ask, who: str, calls: Sequence[types.FunctionCall]) -> list[types.Part]:
     """The responses to the calls at which an ADK agent has stopped."""
-    if any(call.name == CREDENTIAL for call in calls):
+    if any(call.name == _adk.CREDENTIAL for call in calls):
         raise no_credential(who)
     parts = []
     for call in calls:
@@ -105,14 +103,14 @@ async def respond(ask: Ask, who: str, calls: Sequence[types.FunctionCall]) -> li
 
 
 async def _response(ask: Ask, who: str, name: str, args: dict[str, Any]) -> dict[str, Any]:
-    if name == CONFIRMATION:
+    if name == _adk.CONFIRMATION:
         call, asked = args.get("originalFunctionCall") or {}, args.get("toolConfirmation") or {}
         hint = str(asked.get("hint") or "")
         if "FunctionResponse" in hint:  # ADK's own hint is for whoever writes a client.
             hint = ""
         action, arguments = call.get("name", ""), call.get("args") or {}
         return await confirm(ask, who, action, arguments, hint, asked.get("payload"))
-    if name == _INPUT:
+    if name == _adk.INPUT:
         message, schema = str(args.get("message") or "What now?"), args.get("response_schema")
         if args.get("payload") is not None:
             message += f" {_shown(args['payload'])}"

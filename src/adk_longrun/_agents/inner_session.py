@@ -12,13 +12,13 @@ from google.genai import types
 from pydantic import BaseModel
 
 from .. import _runtime
+from .._adk import CREDENTIAL
 from .._delivery import trees
 from .._delivery.callers import JobSessionService
 from .._delivery.reading import from_model
 from .._model.ids import digest
 from .._model.record import SHARED_APP, SHARED_USER, Scope
 from .._runtime.body.job import Job, operations_of
-from .asking import CREDENTIAL
 
 _NOT_KEPT = "[A file was here, which was too large to keep.]"
 

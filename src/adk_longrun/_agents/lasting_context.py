@@ -12,7 +12,7 @@ from typing import Any
 
 from google.adk.tools import ToolContext
 
-from .._delivery import adk
+from .. import _adk
 from .._delivery.batch import Batch, Member
 from .._delivery.late import plain
 from .._delivery.lock import SessionLock
@@ -200,7 +200,7 @@ class LastingContext:
 
         self.run = real.get_invocation_context()
         #: It is set when the user stops the call's own run.
-        self.stopped = adk.shield_from_abort(self.run)
+        self.stopped = _adk.shield_from_abort(self.run)
         # A context takes its state from the session when it is made.
         self.run.session = real.session.model_copy(update={"state": self.view})
         self.context = ToolContext(
@@ -234,7 +234,7 @@ class LastingContext:
                 setattr(actions, name, [*(mine or ()), *value])
             elif value is not None:
                 setattr(actions, name, value)
-        run = adk.run_of(self.member.context)
+        run = _adk.run_of(self.member.context)
         run.end_invocation |= self.run.end_invocation
         if self.run.is_aborted:
             run.abort()

@@ -11,14 +11,14 @@ from google.adk.events import Event, RequestInput
 from google.adk.tools import ToolContext
 from google.genai import types
 
-from .. import _runtime
-from .._delivery import adk, graphs, outcomes, status_lines, trees
+from .. import _adk, _runtime
+from .._delivery import graphs, outcomes, status_lines, trees
 from .._delivery.events import beside, line_event
 from .._delivery.files import Artifacts
 from .._delivery.memo import transcript_of
 from .._delivery.progress import STATE_KEY, summary_of
 from .._delivery.screen import screen
-from .._delivery.transports.in_run import KEEP_ALIVE_SECONDS
+from .._delivery.transports.writer import KEEP_ALIVE_SECONDS
 from .._delivery.updates import line_of
 from .._model import clock, policy, transitions
 from .._model.errors import JobError
@@ -79,7 +79,7 @@ async def _show(record: Record, ctx: InvocationContext, *, is_news: bool) -> Non
     if not trees.is_inner(ctx):  # An `AgentTool` would store it in its caller's state.
         records = [*JobCache.of(record.scope).records(), record]
         event.actions.state_delta = {STATE_KEY: {each.id: summary_of(each) for each in records}}
-    await adk.emit(ctx, event.model_copy(update={"partial": True}))
+    await _adk.emit(ctx, event.model_copy(update={"partial": True}))
 
 
 async def _show_findings(record: Record, ctx: InvocationContext) -> None:
@@ -95,7 +95,7 @@ async def _show_findings(record: Record, ctx: InvocationContext) -> None:
             text = f"{record.name} has found:\n```json\n{rows}\n```"
         origin = Event(author=record.name, branch=ctx.branch)
         mark = Findings(findings_of=record.id, emitted=findings[-1].number)
-        await adk.emit(ctx, beside(origin, "model", types.Part(text=text), mark))
+        await _adk.emit(ctx, beside(origin, "model", types.Part(text=text), mark))
     if record.findings:
         engine = await _runtime.get()
         await engine.mark_read(record.id, record.findings[-1].number)
@@ -136,7 +136,7 @@ async def _take_outcome(record: Record, context: ToolContext, is_reused: bool) -
     ended = line_event(origin, [line], Line(node_job=record.id))
     ended.actions.artifact_delta = changes.artifact_delta
     for event in status_lines.for_host(ctx, [ended]):
-        await adk.emit(ctx, event)
+        await _adk.emit(ctx, event)
     if record.state != "done":
         # From now on the node may start a new job, if it is run again.
         await engine.apply(record.id, lambda job, _: transitions.raise_in_node(job))

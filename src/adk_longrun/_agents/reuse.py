@@ -7,8 +7,8 @@ from google.adk.plugins import BasePlugin
 from google.adk.tools import ToolContext
 from google.adk.workflow import BaseNode, Workflow
 
-from .. import _runtime
-from .._delivery import adk, graphs, trees
+from .. import _adk, _runtime
+from .._delivery import graphs, trees
 from .._delivery.memo import transcript_of
 from .._delivery.transcript import scope_of
 from .._delivery.transports.plugin import HarnessPlugin
@@ -30,7 +30,7 @@ def is_in_graph(context: ToolContext) -> bool:
     """Whether a node is calling, or a `JobAgent` that is a node, which remembers no earlier run."""
     agent = context.get_invocation_context().agent
     return bool(context.node) or (
-        isinstance(agent, adk.HookedAgent) and agent.mode == "single_turn"
+        isinstance(agent, _adk.HookedAgent) and agent.mode == "single_turn"
     )
 
 
@@ -56,7 +56,7 @@ class _EndOfGraph(BasePlugin):
         jobs = await engine.store.find(Filter(scope=scope_of(ctx.session)))
         jobs = [job for job in jobs if job.in_graph or (job.node and not job.delivered)]
         used = [job for job in jobs if graphs.is_used_by(job, run, transcript)]
-        is_stopped = ctx.is_aborted or adk.is_closing_early()
+        is_stopped = ctx.is_aborted or _adk.is_closing_early()
         if not used or (is_stopped and not graphs.jobs_of_ended_runs(transcript, used)):
             return
         # It also takes the place of earlier runs, unless one of them still has an open job.

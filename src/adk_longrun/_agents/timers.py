@@ -8,7 +8,8 @@ from google.adk.tools import BaseTool, ToolContext
 from google.adk.tools.base_toolset import BaseToolset
 from google.adk.tools.tool_configs import ToolArgsConfig
 
-from .._delivery import adk, trees
+from .. import _adk
+from .._delivery import trees
 from .._model import clock
 from .._model.errors import JobError
 from .._model.function import JobFunction
@@ -61,7 +62,7 @@ def _next_firing(plan: Schedule) -> str:
 
 def _refuse_in_a_step(plan: Schedule, ctx: InvocationContext) -> None:
     """A step gives its reply only once its jobs have ended, and its caller waits for that."""
-    follows_to_the_end = trees.is_step(ctx) and isinstance(ctx.agent, adk.HookedAgent)
+    follows_to_the_end = trees.is_step(ctx) and isinstance(ctx.agent, _adk.HookedAgent)
     if not (follows_to_the_end or trees.is_inner(ctx)):
         return
     if plan.cron:

@@ -12,8 +12,8 @@ from google.adk.tools.base_toolset import BaseToolset, ToolPredicate
 from google.adk.tools.tool_configs import ToolArgsConfig
 from google.genai import types
 
-from .. import _runtime
-from .._delivery import adk, callers, long_results, outcomes, trees
+from .. import _adk, _runtime
+from .._delivery import callers, long_results, outcomes, trees
 from .._delivery.backlog import Backlog
 from .._delivery.memo import transcript_of
 from .._delivery.screen import screen_for_tool
@@ -219,7 +219,7 @@ class JobTools(BaseToolset):
         ]
         if readonly_context is None:
             return tools
-        ctx = adk.run_of(readonly_context)
+        ctx = _adk.run_of(readonly_context)
         callers.note_run(ctx)
         if trees.is_on_a_call(ctx):
             # Their words are shown, and nobody would speak them.

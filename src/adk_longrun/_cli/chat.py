@@ -86,7 +86,9 @@ async def _awaits_result(conversation: Conversation) -> bool:
 
 
 def _question(calls: list[Any]) -> Any:
-    return next((call for call in calls if call.name == "adk_request_confirmation"), None)
+    from .._adk import CONFIRMATION
+
+    return next((call for call in calls if call.name == CONFIRMATION), None)
 
 
 async def _send(conversation: Conversation, text: str) -> bool:

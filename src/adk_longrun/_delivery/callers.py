@@ -11,9 +11,10 @@ from google.adk.apps import App
 from google.adk.plugins import BasePlugin, PluginManager
 from google.adk.sessions import BaseSessionService
 
+from .. import _adk
 from .._model.identity import new_instance
 from .._model.record import Caller
-from . import adk, services, trees
+from . import services, trees
 
 Plugins = tuple[BasePlugin, ...]
 
@@ -47,14 +48,14 @@ def note_runner(app: str, service: BaseSessionService, manager: PluginManager) -
 
 
 def note_run(ctx: InvocationContext) -> None:
-    outer = adk.outermost_run(ctx)
+    outer = _adk.outermost_run(ctx)
     if not isinstance(outer.session_service, JobSessionService):
         note_runner(outer.app_name, outer.session_service, outer.plugin_manager)
 
 
 def caller_of(ctx: InvocationContext) -> Caller:
     """For a job that this run starts."""
-    outer = adk.outermost_run(ctx)
+    outer = _adk.outermost_run(ctx)
     if isinstance(outer.session_service, JobSessionService):
         return outer.session_service.caller
     plugins = of_the_app(outer.plugin_manager)

@@ -8,13 +8,14 @@ from google.adk.agents import BaseAgent
 from google.adk.events import Event
 from google.genai import types
 
+from .. import _adk
 from .._model import clock, policy
 from .._model.ids import digest
 from .._model.record import Record
 from .events import response_part
 from .reading import is_pause, responds_in
 from .transcript import Call, Transcript
-from .turn import ABORTED, Cause, Message
+from .turn import Cause, Message
 
 
 def call_id(invocation_id: str, node_path: str | None = None) -> str:
@@ -48,7 +49,7 @@ def jobs_of_ended_runs(
     last = {
         event.invocation_id: event
         for event in transcript.events
-        if event.error_code != ABORTED
+        if event.error_code != _adk.ABORTED
         and ("/" in event.node_info.path or event.node_info.output_for)
     }
     resumed = {e.invocation_id for e in transcript.events if e.author == "user" and responds_in(e)}
@@ -141,7 +142,7 @@ class Graph:
         last = {e.node_info.path: e for e in of_nodes if e.invocation_id == run}
         newest = {call: job.created_at for job in records for call in job.calls}
         has_error = any(
-            event.error_code not in (None, ABORTED)
+            event.error_code not in (None, _adk.ABORTED)
             and newest.get(call_id(run, path), 0) <= event.timestamp
             for path, event in last.items()
         )

@@ -12,9 +12,10 @@ from google.adk.agents import InvocationContext
 from google.adk.events import Event
 from google.genai import types
 
+from .. import _adk
 from .._model import marks
 from .._model.marks import Line
-from . import adk, status_lines, trees, wire
+from . import status_lines, trees, wire
 from .events import line_event, status_line
 from .memo import transcript_of
 from .reading import from_model, from_user, goes_first, is_shown_result, mark_of, pictures_in
@@ -104,9 +105,9 @@ class _History:
         self._said_at: dict[str | None, int] = {}
         #: For each call, the id of the event with its tool's first response.
         self._first: dict[str, str] = {}
-        requests = (each for each in transcript.calls.values() if each.name in adk.CLIENT_REQUESTS)
+        requests = (each for each in transcript.calls.values() if each.name in _adk.CLIENT_REQUESTS)
         #: The calls whose tools have had to ask the client for something.
-        self._held = {adk.call_behind(each.args) for each in requests}
+        self._held = {_adk.call_behind(each.args) for each in requests}
 
     def add(self, position: int, event: Event) -> None:
         if not event.content or not event.content.parts:
@@ -126,7 +127,7 @@ class _History:
             else:
                 self._replied.add(event.branch)
             self.events.append(self._with_open_calls(event))
-            asks = any(call.name in adk.CLIENT_REQUESTS for call in event.get_function_calls())
+            asks = any(call.name in _adk.CLIENT_REQUESTS for call in event.get_function_calls())
             if from_user(event) or (from_model(event) and not asks):
                 self._said_at[event.branch] = position
 
@@ -198,7 +199,7 @@ class _History:
         """Queue a late response for its status line, and say whether ADK must leave it out."""
         given = part.function_response
         call = self._transcript.calls.get(given.id or "") if given else None
-        if not given or not call or call.name in adk.CLIENT_REQUESTS:
+        if not given or not call or call.name in _adk.CLIENT_REQUESTS:
             return False
         if call.position > position:
             return False  # It answers an earlier call that had the same id.

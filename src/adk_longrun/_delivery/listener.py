@@ -9,6 +9,7 @@ import re
 from google.adk.agents import BaseAgent, InvocationContext, LlmAgent
 from google.adk.events import Event
 
+from .. import _adk
 from .._model.marks import Speech, Update
 from . import trees
 from .reading import from_model, mark_of, text_of
@@ -43,7 +44,7 @@ def wants_the_next_message(turn: list[Event]) -> bool:
             return True
         if isinstance(mark, Speech) and mark.hand_back:
             return True
-        if any(call.name == "transfer_to_agent" for call in event.get_function_calls()):
+        if any(call.name == _adk.TRANSFER for call in event.get_function_calls()):
             return True
         if event.actions.transfer_to_agent:
             return True

@@ -15,10 +15,11 @@ from google.adk.agents.callback_context import CallbackContext
 from google.adk.models import LlmRequest
 from google.genai import types
 
+from .. import _adk
 from .._model.marks import KEY, Line
 from .._runtime import telemetry
 from .._runtime.job_cache import JobCache
-from . import adk, pictures, trees, wire
+from . import pictures, trees, wire
 from .events import status_line
 from .history import Ours, may_have_updates
 from .memo import transcript_of
@@ -58,7 +59,7 @@ def _is_shaped(ctx: InvocationContext, request: LlmRequest) -> bool:
 def _explain_updates(ctx: InvocationContext, request: LlmRequest) -> None:
     """It depends on the tools alone, since a change of instruction would lose the cache."""
     tools = request.tools_dict.values()
-    if not isinstance(ctx.agent, adk.HookedAgent):
+    if not isinstance(ctx.agent, _adk.HookedAgent):
         if any(tool.is_long_running or trees.is_background(tool) for tool in tools):
             request.append_instructions([ABOUT_UPDATES])
     elif any(map(trees.is_about_jobs, tools)) or trees.may_start_jobs(ctx.agent.root_agent):

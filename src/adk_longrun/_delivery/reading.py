@@ -5,10 +5,11 @@ from typing import Any
 from google.adk.events import Event
 from google.genai import types
 
+from .. import _adk
 from .._model import marks
 from .._model.ids import JOB_ID
 from .._model.marks import Findings, Line, Mark, Speech, Update
-from . import adk, wire
+from . import wire
 
 #: In place of a mark, on a live call's event: the updates that the user has heard by then.
 HEARD = "heard"
@@ -62,7 +63,7 @@ def has_words(speech: types.Transcription | None) -> bool:
 
 def is_pause(id: str | None, name: str | None) -> bool:
     """Whether this is the call with which a node has paused its graph for a job."""
-    return name == "adk_request_input" and bool(JOB_ID.match(id or ""))
+    return name == _adk.INPUT and bool(JOB_ID.match(id or ""))
 
 
 def resumes(message: types.Content) -> bool:
@@ -96,7 +97,7 @@ def job_id_in(response: Any) -> str | None:
 def is_model_call(event: Event, mark: Mark | None) -> bool:
     if isinstance(mark, Speech | Findings) or event.actions.compaction:
         return False
-    is_adks = any(call.name in adk.CLIENT_REQUESTS for call in event.get_function_calls())
+    is_adks = any(call.name in _adk.CLIENT_REQUESTS for call in event.get_function_calls())
     return (from_model(event) and not is_adks) or bool(event.usage_metadata or event.finish_reason)
 
 

@@ -12,10 +12,11 @@ from google.adk.plugins import BasePlugin, PluginManager
 from google.adk.tools import BaseTool, ToolContext
 from pydantic_core import to_jsonable_python
 
+from .. import _adk
 from .._model.errors import JobError
 from .._model.record import Record
 from .._model.text import one_line
-from . import adk, callers, long_results, trees
+from . import callers, long_results, trees
 from .failures import insist
 from .memo import memo_of, transcript_of
 from .reading import job_id_in
@@ -142,7 +143,7 @@ async def after_tool(
     )
     if answer is None and isinstance(ctx.agent, LlmAgent):
         callbacks = ctx.agent.canonical_after_tool_callbacks
-        answer = await adk.first_answer(
+        answer = await _adk.first_answer(
             callbacks, tool=tool, args=args, tool_context=context, tool_response=response
         )
     return response if answer is None else answer
@@ -158,7 +159,7 @@ async def on_tool_error(
     )
     if answer is None and isinstance(ctx.agent, LlmAgent):
         callbacks = ctx.agent.canonical_on_tool_error_callbacks
-        answer = await adk.first_answer(
+        answer = await _adk.first_answer(
             callbacks, tool=tool, args=args, tool_context=context, error=error
         )
     return answer

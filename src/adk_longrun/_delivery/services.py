@@ -11,10 +11,9 @@ from google.adk.events import Event
 from google.adk.sessions import BaseSessionService, Session
 from google.adk.sessions.base_session_service import GetSessionConfig
 
-from .. import _runtime
+from .. import _adk, _runtime
 from .._model import clock
 from .._model.record import Scope
-from . import adk
 from .failures import transient_code
 from .transcript import TURN_KEY, Transcript, scope_of
 
@@ -39,8 +38,8 @@ async def read(
         load = partial(service.get_session, **ids, config=config)
         return await _outlast(load, _READ_PAUSES, lambda error: bool(transient_code(error)))
     except ValueError as error:
-        if "does not belong to user" in str(error) or "Invalid session_id" in str(error):
-            return None  # Vertex AI raises where the others find nothing.
+        if _adk.means_no_session(error):
+            return None
         raise
 
 
@@ -76,7 +75,7 @@ async def catch_up(service: BaseSessionService, session: Session) -> bool:
     Returns False if the session has been deleted, whether or not another has its id now.
     """
     scope, config = scope_of(session), None
-    if any(kind.__name__ == "VertexAiSessionService" for kind in type(service).__mro__):
+    if _adk.is_vertex(service):
         config = since(session)  # Its time of the last update never equals a snapshot's.
     elif not (head := await read(service, scope, _HEAD)):
         return False
@@ -93,7 +92,7 @@ async def catch_up(service: BaseSessionService, session: Session) -> bool:
     oldest = next((n for n, event in enumerate(fresh.events) if event.id in known), 0)
     session.events.extend(event for event in fresh.events[oldest:] if event.id not in known)
     session.state.update(fresh.state)
-    adk.copy_revision(fresh, session)
+    _adk.copy_revision(fresh, session)
     return True
 
 
@@ -105,21 +104,23 @@ def stamp(event: Event, session: Session) -> None:
 def make_appends_persist(service: BaseSessionService) -> None:
     """Have this service try an append again after a 429, or if an update got in before a message.
 
-    A runner appends straight to its service, and any error there ends the run. ADK has no hook
-    for that, so the method is replaced on this one object.
+    A runner appends straight to its service, and any error there ends the run.
     """
-    if getattr(service.append_event, "func", None) is not _append:
-        vars(service)["append_event"] = partial(_append, service, service.append_event)
+    _adk.wrap(service, "append_event", _append)
 
 
 def end_jobs_on_delete(service: BaseSessionService) -> None:
-    """Have this service cancel a session's jobs when it deletes it. ADK has no hook for that."""
-    if getattr(service.delete_session, "func", None) is not _delete:
-        vars(service)["delete_session"] = partial(_delete, service.delete_session)
+    """Have this service cancel a session's jobs when it deletes it."""
+    _adk.wrap(service, "delete_session", _delete)
 
 
 async def _delete(
-    delete: Callable[..., Awaitable[None]], *, app_name: str, user_id: str, session_id: str
+    service: BaseSessionService,
+    delete: Callable[..., Awaitable[None]],
+    *,
+    app_name: str,
+    user_id: str,
+    session_id: str,
 ) -> None:
     began_at = clock.now()
     await delete(app_name=app_name, user_id=user_id, session_id=session_id)

@@ -11,8 +11,9 @@ from google.adk.agents import InvocationContext
 from google.adk.events import Event
 from google.genai import types
 
+from .. import _adk
 from .._model.marks import Line, Update
-from . import adk, wire
+from . import wire
 from .events import line_event, set_mark
 from .reading import mark_of, pictures_in, text_of
 
@@ -25,7 +26,7 @@ def are_shown(ctx: InvocationContext) -> bool:
         if choice is not None:
             return choice
         agent = getattr(agent, "parent_agent", None)
-    return adk.is_developer_host()
+    return _adk.is_developer_host()
 
 
 def for_host(ctx: InvocationContext, events: list[Event]) -> list[Event]:

@@ -6,7 +6,7 @@ A task's events have the id of the coordinator's call as their `isolation_scope`
 from google.adk.events import Event
 from google.adk.sessions import Session
 
-from . import adk
+from .. import _adk
 from .memo import memo_of, transcript_of
 from .transcript import Call, Transcript
 
@@ -43,7 +43,7 @@ def unblock(session: Session) -> None:
 
 
 def _is_ours(call: Call) -> bool:
-    return bool(call.job_id) or (call.closed and call.name not in adk.CLIENT_REQUESTS)
+    return bool(call.job_id) or (call.closed and call.name not in _adk.CLIENT_REQUESTS)
 
 
 def _is_awaited(call: Call) -> bool:

@@ -10,9 +10,8 @@ from typing import Any
 
 from google.adk.tools import BaseTool
 
-from .. import _runtime
+from .. import _adk, _runtime
 from .._runtime.body.places import SeparatePlaces
-from . import adk
 
 _is_in_force: ContextVar[bool] = ContextVar("off_the_loop", default=False)
 
@@ -33,7 +32,7 @@ def off_the_loop() -> Iterator[None]:
 
     token = _is_in_force.set(True)
     try:
-        with adk.sync_tools_run_by(run):
+        with _adk.sync_tools_run_by(run):
             yield
     finally:
         _is_in_force.reset(token)

@@ -8,11 +8,12 @@ from typing import Any, NamedTuple
 from google.adk.events import Event, get_active_events
 from google.adk.sessions import Session
 
+from .. import _adk
 from .._model import policy
 from .._model.marks import SHOWN, Findings, Line, Mark, Update
 from .._model.policy import Told
 from .._model.record import FINAL, Finding, Record, Scope
-from . import adk, rewound
+from . import rewound
 from .reading import (
     as_list,
     ends_turn,
@@ -115,7 +116,7 @@ class Call:
             # ADK's tools say "success" by convention, even of work that has only begun.
             began = first and by_agent and status_of(response) == "success"
             ended = status_of(response) in FINAL_SPELLINGS and not began
-            self.closed |= ended or refused or self.name in adk.CLIENT_REQUESTS
+            self.closed |= ended or refused or self.name in _adk.CLIENT_REQUESTS
 
 
 class Stored(NamedTuple):
@@ -244,7 +245,7 @@ class Transcript:
     @property
     def has_slow_calls(self) -> bool:
         """Whether any call is a job's, or may get more responses than one."""
-        own = (call for call in self.calls.values() if call.name not in adk.CLIENT_REQUESTS)
+        own = (call for call in self.calls.values() if call.name not in _adk.CLIENT_REQUESTS)
         return bool(self.updates) or any(call.shows_jobs or call.long_running for call in own)
 
     def is_hearsay(self, event: Event, call: Call) -> bool:
@@ -391,7 +392,7 @@ class Transcript:
 
     def awaits_client(self) -> bool:
         """Whether ADK has asked the client for a confirmation, a credential or input."""
-        return any(call.name in adk.CLIENT_REQUESTS for call in self.unanswered())
+        return any(call.name in _adk.CLIENT_REQUESTS for call in self.unanswered())
 
     def about_a_job(self) -> bool:
         """Whether a job or an update has come up since the user last spoke."""

@@ -6,7 +6,7 @@ from typing import Any
 from google.adk.agents import BaseAgent, InvocationContext, LlmAgent
 from google.adk.events import Event
 
-from . import adk
+from .. import _adk
 
 #: The id of a session that `ask_agent` made begins with this.
 OWN_SESSION = "ask_agent-"
@@ -37,23 +37,23 @@ def is_step(ctx: InvocationContext) -> bool:
 
 def is_inner(ctx: InvocationContext) -> bool:
     """Whether the session ends with its agent's reply, as in an `AgentTool` or `ask_agent`."""
-    return adk.inside_agent_tool(ctx) or is_in_a_job(ctx)
+    return _adk.inside_agent_tool(ctx) or is_in_a_job(ctx)
 
 
 def is_in_a_job(ctx: InvocationContext) -> bool:
-    return adk.outermost_run(ctx).session.id.startswith(OWN_SESSION)
+    return _adk.outermost_run(ctx).session.id.startswith(OWN_SESSION)
 
 
 def gets_updates(ctx: InvocationContext) -> bool:
     """Whether the running agent follows its jobs, or a harness pushes to it."""
     is_pushed = bool(ctx.plugin_manager.get_plugin(HARNESS)) and not is_on_a_call(ctx)
-    return isinstance(ctx.agent, adk.HookedAgent) or is_pushed
+    return isinstance(ctx.agent, _adk.HookedAgent) or is_pushed
 
 
 def is_on_a_call(ctx: InvocationContext) -> bool:
     """Whether the running agent's model is a live one. A call's steps have its queue too."""
     queue = ctx.live_request_queue
-    if isinstance(ctx.agent, adk.HookedAgent):
+    if isinstance(ctx.agent, _adk.HookedAgent):
         return ctx.agent.name in getattr(queue, "speakers", ())
     return queue is not None and not (ctx.run_config and ctx.run_config.support_cfc)
 

@@ -10,6 +10,7 @@ from google.adk.errors import StaleSessionError
 from google.adk.events import Event
 from google.genai import types
 
+from .. import _adk
 from .._model import clock
 from .._runtime.job_cache import Wakeup
 from . import listener, plan, services, status_lines, updates
@@ -20,9 +21,6 @@ from .plan import Failure, Outcome, Retry, Terms, View, Work
 from .transcript import Call
 
 _FILE_RETRY_SECONDS = 60
-_NO_CONTENT = "MODEL_RETURNED_NO_CONTENT"
-#: ADK notes this when a run is cancelled, as it is when its server stops.
-ABORTED = "INVOCATION_ABORTED"
 
 
 @dataclass(frozen=True)
@@ -220,9 +218,9 @@ def _judge(backlog: Backlog, cause: Cause, known: set[str]) -> Outcome:
         if agent in ("user", event.author) and (event.content or event.error_code):
             last = event
             break
-    if last.error_code not in (None, _NO_CONTENT, ABORTED):
+    if last.error_code not in (None, _adk.NO_CONTENT, _adk.ABORTED):
         error = RuntimeError(last.error_message or last.error_code)
         return Failure("blocked", last.author, last.error_code, error)
     if any(update.event.author == last.author for update in backlog.unread()):
-        return Failure("empty", last.author, _NO_CONTENT)
+        return Failure("empty", last.author, _adk.NO_CONTENT)
     return "replied"

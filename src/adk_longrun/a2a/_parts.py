@@ -11,7 +11,7 @@ from google.adk.a2a.converters.part_converter import convert_genai_part_to_a2a_p
 from google.genai import types as genai
 from google.protobuf.json_format import MessageToDict, ParseDict
 
-from .._agents.asking import CREDENTIAL
+from .._adk import CREDENTIAL
 
 
 def of(answer: Any) -> list[types.Part]:

@@ -16,10 +16,10 @@ from google.adk.events import Event
 from sse_starlette import EventSourceResponse, ServerSentEvent
 from sse_starlette.sse import SendTimeoutError
 
-from .. import Harness
+from .. import Harness, _adk
 from .._agents.harness import sessions_of
 from .._agents.harness.session_jobs import SessionJobs
-from .._delivery import adk, services
+from .._delivery import services
 from .._model.errors import InboxFull
 from .._model.record import Scope
 from ._bodies import (
@@ -241,4 +241,4 @@ def _as_sse(item: Event | dict[str, Any]) -> ServerSentEvent:
     if not isinstance(item, Event):
         return ServerSentEvent(json.dumps(item), event="job", sep="\n")
     stored_id = None if item.partial else item.id
-    return ServerSentEvent(json.dumps(adk.for_client(item)), event="event", id=stored_id, sep="\n")
+    return ServerSentEvent(json.dumps(_adk.for_client(item)), event="event", id=stored_id, sep="\n")

@@ -14,6 +14,8 @@ from google.adk.evaluation.eval_metrics import EvalMetric, EvalStatus
 from google.adk.evaluation.eval_rubrics import RubricScore
 from google.adk.evaluation.evaluator import EvaluationResult, PerInvocationResult
 
+from .. import _adk
+
 __all__ = ["did_and_said"]
 
 
@@ -94,5 +96,5 @@ def _replies(turn: Invocation) -> Iterator[str]:
         if content and content.role == "model":  # A status line has another role.
             yield from (part.text for part in content.parts or [] if part.text and not part.thought)
     for call in get_all_tool_calls(steps):
-        if call.name == "adk_request_input":  # A graph asks in a form.
+        if call.name == _adk.INPUT:  # A graph asks in a form.
             yield str((call.args or {}).get("message"))

@@ -4,13 +4,12 @@ from google.adk.events import Event
 from google.genai import types
 from pydantic import ValidationError
 
-from ... import _runtime
-from ..._delivery import adk
+from ... import _adk, _runtime
 from ..._delivery.plan import Failure
 from ..._delivery.reading import is_empty, responds_in
 from ..._delivery.transcript import Transcript
 from ..._delivery.transports.new_run import NewRun, Turn, turn_in
-from ..._delivery.turn import ABORTED, Cause, Message
+from ..._delivery.turn import Cause, Message
 from .outbox import Outbox
 from .setup import Setup
 
@@ -98,7 +97,7 @@ class Inbox:
         answers = [part.function_response for part in content.parts or () if part.function_response]
         session = await self._setup.session(self._scope) if answers else None
         calls = Transcript(session).unanswered() if session else ()
-        asked = {(call.id, call.name) for call in calls if call.name in adk.CLIENT_REQUESTS}
+        asked = {(call.id, call.name) for call in calls if call.name in _adk.CLIENT_REQUESTS}
         return not asked.issuperset((each.id, each.name) for each in answers)
 
     async def _is_told_of(self, error: Exception, tries: int) -> bool:
@@ -121,7 +120,7 @@ class Inbox:
     async def _stored(self) -> list[Event]:
         session = await self._setup.session(self._scope)
         events = turn_in(session, self._via.turn.id).events if session else []
-        return [event for event in events if event.error_code != ABORTED]
+        return [event for event in events if event.error_code != _adk.ABORTED]
 
 
 def _is_finished(events: list[Event]) -> bool:
@@ -130,6 +129,6 @@ def _is_finished(events: list[Event]) -> bool:
         return False
     last = said[-1]
     if last.get_function_calls():
-        return any(call.name in adk.CLIENT_REQUESTS for call in last.get_function_calls())
+        return any(call.name in _adk.CLIENT_REQUESTS for call in last.get_function_calls())
     is_status = bool(last.content and last.content.role == "user") and not responds_in(last)
     return bool(last.error_code) or (last.is_final_response() and not is_status)

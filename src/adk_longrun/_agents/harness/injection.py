@@ -6,7 +6,8 @@ from typing import Any
 from google.adk.agents import BaseAgent
 from google.genai import types
 
-from ..._delivery import adk, updates
+from ... import _adk
+from ..._delivery import updates
 from ..._delivery.events import line_event, response_event, response_part, status_line
 from ..._delivery.reading import status_of
 from ..._delivery.screen import screen
@@ -46,7 +47,7 @@ class Injection:
             )
         if call not in open_calls or self.is_old_news(via):
             return None
-        if call.name in adk.CLIENT_REQUESTS:
+        if call.name in _adk.CLIENT_REQUESTS:
             return Message(types.UserContent(response_part(call, response)))
         if not (results := await backlog.answer(call.id, response)):
             return await self._add_to(call, via)

@@ -9,12 +9,12 @@ from google.adk.agents import InvocationContext
 from google.adk.events import Event, EventActions
 from google.genai import types
 
-from ..._model import clock, marks
+from ..._adk import Events, HookedAgent
+from ..._model import clock
 from ..._model.errors import JobError
 from ..._model.marks import Interim, Line, Speech, Update
 from ..._runtime.job_cache import Wakeup
 from .. import history, hooks, plan, progress, status_lines, trees, updates
-from ..adk import Events, HookedAgent
 from ..backlog import Backlog
 from ..events import beside, lets_the_model_go_on, line_event, set_mark, speech
 from ..failures import TakenOver, failure_of
@@ -24,9 +24,8 @@ from ..reading import from_model, is_empty, mark_of
 from ..transcript import Call
 from ..turn import Cause, Loop, take_turn
 from ..wire import PREFIX
+from .writer import RunWriter, job_calls_in
 
-#: An open stream gets an event this often, since proxies close one that is idle for 30 seconds.
-KEEP_ALIVE_SECONDS = 20
 # Between milestones the user sees a line when a job has gained this much, and not too often.
 _SHOW_EVERY_PERCENT = 10
 _SHOW_EVERY_SECONDS = 1.0
@@ -62,8 +61,7 @@ class InRun:
         self._holder = (ctx.branch or "") if self._is_step else None
         #: Under a harness there is one turn, and the harness delivers the updates.
         self._follows = self._is_step or not self._lock.is_harness
-        #: Each event, with what tells the loop that the runner has stored it. None ends them.
-        self._outgoing: asyncio.Queue[tuple[Event, asyncio.Event] | None] = asyncio.Queue()
+        self._writer = RunWriter(ctx, self._backlog, self._lock, self._holder)
         self._has_message = True
         #: When `follow_seconds` are over. They count from the end of the first turn.
         self._leaves_at = math.inf
@@ -85,33 +83,23 @@ class InRun:
 
     async def events(self) -> Events:
         loop = asyncio.create_task(self._run())
-        loop.add_done_callback(lambda _: self._outgoing.put_nowait(None))
         try:
-            while outgoing := await self._next():
-                with self._lock.stalled(self._holder):
-                    yield outgoing[0]
-                outgoing[1].set()
-            await loop
+            async with aclosing(self._writer.events(loop, self._keep_alive)) as events:
+                async for event in events:
+                    yield event
         finally:
             self._is_over = True
             if loop.cancel():
                 await asyncio.wait([loop])
 
-    async def _next(self) -> tuple[Event, asyncio.Event] | None:
-        while True:
-            with suppress(TimeoutError):
-                async with asyncio.timeout(KEEP_ALIVE_SECONDS):
-                    return await self._outgoing.get()
-            self._followed()  # A call may have become a job, which its step awaits.
-            if self._has_jobs:  # The client gets this event, which is neither shown nor stored.
-                return self._own_event().model_copy(update={"partial": True}), asyncio.Event()
+    def _keep_alive(self) -> Event | None:
+        """The client gets this event, which is neither shown nor stored."""
+        self._followed()  # A call may have become a job, which its step awaits.
+        return self._own_event().model_copy(update={"partial": True}) if self._has_jobs else None
 
     async def _run(self) -> None:
         ctx, backlog = self._ctx, self._backlog
-        await self._lock.begin_run(ctx.session)
-        if ctx.run_config and ctx.run_config.custom_metadata:  # ADK copies it onto every event.
-            ctx.run_config.custom_metadata.pop(marks.KEY, None)
-        await backlog.load_for_run(ctx, any(map(trees.starts_job, self._agent.tools)))
+        await self._writer.begin(has_job_tools=any(map(trees.starts_job, self._agent.tools)))
         if self._follows:
             await Loop(backlog, self._lock, self, self).run()
             if self._all_sleep_long(self._followed()) and self._agent.follow_seconds is None:
@@ -295,18 +283,11 @@ class InRun:
                 await lock.catch_up()
             await lock.check()
         await self._hand_over(event)
-        # A plugin may have replaced the stored event's metadata, and the update would recur.
-        for stored in self._ctx.session.events[-1:]:
-            if mark and stored.id == event.id and mark_of(stored) is None:
-                set_mark(stored, mark)
-                self._backlog.memo.transcript = None
 
     async def _hand_over(self, event: Event) -> None:
         if self._is_over or self._is_superseded:
             raise Superseded("This run has ended.")
-        event.invocation_id = self._ctx.invocation_id
-        self._outgoing.put_nowait((event, stored := asyncio.Event()))
-        await stored.wait()
+        await self._writer.write(event)
 
     async def run_model(self, cause: Cause) -> None:
         ctx, self._has_asked = self._ctx, False
@@ -334,8 +315,7 @@ class InRun:
     def _adjusted(self, event: Event, ctx: InvocationContext) -> Event:
         if event.long_running_tool_ids:
             # Left in, our ids make `adk run` ask the user for the result, and pause pipelines.
-            ours = {tool.name for tool in ctx.canonical_tools_cache or () if trees.starts_job(tool)}
-            ids = {call.id for call in event.get_function_calls() if call.name in ours}
+            ids = job_calls_in(event, ctx)
             others = event.long_running_tool_ids - ids
             event = event.model_copy(update={"long_running_tool_ids": others or None})
             self._is_paused |= bool(others)

@@ -16,10 +16,10 @@ from google.adk.models import BaseLlm, LlmRequest
 from google.adk.tools import BaseTool, ToolContext
 from google.adk.tools.base_toolset import BaseToolset
 
-from ..._model import clock, marks
+from ..._adk import Events, HookedAgent
+from ..._model import clock
 from ..._runtime.job_cache import Wakeup
 from .. import hooks, prompt, status_lines, trees, updates
-from ..adk import Events, HookedAgent
 from ..backlog import Backlog
 from ..call_line import CallLine
 from ..events import set_heard
@@ -27,6 +27,7 @@ from ..lock import SessionLock, Superseded
 from ..plan import Budget, Failure, Terms, Work
 from ..transcript import Call, Stored
 from ..turn import Cause, Loop
+from .writer import RunWriter, job_calls_in
 
 #: Progress waits until a pause has lasted this much longer than a result needs.
 LULL_SECONDS = 5.0
@@ -63,11 +64,9 @@ async def _turns(agent: HookedAgent, ctx: InvocationContext) -> Events:
     ctx.agent = agent.model_copy(update={"tools": [*agent.tools, _AboutJobs()]})
     async with aclosing(agent.live_turns(ctx)) as events:
         async for event in events:
-            if event.long_running_tool_ids:  # Ours would tell the client to send the response.
-                tools = ctx.canonical_tools_cache or ()
-                ours = {tool.name for tool in tools if trees.starts_job(tool)}
-                ids = {call.id for call in event.get_function_calls() if call.name in ours}
-                event.long_running_tool_ids = event.long_running_tool_ids - ids or None
+            if event.long_running_tool_ids:
+                others = event.long_running_tool_ids - job_calls_in(event, ctx)
+                event.long_running_tool_ids = others or None
             yield event
 
 
@@ -83,28 +82,22 @@ class Live:
         self._has_lock = self._awaits_lock = self._is_deleted = False
         #: Held while an event is on its way into the session.
         self._writing = asyncio.Lock()
-        #: Each event, with what tells its sender that the runner has stored it. None ends them.
-        self._outgoing: asyncio.Queue[tuple[Event, asyncio.Event] | None] = asyncio.Queue()
+        self._writer = RunWriter(ctx, self._backlog, self._lock, holder=None)
         #: The updates that have been sent on this call.
         self._sent: set[str] = set()
         #: When the loop was last told whether there is a pause.
         self._looked_at = -math.inf
 
     async def events(self) -> Events:
-        ctx, tasks = self._ctx, []
+        tasks = []
         try:
-            await self._lock.begin_run(ctx.session)
-            if ctx.run_config and ctx.run_config.custom_metadata:  # ADK copies it onto every event.
-                ctx.run_config.custom_metadata.pop(marks.KEY, None)
-            await self._backlog.load_for_run(ctx, trees.has_job_tools(self._agent))
+            await self._writer.begin(has_job_tools=trees.has_job_tools(self._agent))
             await self._hold_lock()
-            tasks = [asyncio.create_task(self._relay()), asyncio.create_task(self._deliver())]
-            tasks[0].add_done_callback(lambda _: self._outgoing.put_nowait(None))
-            while outgoing := await self._outgoing.get():
-                with self._lock.stalled(None):
-                    yield outgoing[0]
-                outgoing[1].set()
-            await tasks[0]
+            relay = asyncio.create_task(self._relay())
+            tasks = [relay, asyncio.create_task(self._deliver())]
+            async with aclosing(self._writer.events(relay)) as events:
+                async for event in events:
+                    yield event
         finally:
             for task in tasks:
                 task.cancel()
@@ -129,7 +122,7 @@ class Live:
                     stale = (each.event.id for each in unread if self._is_stale(each))
                     set_heard(event, heard.union(stale if event.turn_complete else ()))
                 if event.partial or _is_media(event):
-                    await self._hand_over(event)
+                    await self._writer.write(event)
                     continue
                 if event.actions.transfer_to_agent:
                     self._line.disconnect()
@@ -152,18 +145,7 @@ class Live:
     async def _store(self, event: Event) -> None:
         async with self._writing:
             await self._hold_lock()
-            event.invocation_id = event.invocation_id or self._ctx.invocation_id
-            mark = (event.custom_metadata or {}).get(marks.KEY)
-            await self._hand_over(event)
-            # A plugin may have replaced the stored event's metadata, and the update would recur.
-            for stored in self._ctx.session.events[-1:]:
-                if mark and stored.id == event.id:
-                    stored.custom_metadata = {**(stored.custom_metadata or {}), marks.KEY: mark}
-                    self._backlog.memo.transcript = None
-
-    async def _hand_over(self, event: Event) -> None:
-        self._outgoing.put_nowait((event, stored := asyncio.Event()))
-        await stored.wait()
+            await self._writer.write(event)
 
     async def _hold_lock(self) -> None:
         try:

@@ -13,8 +13,9 @@ from google.adk.events import Event
 from google.adk.runners import Runner
 from google.adk.sessions import Session
 
+from ... import _adk
 from ..._model import clock
-from .. import adk, history, hooks, services, status_lines, tasks, trees, updates
+from .. import history, hooks, services, status_lines, tasks, trees, updates
 from ..backlog import Backlog
 from ..events import lets_the_model_go_on, set_mark, speech
 from ..lock import SessionLock, Superseded
@@ -95,7 +96,7 @@ class NewRun:
             event.invocation_id = tasks.run_of(event, self.backlog.session) or ctx.invocation_id
         for event in status_lines.for_host(ctx, events):
             event.timestamp = Event(author="").timestamp  # The time of its storing, by ADK's clock.
-            mark, event = mark_of(event), await adk.through_plugins(self.runner, ctx, event)
+            mark, event = mark_of(event), await _adk.through_plugins(self.runner, ctx, event)
             if mark:  # A plugin may have replaced the metadata.
                 set_mark(event, mark)
             event.custom_metadata = {**(event.custom_metadata or {}), **self._tag} or None

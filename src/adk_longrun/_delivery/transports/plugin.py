@@ -9,8 +9,9 @@ from google.adk.events import Event
 from google.adk.plugins import BasePlugin
 from google.adk.tools import BaseTool, ToolContext
 
+from ... import _adk
 from ..._model.record import Scope
-from .. import adk, history, prompt, services, trees
+from .. import history, prompt, services, trees
 from ..backlog import Backlog
 from ..transcript import scope_of
 from ..unseen import add_jobs_now
@@ -64,7 +65,7 @@ class HarnessPlugin(BasePlugin):
             "before_model_callback": prompt.around(agent.canonical_before_model_callbacks),
         }
         # The run takes its callbacks and tools from this copy. A plugin's come before them.
-        adk.run_of(callback_context).agent = agent.model_copy(update=changes)
+        _adk.run_of(callback_context).agent = agent.model_copy(update=changes)
 
     async def before_tool_callback(
         self, *, tool: BaseTool, tool_args: dict[str, Any], tool_context: ToolContext
@@ -72,7 +73,7 @@ class HarnessPlugin(BasePlugin):
         if not tool.is_long_running:
             return
         ctx = tool_context.get_invocation_context()
-        if adk.inside_agent_tool(ctx) and (is_plain(ctx.agent) or not trees.starts_job(tool)):
+        if _adk.inside_agent_tool(ctx) and (is_plain(ctx.agent) or not trees.starts_job(tool)):
             raise RuntimeError(
                 f"{tool.name} is long-running, but AgentTool discards its agent's session after "
                 "one turn, so no update could reach it. Make that agent a sub-agent, or a JobAgent "
@@ -82,4 +83,4 @@ class HarnessPlugin(BasePlugin):
 
 def is_plain(agent: object) -> bool:
     """Whether it is a model's agent that does nothing about updates by itself."""
-    return isinstance(agent, LlmAgent) and not isinstance(agent, adk.HookedAgent)
+    return isinstance(agent, LlmAgent) and not isinstance(agent, _adk.HookedAgent)

@@ -8,8 +8,8 @@ from google.adk.events import Event
 from google.adk.runners import Runner
 from pydantic import ConfigDict
 
+from ..._adk import HookedAgent
 from .. import trees
-from ..adk import HookedAgent
 
 
 def runner_for(runner: Runner, origin: Event, is_done: bool) -> Runner:

@@ -8,7 +8,7 @@ from google.adk.events import Event
 from google.adk.runners import Runner
 from google.adk.sessions import Session
 
-from ... import _runtime
+from ... import _adk, _runtime
 from ..._delivery import services
 from ..._delivery.reading import from_model, from_user, mark_of, text_of
 from ..._delivery.transcript import Transcript
@@ -84,7 +84,7 @@ def _outline(session: Session) -> _Outline:
     title = one_line(next(filter(None, said), ""), 80)
     transcript = Transcript(session)
     since_message = transcript.events[transcript.last_message + 1 :]
-    to_confirm = any(call.name == "adk_request_confirmation" for call in transcript.unanswered())
+    to_confirm = any(call.name == _adk.CONFIRMATION for call in transcript.unanswered())
     asks = _has_asked(since_message) or to_confirm
     for event in reversed(since_message):
         if from_model(event) and text_of(event).strip():

@@ -1,0 +1,58 @@
+"""Every private name, patch and string that a release of ADK can break.
+
+`tests/delivery/test_adk.py` tries each one on stock ADK.
+"""
+
+from .agent import Events, HookedAgent
+from .events import emit, for_client, through_plugins
+from .lookup import WORKS_WITH
+from .names import (
+    ABORTED,
+    CLIENT_REQUESTS,
+    CONFIRMATION,
+    CREDENTIAL,
+    INPUT,
+    NO_CONTENT,
+    TRANSFER,
+    call_behind,
+)
+from .runs import (
+    first_answer,
+    inside_agent_tool,
+    is_closing_early,
+    is_developer_host,
+    outermost_run,
+    run_of,
+    shield_from_abort,
+    sync_tools_run_by,
+)
+from .sessions import copy_revision, is_vertex, means_no_session, wrap
+
+__all__ = [
+    "ABORTED",
+    "CLIENT_REQUESTS",
+    "CONFIRMATION",
+    "CREDENTIAL",
+    "INPUT",
+    "NO_CONTENT",
+    "TRANSFER",
+    "WORKS_WITH",
+    "Events",
+    "HookedAgent",
+    "call_behind",
+    "copy_revision",
+    "emit",
+    "first_answer",
+    "for_client",
+    "inside_agent_tool",
+    "is_closing_early",
+    "is_developer_host",
+    "is_vertex",
+    "means_no_session",
+    "outermost_run",
+    "run_of",
+    "shield_from_abort",
+    "sync_tools_run_by",
+    "through_plugins",
+    "wrap",
+]

@@ -1,0 +1,28 @@
+"""Handles an event as ADK's runner and servers do."""
+
+from typing import Any
+
+from google.adk.agents import InvocationContext
+from google.adk.events import Event
+from google.adk.runners import Runner
+
+from .lookup import internal, private
+
+
+async def through_plugins(runner: Runner, ctx: InvocationContext, event: Event) -> Event:
+    """The event as a run would store it, after the plugins' `on_event_callback`."""
+    internal("runners:Runner._process_event_with_plugin_callbacks", "invocation_context", "event")
+    return await runner._process_event_with_plugin_callbacks(invocation_context=ctx, event=event)
+
+
+async def emit(ctx: InvocationContext, event: Event) -> None:
+    """Send an event from inside a node, as no node's. A node's own would count as its end."""
+    event.invocation_id = ctx.invocation_id
+    await private(ctx, "_enqueue_event")(event)
+
+
+def for_client(event: Event) -> Any:
+    """The event as ADK's own servers send it: without credentials' secrets or ADK's own notes."""
+    public = internal("events._internal_metadata:public_event")(event)
+    redact = internal("auth.auth_credential:_redact_credential_secrets")
+    return redact(public.model_dump(exclude_none=True, by_alias=True, mode="json"))

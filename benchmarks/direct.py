@@ -23,7 +23,7 @@ async def no_op(number: int) -> int:
 
 async def serving():
     engine = await _runtime.get()
-    await engine.database.call(engine.serve)
+    await engine.serve()
     return engine
 
 

@@ -9,7 +9,7 @@ from functools import partial
 
 from adk_longrun import _runtime, long_running
 from adk_longrun._runtime import announcements
-from adk_longrun._runtime.durable import DurableEngine
+from adk_longrun._runtime.durable import durable_engine
 
 from . import direct
 from .apart import each_store, in_turns, take_turns
@@ -36,7 +36,7 @@ async def each_ms(engine, tool, count, starter=None):
     for number in range(count):
         await direct.start(starter or engine, tool, number=number)
         await asyncio.sleep(0)
-    while len(ended) < count or engine.attempts:
+    while len(ended) < count or engine.dispatcher.attempts:
         await asyncio.sleep(0.02)
     announcements.subscribers.remove(note)
     return (time.process_time() - began) / count * 1000
@@ -51,10 +51,10 @@ async def worker_side():
 
     It has two engines, so that each job reaches the worker through the store.
     """
-    with _runtime.using(DurableEngine(worker=True)):
+    with _runtime.using(durable_engine(worker=True)):
         worker = await direct.serving()
         os.environ["LONGRUN_ENQUEUE_ONLY"] = "true"
-        with closing(DurableEngine()) as starter:
+        with closing(durable_engine()) as starter:
             await take_turns(partial(each_ms, worker, direct.no_op, starter=starter))
 
 

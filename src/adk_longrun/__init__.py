@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from ._agents.tools import JobTools
     from ._agents.wait import WaitTool
     from ._model.errors import InvalidAnswer, JobError, JobNotFound, JobRefused, StoreError
+    from ._model.limits import RateLimit
     from ._model.policy import CheckIns
     from ._runtime import configure
     from ._runtime.body.job import Job
@@ -31,6 +32,7 @@ __all__ = [
     "JobRefused",
     "JobTools",
     "Jobs",
+    "RateLimit",
     "StoreError",
     "Timers",
     "Turn",
@@ -55,6 +57,7 @@ if not TYPE_CHECKING:
         "._agents.tools": ["JobTools"],
         "._agents.wait": ["WaitTool"],
         "._model.errors": ["InvalidAnswer", "JobError", "JobNotFound", "JobRefused", "StoreError"],
+        "._model.limits": ["RateLimit"],
         "._model.policy": ["CheckIns"],
         "._runtime": ["configure"],
         "._runtime.body.job": ["Job"],

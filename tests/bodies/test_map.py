@@ -117,7 +117,7 @@ def test_crashes_repeat_no_finished_step_line_or_finding(pauses, concurrency, or
         job = await reaches(job_id, "done", seconds=600)
         assert (job["result"], vendor.orders) == ([f"order {each}" for each in items], items)
         assert job["log"].splitlines() == [f"buy[{n}]: ordering" for n in range(5)]
-        found = [each.data for each in _runtime.current().get.blocking(job_id).findings]
+        found = [each.data for each in _runtime.current().get.blocking(job_id).delivery.findings]
         assert sorted(found) == sorted(f"{a} {b}" for a in ("began", "ended") for b in items)
 
     test()

@@ -48,6 +48,16 @@ async def is_a_method(job):
     await job.step("read", pages.update, {"first": 1})
 
 
+async def replaces_an_item(job):
+    pages = {"read": 0}
+    await job.step("read", lambda: pages.update(read=5))
+
+
+async def adds_to_an_item(job):
+    pages = {"read": []}
+    await job.step("read", lambda: pages["read"].append(1))
+
+
 async def is_given_it(job):
     async def read(found):
         found.append(1)
@@ -102,7 +112,14 @@ async def is_a_branch_that_parks(job):
     "body",
     [
         *(appends, appends_after_a_pause, assigns, calls_a_helper, is_a_method, is_given_it),
-        *(then_fails, is_a_check, is_a_branch, is_a_branch_that_parks),
+        *(
+            replaces_an_item,
+            adds_to_an_item,
+            then_fails,
+            is_a_check,
+            is_a_branch,
+            is_a_branch_that_parks,
+        ),
     ],
 )
 @virtual_time

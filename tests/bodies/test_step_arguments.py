@@ -197,7 +197,7 @@ async def test_entries_of_the_last_release_match_whichever_python_wrote_them():
         "#1": "charge, arguments 0a1b2c",
         "#map each": f"each, items {items}",
     }
-    with _runtime.current().editing(job_id) as edit:
+    with _runtime.current().dispatcher.editing(job_id) as edit:
         for entry in edit.transaction.entries(job_id):
             if entry.branch:
                 edit.transaction.put_entry(job_id, entry.but(state="dropped"))

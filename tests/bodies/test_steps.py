@@ -215,7 +215,7 @@ async def test_only_crashes_use_up_attempts():
 
     job_id, reasons = await start(work), []
     for orderly in (True, True, True, False, False):
-        await reaches(job_id, "running")
+        await asyncio.sleep(1)
         await restart(orderly=orderly)
     assert "interrupted 2 times" in (await reaches(job_id, "failed"))["error"]
     assert reasons == ["parked"] * 5

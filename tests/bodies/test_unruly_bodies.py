@@ -20,7 +20,6 @@ from support.talk import Talk, agent_with, finals
 
 from adk_longrun import Job, Jobs, StoreError, _runtime, configure, long_running
 from adk_longrun._model import transitions
-from adk_longrun._runtime import supervisor
 from adk_longrun._runtime.body import places
 from adk_longrun._store import database
 from adk_longrun.testing import MockGemini, call, virtual_time
@@ -186,36 +185,6 @@ async def test_a_job_that_can_get_no_thread_fails_and_the_next_one_runs(monkeypa
     await reaches(await start(work), "done")
 
 
-async def test_the_tickets_of_cancelled_jobs_do_not_wait_for_the_next_job(monkeypatch):
-    """Or that job would wait for them, one look at the queue each."""
-    monkeypatch.setattr(supervisor, "_WAKE_SECONDS", 0.3)
-    release = threading.Event()
-
-    @long_running(concurrency=1)
-    def work():
-        release.wait(30)
-
-    await reaches(await start(work), "running")
-    for _ in range(3):
-        await Jobs().cancel(await start(work))
-    release.set()
-    engine = _runtime.current()
-    await eventually(lambda: not engine._queues.tickets_of(engine.process_id, open_only=True))
-
-
-async def test_an_app_that_launches_dbos_after_the_first_job_gets_an_error():
-    from dbos import DBOS
-
-    @long_running
-    def work():
-        return 1
-
-    await ended(work)
-    with pytest.raises(StoreError, match=r"already runs jobs.*LONGRUN_ENQUEUE_ONLY"):
-        DBOS(config={"name": "host", "system_database_url": "sqlite:///host.db"})
-    assert (await ended(work))["result"] == 1
-
-
 @virtual_time
 async def test_each_transition_is_logged_with_its_facts_and_a_failure_with_its_traceback(caplog):
     caplog.set_level(logging.INFO, "adk_longrun")
@@ -268,28 +237,14 @@ async def test_an_attempt_that_has_lost_its_ticket_can_write_nothing(job_store):
         await reached(began)
         with closing(sqlite3.connect(job_store)) as store, store:
             store.execute(
-                "UPDATE longrun_jobs SET claimed_ticket = 'theirs', "
-                "record = json_set(record, '$.ticket', 'theirs')"
+                "UPDATE longrun_jobs SET ticket = 'theirs', "
+                "data = json_set(data, '$.run.ticket', 'theirs')"
             )
         release.set()
         await reached(over)
         await asyncio.sleep(0.3)  # Nothing announces a write that is refused.
         job = await reaches(job_id, "running")
         assert (job["progress"], job.get("steps")) == ("0%", None)
-
-
-@virtual_time
-async def test_a_stale_ticket_that_the_queue_hands_out_runs_nothing():
-    began = []
-
-    @long_running(restartable=True, name="work")
-    async def work(job: Job):
-        began.append(job.id)
-        await job.receive()
-
-    await reaches(job_id := await start(work), "parked")
-    await _runtime.current().run(job_id, "stale")
-    assert (began, (await Jobs().get(job_id))["state"]) == ([job_id], "parked")
 
 
 async def test_a_result_does_not_overwrite_a_cancel_that_its_process_has_not_heard_of():
@@ -306,5 +261,5 @@ async def test_a_result_does_not_overwrite_a_cancel_that_its_process_has_not_hea
     with engine.store.write() as transaction:  # The engine ignores its own store's notices.
         transaction.save(transitions.cancel(transaction.lock(job_id), "operator", time.time()))
     release.set()
-    await eventually(lambda: not engine.attempts)
+    await eventually(lambda: not engine.dispatcher.attempts)
     assert (await Jobs().get(job_id))["state"] == "cancelled"

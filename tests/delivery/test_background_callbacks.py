@@ -112,8 +112,11 @@ async def test_a_result_that_was_stored_before_its_callbacks_ran_still_passes_th
     await talk.say_then_stop("go", at="ok")
     await asyncio.sleep(60)
     [job] = await Jobs().list()
-    as_released = {"caller": Caller(), "late": Late(had_objects=had_objects)}
-    await (await _runtime.get()).apply(job["job_id"], lambda it, _: it.but(**as_released))
+
+    def as_released(record, _):
+        return record.but(caller=Caller()).with_outcome(late=Late(had_objects=had_objects))
+
+    await (await _runtime.get()).apply(job["job_id"], as_released)
 
     talk.runner.agent.after_tool_callback = mask
     [final] = finals(await talk.say("and?"), "find")

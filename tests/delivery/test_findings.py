@@ -32,7 +32,7 @@ def flat(events, name="work"):
 
 
 def unread(job_id):
-    return [each.data for each in _runtime.current().get.blocking(job_id).findings]
+    return [each.data for each in _runtime.current().get.blocking(job_id).delivery.findings]
 
 
 @virtual_time

@@ -29,7 +29,7 @@ from adk_longrun import Harness, Job, JobAgent, _runtime, background, long_runni
 from adk_longrun._delivery import floor, plan
 from adk_longrun._delivery.transports import live as transport
 from adk_longrun._model.timing import timing
-from adk_longrun._runtime.memory import MemoryEngine
+from adk_longrun._runtime.memory import memory_engine
 from adk_longrun.offline import Situation
 from adk_longrun.testing import MockGemini, MockLive, call
 
@@ -50,7 +50,7 @@ def short_pauses(monkeypatch):
 @pytest.fixture(autouse=True)
 def engine(request):
     """Opening a store on disk takes longer than most calls here."""
-    with nullcontext() if getattr(request, "param", "") else _runtime.using(MemoryEngine()):
+    with nullcontext() if getattr(request, "param", "") else _runtime.using(memory_engine()):
         yield
 
 

@@ -82,7 +82,7 @@ async def test_a_cut_off_step_that_must_not_repeat_is_retried_only_by_force():
     job_id = await start(pay)
     await eventually(lambda: charges)
     await asyncio.to_thread(_runtime.close)
-    (await _runtime.get()).serve()
+    await (await _runtime.get()).serve()
     await reaches(job_id, "failed")
     refusal = await command("retry", job_id, code=1)
     assert re.search(r"'charge' was cut off.*--force", refusal)
@@ -125,7 +125,7 @@ async def test_a_body_that_ignores_a_cancel_is_named_with_the_process_to_restart
         monkeypatch.setenv("COLUMNS", "80")
         narrow = await command("jobs", "--state", "queued", "--state", "running", "--app", "app")
         assert re.search(rf"{hung} +crunch_the_numbers, running, 0%.*\n +Quiet for \d+ s", narrow)
-        assert (narrow.count(f"Behind {hung}."), len(narrow.splitlines())) == (2, 7)
+        assert " ".join(narrow.split()).count(f"1 at once (concurrency). Behind {hung}.") == 2
 
         assert "job-x" in await command("cancel", behind[0], "job-x", code=1)
         assert (await Jobs().get(behind[0]))["state"] == "queued"

@@ -40,7 +40,7 @@ def test_imports_point_down(path):
     used = set(imports(path))
     assert [name for name in used if name.startswith("adk_longrun") and level(name) > mine] == []
     outside = {name.split(".")[0] for name in used}
-    assert ("dbos" in outside) == (path.name == "queues.py")
+    assert ("dbos" in outside) == (path.name == "dbos_queue.py")
     assert "google" not in outside or mine >= LAYERS.index("_adk")
     assert not outside & {"sqlalchemy", "psycopg", "sqlite3"} or "_store" in path.parts
     assert "airportsdata" not in outside

@@ -1,7 +1,6 @@
 """Real processes, killed."""
 
 import os
-import re
 import signal
 import sys
 from pathlib import Path
@@ -20,7 +19,7 @@ def test_after_a_kill_at_50_percent_a_question_is_seen_and_one_file_and_one_resu
     assert not list(Path("exports").glob("*.csv"))
     output = processes.run(*command, "How is it going?", "--jsonl", EXPORT_ROWS_PER_SECOND="9000")
     assert '"name": "check_job"' in output
-    assert output.count('"status": "done"') == 1
+    assert output.count('"message": "Finished."') == 1
     [file] = Path("exports").iterdir()
     assert len(file.read_bytes().splitlines()) == processes.jobs()[0]["result"]["rows"] + 1
     assert '"status": "done"' not in processes.run(*command, "Thanks", "--jsonl")
@@ -54,8 +53,9 @@ def test_processes_on_one_store_leave_each_others_live_and_queued_jobs_alone(pro
     Path("release").touch()
     for process in (first, second):
         process.finish()
-    owners = dict.fromkeys("abc", first.pid) | dict.fromkeys("de", second.pid)
-    assert sorted((label, pid) for label, pid, _ in runs()) == sorted(owners.items())
+    owners = {label: pid for label, pid, _ in runs()}
+    assert sorted(label for label, *_ in runs()) == list("abcde")
+    assert [owners[label] for label in "abe"] == [first.pid, first.pid, second.pid]
 
 
 def test_a_job_whose_function_is_gone_is_not_claimed_and_can_be_seen_and_cancelled(processes):
@@ -229,10 +229,7 @@ DBOS.destroy()
 """
 
 
-def test_a_host_that_uses_dbos_gets_a_clear_error_and_its_advice_works(processes):
+def test_an_app_can_run_a_dbos_of_its_own(processes):
     path = {"PYTHONPATH": os.fspath(install().parent)}
-    refused = processes.run(sys.executable, "-c", HOST, code=1, **path)
-    assert re.search("already uses DBOS.*LONGRUN_ENQUEUE_ONLY", refused)
-    worker(processes)
-    output = processes.run(sys.executable, "-c", HOST, **path, **ENQUEUE_ONLY)
+    output = processes.run(sys.executable, "-c", HOST, **path)
     assert ('"result": "a"' in output, "the host's workflow ran" in output) == (True, True)

@@ -11,7 +11,7 @@ from support.jobs import durable, reaches, start
 
 from adk_longrun import Job, JobRefused, Jobs, long_running
 
-CUT_SHORT = "UPDATE longrun_jobs SET record = substr(record, 1, 40){} WHERE id = :job"
+CUT_SHORT = "UPDATE longrun_jobs SET data = substr(data, 1, 40){} WHERE id = :job"
 
 
 def execute(sql, job_id):
@@ -72,16 +72,18 @@ async def test_every_command_works_beside_a_damaged_record_and_on_it(each_databa
     assert [job["job_id"] for job in await Jobs().list()] == [whole]
 
 
-@pytest.mark.parametrize("stage", ["held", "enqueued"])
-async def test_a_damaged_job_that_waits_for_a_slot_keeps_no_other_from_its_turn(stage):
-    @long_running(concurrency=1, name="limited")
-    async def limited():
-        return "ran"
+@pytest.mark.parametrize("damaged", ["holder", "waiter"])
+async def test_a_damaged_job_keeps_no_other_from_its_slot(each_database, damaged):
+    @long_running(concurrency=1, hold_slot=True, restartable=True, name="limited")
+    async def limited(job: Job):
+        return await job.receive()
 
-    # This is how another process's job stands in the queue.
-    waiting = f", stage = '{stage}', holder = 'other', function = 'limited', queued_at = 1"
-    execute(CUT_SHORT.format(waiting), await sleeping())
-    assert (await reaches(await start(limited), "done", seconds=20))["result"] == "ran"
+    ids = {name: await start(limited) for name in ("holder", "waiter", "last")}
+    await reaches(ids["holder"], "parked")
+    execute(CUT_SHORT.format(""), ids[damaged])
+    for job_id in ids.values():
+        await Jobs().signal(job_id, "ran")
+    assert (await reaches(ids["last"], "done", seconds=20))["result"] == "ran"
 
 
 @pytest.mark.parametrize("entry", ["reserve", "Go on?"])

@@ -13,6 +13,7 @@ import threading
 import time
 from collections import Counter
 
+import sqlalchemy as sa
 from google.adk.sessions.sqlite_session_service import SqliteSessionService
 from support.faults import ENQUEUE_ONLY, freeze, install, runs, worker
 from support.jobs import history
@@ -93,6 +94,29 @@ def test_no_result_is_lost_or_repeated_and_no_unsafe_body_runs_twice(
             stored_at = {f"{label}.first": ended[0], f"{label}.second": ended[1]}
             assert [run for run in runs("step") if run[2] > stored_at.get(run[0], run[2])] == []
             assert (answer, history(job).count("pending")) == ("yes", 1)
+    assert most_open([job for job in stored if job["name"] == "staged"]) <= 3
+    until(lambda: rows_in_queues() == 0)
+
+
+def most_open(jobs):
+    """How many were at once between their first run and their end."""
+    spans = [
+        (
+            next(each["at"] for each in job["history"] if each["event"] == "running"),
+            job["history"][-1]["at"],
+        )
+        for job in jobs
+    ]
+    return max(sum(began <= at < ended for began, ended in spans) for at, _ in spans)
+
+
+def rows_in_queues():
+    """Places and slots."""
+    url = os.environ["LONGRUN_DATABASE_URL"]
+    table = "longrun_dbos.workflow_status" if "://" in url else "workflow_status"
+    url = url.replace("://", "+psycopg://") if "://" in url else f"sqlite:///{url}"
+    with sa.create_engine(url, poolclass=sa.NullPool).connect() as connection:
+        return connection.scalar(sa.text(f"SELECT count(*) FROM {table}"))
 
 
 async def final_responses(session_ids):

@@ -1,44 +1,64 @@
 """A process starts its own jobs with no queue, so it must not depend on hearing of its commit."""
 
+import threading
 import time
 
 import pytest
 import sqlalchemy as sa
-from support.jobs import ended, history, reaches, start, watch
+from support.jobs import ended, history, reaches, start
 from support.serving import eventually
 
 from adk_longrun import Job, JobError, Jobs, _runtime, long_running
 from adk_longrun._model import clock
-from adk_longrun._model.errors import StoreFull
-from adk_longrun._model.offloading import offloaded
-from adk_longrun._runtime.dispatcher import Dispatcher
-from adk_longrun._runtime.durable import DurableEngine
-from adk_longrun._store.transaction import Transaction
+
+
+def lost(statement):
+    return sa.exc.OperationalError(statement, None, OSError("the connection was lost"))
 
 
 @pytest.fixture
-def lose(monkeypatch):
-    """Breaks the connection at the commit of the next ticket, before or after it takes effect."""
-    enqueue, commit, doomed = DurableEngine.enqueue, sa.Connection.commit, {}
+def at_the_next_claim(monkeypatch):
+    """Gives a list. Its first function is used up in place of the commit of the next claim."""
+    commit = sa.Connection.commit
+    faults = []
+    doomed = {}
 
-    def arm(is_stored):
-        def enqueue_and_doom(self, transaction, *args):
-            monkeypatch.setattr(DurableEngine, "enqueue", enqueue)
-            doomed[transaction.connection] = is_stored
-            return enqueue(self, transaction, *args)
+    def note_a_claim(connection, statement, many, values, options):
+        is_claim = values.get("ticket") and values["ticket"] not in doomed.values()
+        if faults and is_claim and values["state"] == "running":
+            doomed[connection] = values["ticket"]
 
-        monkeypatch.setattr(DurableEngine, "enqueue", enqueue_and_doom)
+    def commit_or_break(connection):
+        if connection not in doomed:
+            return commit(connection)
+        faults.pop(0)(connection, lambda: commit(connection))
+        raise lost("COMMIT")
 
-    def commit_or_break(self):
-        if self not in doomed:
-            return commit(self)
-        if doomed[self]:
-            commit(self)
-        raise sa.exc.OperationalError("COMMIT", None, OSError("the connection was lost"))
-
+    sa.event.listen(sa.Engine, "before_execute", note_a_claim)
     monkeypatch.setattr(sa.Connection, "commit", commit_or_break)
-    yield arm
+    yield faults
+    sa.event.remove(sa.Engine, "before_execute", note_a_claim)
     assert doomed
+    assert not faults
+
+
+@pytest.fixture
+def lose(at_the_next_claim):
+    """Breaks the connection at the next claim, before or after its commit takes effect."""
+    return lambda is_stored: at_the_next_claim.append(lambda _, commit: is_stored and commit())
+
+
+def commit_late(connection, _):
+    """The client gives up on the connection, and the server commits a little later."""
+    driver = connection.connection.dbapi_connection
+    close = driver.close
+    driver.close = lambda: None
+    connection.invalidate()
+    threading.Timer(0.3, lambda: (driver.commit(), close())).start()
+
+
+async def no_attempt_is_left():
+    await eventually(lambda: not _runtime.current().dispatcher.attempts)
 
 
 @pytest.mark.parametrize("is_stored", [True, False])
@@ -51,7 +71,7 @@ async def test_a_start_whose_commit_broke_runs_once(each_database, lose, is_stor
 
     lose(is_stored)
     job = await ended(work)
-    await watch(job["job_id"], lambda _: not _runtime.current().attempts)
+    await no_attempt_is_left()
     assert (history(job), runs) == (["queued", "running", "done"], [1])
     assert len(await Jobs().list()) == 1
 
@@ -73,33 +93,28 @@ async def test_a_waking_that_cannot_be_stored_leaves_no_attempt_behind(each_data
     async def work(job: Job):
         await job.sleep(3600)
 
-    def refuse(*_):
-        raise StoreFull("The disk is full.")
+    def refuse(connection, statement, many, values, options):
+        if values.get("ticket"):
+            refused.append(values["ticket"])
+            raise lost("UPDATE")
 
+    refused = []
     await reaches(job_id := await start(work), "parked")
-    engine = _runtime.current()
-    monkeypatch.setattr(clock, "source", lambda: time.time() + 3600)
-    with monkeypatch.context() as full:
-        full.setattr(Transaction, "save", refuse)
-        with pytest.raises(StoreFull):
-            engine.look_at(job_id)
-        await eventually(lambda: not engine.attempts)
+    sa.event.listen(sa.Engine, "before_execute", refuse)
+    try:
+        monkeypatch.setattr(clock, "source", lambda: time.time() + 3600)
+        await eventually(lambda: refused)
+        await no_attempt_is_left()
+    finally:
+        sa.event.remove(sa.Engine, "before_execute", refuse)
     await reaches(job_id, "done")
 
 
-async def test_a_commit_that_lands_after_it_was_given_up_still_runs_its_job(postgres, monkeypatch):
-    """It is tried on a start, a retry, and the waking of the retry, which lock different things."""
+async def test_a_commit_that_lands_after_it_was_given_up_still_runs_its_job(
+    postgres, monkeypatch, at_the_next_claim
+):
+    """It is tried on a start, and on a waking, which lock different things."""
     monkeypatch.setenv("LONGRUN_DATABASE_URL", postgres.url)
-    unsent = Transaction.unsent
-
-    def give_up_early(self):
-        if any(record.ticket and record.state != "parked" for record in self.saved):
-            while self.afterwards:
-                self.afterwards.pop()(False)
-            time.sleep(0.2)
-        return unsent(self)
-
-    monkeypatch.setattr(Transaction, "unsent", give_up_early)
     runs = []
 
     @long_running(restartable=True, name="work")
@@ -109,28 +124,31 @@ async def test_a_commit_that_lands_after_it_was_given_up_still_runs_its_job(post
             raise JobError("Not yet.")
         return await job.receive()
 
+    at_the_next_claim.append(commit_late)
     failed = await ended(work)
     await reaches(job_id := (await Jobs().retry(failed["job_id"]))["job_id"], "parked")
+    at_the_next_claim.append(commit_late)
     await Jobs().signal(job_id, "go")
     assert (await reaches(job_id, "done"))["result"] == "go"
 
 
 async def test_a_job_cancelled_while_its_commit_was_in_doubt_neither_runs_nor_is_undone(
-    lose, monkeypatch
+    postgres, monkeypatch, at_the_next_claim
 ):
-    claim, runs = vars(Dispatcher)["claim"]._method, []
+    monkeypatch.setenv("LONGRUN_DATABASE_URL", postgres.url)
+    runs = []
 
-    def cancel_and_claim(self, job_id, *ticket):
-        self.cancel.blocking(job_id)
-        return claim(self, job_id, *ticket)
+    def commit_and_cancel(connection, commit):
+        commit()
+        job_id = connection.scalar(sa.text("SELECT id FROM longrun_jobs"))
+        _runtime.current().cancel.blocking(job_id)
 
     @long_running
     def work():
         runs.append(1)
 
-    monkeypatch.setattr(Dispatcher, "claim", offloaded(cancel_and_claim))
-    lose(True)
+    at_the_next_claim.append(commit_and_cancel)
     job_id = (await ended(work))["job_id"]
-    await eventually(lambda: not _runtime.current().attempts)
+    await no_attempt_is_left()
     assert (history(await Jobs().get(job_id)), runs) == (["queued", "running", "cancelled"], [])
     assert _runtime.current().get.blocking(job_id).over

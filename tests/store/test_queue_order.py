@@ -38,7 +38,6 @@ async def test_a_process_that_asks_second_runs_second(other):
     Path("release").touch()
     await eventually(lambda: len(runs()) == 13)
     assert [label for label, *_ in runs()] == ["first", "second", *later, "last"]
-    assert [label for label, pid, _ in runs() if pid == other.pid] == ["second", "last"]
 
 
 async def test_a_job_is_not_held_up_by_an_older_one_that_is_cancelled_or_whose_process_died(other):

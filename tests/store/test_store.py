@@ -9,6 +9,7 @@ import pytest
 from support.dumps import restore
 from support.faults import ask, install, runs, worker
 from support.postgres import free_port
+from support.processes import until
 
 from adk_longrun import Jobs, StoreError
 
@@ -33,11 +34,14 @@ def test_a_store_and_sessions_of_format_1_open_whole(processes, job_store):
 
 
 def test_the_store_holds_json_and_no_pickle(processes, job_store):
-    ask(processes, ["limited", "a", 0]).finish()
+    agent = ask(processes, ["limited", "a", -1])
+    until(runs)
     with closing(sqlite3.connect(job_store)) as database:
-        [(record,)] = database.execute("SELECT record FROM longrun_jobs")
         formats = database.execute("SELECT serialization FROM workflow_status").fetchall()
-    assert (json.loads(record)["result"], formats) == ("a", [("portable_json",)])
+        Path("release").touch()
+        agent.finish()
+        [(record,)] = database.execute("SELECT data FROM longrun_jobs")
+    assert (json.loads(record)["outcome"]["result"], formats) == ("a", [("portable_json",)])
 
 
 def overwrite(path, at, data):

@@ -52,7 +52,7 @@ async def test_a_locks_folder_that_cannot_be_made_is_a_store_error(job_store):
     shutil.rmtree(locks := Path(f"{job_store}-locks"))
     locks.touch()
     with pytest.raises(StoreError, match=f"File exists: '{locks}'"):
-        _runtime.current().serve()
+        await _runtime.current().serve()
 
 
 UNUSABLE = {
@@ -134,7 +134,7 @@ async def test_a_text_that_is_not_utf_8_does_not_fail_a_listing(job_store):
     for text in ("damaged", "whole"):
         await ended(echo, text=text)
     with closing(sqlite3.connect(job_store, timeout=30)) as store, store:
-        store.execute("UPDATE longrun_jobs SET record = replace(record, 'damaged', X'64ff')")
+        store.execute("UPDATE longrun_jobs SET data = replace(data, 'damaged', X'64ff')")
     assert [job["result"] for job in await Jobs().list()] == ["d\ufffd", "whole"]
 
 

@@ -126,11 +126,9 @@ async def test_keys_that_a_later_release_adds_are_kept(job_store):
     [job] = await Jobs().list(state="pending")
     with closing(sqlite3.connect(job_store)) as store:
         with store:
-            store.execute("UPDATE longrun_jobs SET record = json_set(record, '$.priority', 7)")
+            store.execute("UPDATE longrun_jobs SET data = json_set(data, '$.priority', 7)")
         await Jobs().resolve(job["job_id"], "no")
-        found = store.execute(
-            "SELECT DISTINCT json_extract(record, '$.priority') FROM longrun_jobs"
-        )
+        found = store.execute("SELECT DISTINCT json_extract(data, '$.priority') FROM longrun_jobs")
         assert found.fetchall() == [(7,)]
 
 

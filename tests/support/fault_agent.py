@@ -19,8 +19,10 @@ from google.adk.runners import Runner
 from google.adk.sessions.sqlite_session_service import SqliteSessionService
 from google.adk.tools import LongRunningFunctionTool
 
-from adk_longrun import CheckIns, Harness, Job, JobAgent, JobRefused, Jobs, long_running
+from adk_longrun import CheckIns, Harness, Job, JobAgent, JobRefused, Jobs, RateLimit, long_running
 from adk_longrun.offline import OfflineModel, call
+
+VENDOR = RateLimit("vendor", 5)
 
 
 @sa.event.listens_for(sa.Engine, "after_cursor_execute")
@@ -78,7 +80,9 @@ def forking(label: str, seconds: float):
     return label
 
 
-@long_running(restartable=True, check_ins=None, max_attempts=1000)
+@long_running(
+    restartable=True, check_ins=None, max_attempts=1000, concurrency=4, per_tenant=3, hold_slot=True
+)
 async def staged(label: str, seconds: float, job: Job):
     """Each step gives the time at which it ran, so the result tells which run was stored."""
 
@@ -87,9 +91,9 @@ async def staged(label: str, seconds: float, job: Job):
         time.sleep(seconds / 2)
         return time.time()
 
-    first = await job.step("first", stage, "first")
+    first = await job.step("first", stage, "first", limit=VENDOR)
     answer = await job.ask(f"Go on with {label}?")
-    return [label, answer, first, await job.step("second", stage, "second")]
+    return [label, answer, first, await job.step("second", stage, "second", limit=VENDOR)]
 
 
 def rules(now):

@@ -24,7 +24,6 @@ from .._model.record import Record, Scope
 from .._runtime.body.job import Job, operations_of
 from .._runtime.job_cache import JobCache
 from . import asking, starting
-from .in_place import ask_in_place
 from .inner_caller import AppPlugins, CallLimit, caller_inside, run_config
 from .inner_jobs import passing_up_questions
 from .inner_session import InnerSession, Item, files_of
@@ -189,11 +188,10 @@ class _Conversation:
         return reply
 
     async def _ask(self, text: str, choices: Sequence[str] | None) -> Any:
+        name = None
         if self._inner.is_kept:
             name = f"{self._inner.next_name} question {next(self._questions)}"
-            for answer in await self._notes.ask(name, text, choices):
-                return answer
-        return await ask_in_place(self._job, text, choices)
+        return await self._notes.ask(text, choices, name)
 
     def _refuse_to_repeat(self) -> None:
         """One yes allows one run, so an approved call that was cut off does not run again."""

@@ -13,7 +13,8 @@ from google.adk.tools import AgentTool, BaseTool, FunctionTool, LongRunningFunct
 from google.adk.tools.base_toolset import BaseToolset
 
 from .._delivery import batch, trees
-from .._model.policy import CheckIns, require_positive
+from .._model.limits import require_positive
+from .._model.policy import CheckIns
 from .background_call import BackgroundCall, function_of, warn_once
 
 _CHECK_INS = CheckIns()

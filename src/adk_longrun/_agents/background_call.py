@@ -158,7 +158,7 @@ class BackgroundCall:
         await asyncio.wait([self._passing])
         if trees.is_inner(self._lasting.run):  # Nothing will look at that session again.
             engine = await _runtime.get()
-            await engine.mark_delivered(record.id, record.revision)
+            await engine.mark_delivered(record.id, record.delivery.revision)
 
         if self._passing.cancelled() or isinstance(self._passing.exception(), _CallbackFailed):
             self._member.skips_callbacks = True
@@ -215,8 +215,12 @@ class BackgroundCall:
             return
 
         def note(record: Record, now: float) -> Record:
-            known = record.late.inner_jobs if record.late else ()
-            return record if record.final else record.but(late=Late(inner_jobs=(*known, inner.id)))
+            known = record.outcome.late.inner_jobs if record.outcome.late else ()
+            return (
+                record
+                if record.final
+                else record.with_outcome(late=Late(inner_jobs=(*known, inner.id)))
+            )
 
         engine = await _runtime.get()
         await engine.apply(response["job_id"], note)

@@ -8,6 +8,7 @@ from typing import Any, Literal, Protocol, overload
 from google.adk.tools import ToolContext
 
 from .._model.function import JobFunction, check_question
+from .._model.limits import Limits
 from .._model.policy import CheckIns
 from .._runtime.body.job import Job
 from .._runtime.isolation.parent import is_importable
@@ -38,6 +39,8 @@ def long_running(
     deadline_seconds: float | None = None,
     restartable: bool = False,
     concurrency: int | None = None,
+    per_tenant: int | None = None,
+    hold_slot: bool = False,
     hint: str | None = None,
     name: str | None = None,
     prepare: Callable[[ToolContext], Any] | None = None,
@@ -55,6 +58,8 @@ def long_running(
     deadline_seconds: float | None = None,
     restartable: bool = False,
     concurrency: int | None = None,
+    per_tenant: int | None = None,
+    hold_slot: bool = False,
     hint: str | None = None,
     name: str | None = None,
     prepare: Callable[[ToolContext], Any] | None = None,
@@ -71,6 +76,8 @@ def long_running(
         deadline_seconds: The job fails, and its body is stopped, this long after the call.
         restartable: Whether it is safe to run the body again, from its top, after a crash.
         concurrency: How many may run at once, across all processes. The rest queue.
+        per_tenant: How many of one tenant's jobs may run at once. See `configure(tenant=)`.
+        hold_slot: Whether a job counts against those two until it ends, even while it waits.
         hint: Advice in plain words, shown to the model with the first check-in.
         name: Its identity in the store. A closure or a bound method needs one to be
             restartable, or to run on a worker.
@@ -96,7 +103,7 @@ def long_running(
             check_ins=check_ins,
             deadline_seconds=deadline_seconds,
             restartable=restartable,
-            concurrency=concurrency,
+            limits=Limits.checked(concurrency, per_tenant, hold_slot),
             hint=hint,
         )
         if isolation and not is_importable(body):

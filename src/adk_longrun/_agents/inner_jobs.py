@@ -3,16 +3,14 @@
 import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
-from functools import partial
 
 from .. import _runtime
 from .._model import transitions
 from .._model.errors import JobError, JobNotFound, JobRefused
 from .._model.record import Question, Record
-from .._runtime.body.job import Job
+from .._runtime.body.job import Job, operations_of
 from .._runtime.job_cache import JobCache
 from . import asking
-from .in_place import ask_in_place
 
 
 @asynccontextmanager
@@ -35,7 +33,7 @@ async def _watch(job: Job, who: str, inner: JobCache) -> None:
                     (record.id, question.id): (record, question)
                     for record in inner.records()
                     if (question := record.question)
-                    and not (question.operator_only or record.for_person)
+                    and not (question.operator_only or record.options.for_person)
                 }
                 for key in open_now.keys() - asked.keys():
                     asked[key] = asyncio.create_task(_pass_up(job, who, *open_now[key]))
@@ -53,7 +51,9 @@ async def _watch(job: Job, who: str, inner: JobCache) -> None:
 async def _pass_up(job: Job, who: str, record: Record, question: Question) -> None:
     engine, schema = await _runtime.get(), {"enum": question.choices}
     try:
-        answer = await asking.request_input(partial(ask_in_place, job), who, question.text, schema)
+        answer = await asking.request_input(
+            operations_of(job).notes.ask, who, question.text, schema
+        )
     except JobError:  # The user has declined, or cannot be asked.
         await engine.apply.persistently(
             record.id, lambda it, now: transitions.cancel(it, "user", now)

@@ -54,6 +54,7 @@ class Jobs:
         app: str | None = None,
         user: str | None = None,
         session: str | None = None,
+        tenant: str | None = None,
         older_than_seconds: float | None = None,
         newer_than_seconds: float | None = None,
     ) -> builtins.list[dict[str, Any]]:
@@ -70,6 +71,7 @@ class Jobs:
             app=app,
             user=user,
             session=session,
+            tenant=None if tenant is None else str(tenant),
             created_before=_ago("older_than_seconds", older_than_seconds),
             created_after=_ago("newer_than_seconds", newer_than_seconds),
         )
@@ -180,10 +182,9 @@ class Jobs:
             await asyncio.sleep(0.1)
         for record in (each for each in running if each.id not in undoing):
             logger.warning(
-                "The body of %s has not stopped. It keeps its slot until it does, or until "
-                "worker %s is restarted.",
+                "The body of %s has not stopped. Restart worker %s to end it.",
                 record.id,
-                record.worker,
+                record.run.worker,
             )
         if not self._scope:
             await engine.sessions.owed.erase(app, user, session)

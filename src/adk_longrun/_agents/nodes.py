@@ -44,7 +44,7 @@ async def output_of(record: Record, context: ToolContext, *, is_reused: bool) ->
     )
     # A node that ADK does not run again would take the client's response for its output.
     can_pause = bool(context.node and context.node.rerun_on_resume)
-    is_pushed = bool(record.node and record.node.is_pushed)
+    is_pushed = bool(record.graph.node and record.graph.node.is_pushed)
     await _take_answer(record, context)
     shown, shown_at = None, clock.now()
     with cache.wakeup() as wakeup:
@@ -96,9 +96,9 @@ async def _show_findings(record: Record, ctx: InvocationContext) -> None:
         origin = Event(author=record.name, branch=ctx.branch)
         mark = Findings(findings_of=record.id, emitted=findings[-1].number)
         await _adk.emit(ctx, beside(origin, "model", types.Part(text=text), mark))
-    if record.findings:
+    if record.delivery.findings:
         engine = await _runtime.get()
-        await engine.mark_read(record.id, record.findings[-1].number)
+        await engine.mark_read(record.id, record.delivery.findings[-1].number)
 
 
 async def _pause(record: Record, ctx: InvocationContext) -> RequestInput:
@@ -146,6 +146,7 @@ async def _take_outcome(record: Record, context: ToolContext, is_reused: bool) -
 
 
 def failure_of(record: Record) -> JobError:
+    outcome = record.outcome
     if record.state == "failed":
-        return JobError(f"{record.name} has failed. {record.error}", record.details)
-    return JobCancelled(f"{record.name} has been cancelled.", record.details)
+        return JobError(f"{record.name} has failed. {outcome.error}", outcome.details)
+    return JobCancelled(f"{record.name} has been cancelled.", outcome.details)

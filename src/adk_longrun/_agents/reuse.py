@@ -54,7 +54,11 @@ class _EndOfGraph(BasePlugin):
         if not engine or graphs.open_requests(transcript, run) or isinstance(ctx.agent, Steps):
             return
         jobs = await engine.store.find(Filter(scope=scope_of(ctx.session)))
-        jobs = [job for job in jobs if job.in_graph or (job.node and not job.delivered)]
+        jobs = [
+            job
+            for job in jobs
+            if job.graph.in_graph or (job.graph.node and not job.delivery.delivered)
+        ]
         used = [job for job in jobs if graphs.is_used_by(job, run, transcript)]
         is_stopped = ctx.is_aborted or _adk.is_closing_early()
         if not used or (is_stopped and not graphs.jobs_of_ended_runs(transcript, used)):
@@ -68,27 +72,34 @@ async def earlier_job(new: Record, context: ToolContext) -> Record | None:
     """The job that this call asks for once more, joined to the call."""
     watch(context.get_invocation_context())
     engine, transcript = await _runtime.get(), transcript_of(context.session)
-    states = ["failed", "cancelled"] if new.node else ["done"]  # The cache may have let these go.
+    states = (
+        ["failed", "cancelled"] if new.graph.node else ["done"]
+    )  # The cache may have let these go.
     which = Filter(scope=new.scope, function=new.function, states=states)
     found = [*JobCache.of(new.scope).records(), *await engine.store.find(which)]
     jobs = sorted({job.id: job for job in found}.values(), key=lambda job: job.created_at)
-    if new.node and (own := [job for job in jobs if new.calls[0] in job.calls]):
+    if new.graph.node and (own := [job for job in jobs if new.calls[0] in job.calls]):
         return _own_job(own, context)
-    jobs = [job for job in jobs if job.in_graph and not (job.node and job.delivered)]
+    jobs = [
+        job
+        for job in jobs
+        if job.graph.in_graph and not (job.graph.node and job.delivery.delivered)
+    ]
     in_graph = jobs
     ended = graphs.jobs_of_ended_runs(transcript, jobs, _last_nodes(context)) if jobs else ()
     jobs = [
         job
         for job in jobs
         # An agent's open job is joined as any other is.
-        if job.id not in ended and (job.node if new.node else not job.node and job.state == "done")
+        if job.id not in ended
+        and (job.graph.node if new.graph.node else not job.graph.node and job.state == "done")
     ]
 
     def claim(job: Record, now: float) -> Record:
         return job if _is_taken(job, context) else transitions.join_graph(job, new)
 
     for job in jobs:
-        is_usable = job.state != "failed" and not job.cancelled_by and _is_same(job, new)
+        is_usable = job.state != "failed" and not job.outcome.cancelled_by and _is_same(job, new)
         if is_usable and _is_current(job, in_graph, context):
             await _refuse_if_it_may_have_ended(job, in_graph, context)
             job = await engine.apply(job.id, claim)
@@ -109,7 +120,7 @@ def _is_current(job: Record, others: list[Record], context: ToolContext) -> bool
     transcript, run = transcript_of(context.session), context.invocation_id
     if not job.final or graphs.is_used_by(job, run, transcript):
         return True
-    if job.has_asked:
+    if job.graph.has_asked:
         return False
     # The run's start decides, so that a slow node before this one makes no difference.
     times = (event.timestamp for event in transcript.events if event.invocation_id == run)
@@ -126,7 +137,7 @@ async def _refuse_if_it_may_have_ended(
     """
     transcript = transcript_of(context.session)
     jobs = graphs.jobs_of_unheard_run(job, transcript, others, _nodes_near_the_end(context))
-    if not jobs or job.graph_goes_on:
+    if not jobs or job.graph.graph_goes_on:
         return
     engine = await _runtime.get()
     for each in jobs:
@@ -139,7 +150,7 @@ async def _refuse_if_it_may_have_ended(
 
 
 def _has_been_raised(job: Record) -> bool:
-    return job.delivered or bool(job.node and job.node.has_raised)
+    return job.delivery.delivered or bool(job.graph.node and job.graph.node.has_raised)
 
 
 def _own_job(own: list[Record], context: ToolContext) -> Record | None:
@@ -188,14 +199,17 @@ def _edges(context: ToolContext) -> list[tuple[str, str]]:
 
 
 def _is_same(job: Record, new: Record) -> bool:
-    same_inputs = job.retry_of or job.private_digest == new.private_digest
-    return bool(same_inputs) and (job.function, job.args_digest) == (new.function, new.args_digest)
+    same_inputs = job.retry_of or job.inputs.private_digest == new.inputs.private_digest
+    return bool(same_inputs) and (job.function, job.inputs.args_digest) == (
+        new.function,
+        new.inputs.args_digest,
+    )
 
 
 def _is_taken(job: Record, context: ToolContext) -> bool:
     """Whether this run has had the job already, as in an earlier round of a loop."""
     transcript = transcript_of(context.session)
-    if job.node:
+    if job.graph.node:
         return graphs.is_used_by(job, context.invocation_id, transcript)
     # An agent that is resumed gets its input again, so its own calls before that are forgotten.
     return any(

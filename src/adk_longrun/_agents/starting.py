@@ -7,8 +7,8 @@ import logging
 import secrets
 from collections.abc import Awaitable, Callable
 from contextvars import ContextVar, Token, copy_context
-from dataclasses import asdict
 from typing import Any, NamedTuple
+from uuid import UUID
 
 from google.adk.sessions import InMemorySessionService
 from google.adk.tools import ToolContext
@@ -23,19 +23,28 @@ from .._model.errors import JobError, StoreUnavailable
 from .._model.function import JobFunction, Private, word_question
 from .._model.ids import digest, new_job_id
 from .._model.payload import payload_of
-from .._model.record import BACKGROUND, Activity, Node, Record, Wait
+from .._model.record import (
+    BACKGROUND,
+    Activity,
+    Code,
+    Delivery,
+    GraphRole,
+    InputDigests,
+    Node,
+    OpenQuestion,
+    Record,
+)
 from .._model.text import bounded, one_line
 from .._model.values import pack_context
-from .._runtime import telemetry
+from .._runtime import descriptions, settings, telemetry
 from .._runtime.body.failures import outcome_of
 from .._runtime.body.secrets import Secrets
 from .._runtime.job_cache import JobCache
 from . import nodes, reuse
 
-_STARTED = "Started."
-_STARTED_UNFOLLOWED = (
-    "Started. No update will arrive by itself: to learn the result, use a tool that checks on "
-    "the job or waits for it, if you have one."
+_UNFOLLOWED = (
+    "No update will arrive by itself: to learn the result, use a tool that checks on the job or "
+    "waits for it, if you have one."
 )
 _JOINED = "The same job was open already; this call joined it."
 _REUSED = "Reused: an earlier run has done this job, so it has not been done again."
@@ -43,6 +52,7 @@ _NO_LASTING_STORE = (
     "No job has started. The server's folder is not writable, so a restart would lose the job "
     "while this conversation goes on. Its operator must set LONGRUN_DATABASE_URL."
 )
+_MAX_TENANT_CHARS = 200
 
 logger = logging.getLogger("adk_longrun")
 
@@ -92,7 +102,7 @@ async def _start(
     if call:
         listed, args, private = call.args, call.args, Private(given=listed, is_complete=True)
     if function.prepare:
-        prepared = await _prepare(function, context)
+        prepared = await _call_in_turn(function.prepare, context, "preparing it")
         if needed := _needed_from_user(context):
             return {"message": f"No job has started: the user must {needed} first."}
         private = private.but(context=pack_context(prepared))
@@ -100,37 +110,40 @@ async def _start(
     if call:
         caller = new.caller.but(screens=call.is_screened, awaits=call.is_awaited)
         new = new.but(name=call.name, activity=call.activity, caller=caller)
-    new = new.but(private_digest=digest(call.identity)) if call and call.identity else new
+    if call and call.identity:
+        new = new.with_inputs(private_digest=digest(call.identity))
+    if not new.caller.job:  # An inner agent's job gets the tenant of the job that asked.
+        new = new.but(tenant=await _tenant(context))
     cache = JobCache.of(new.scope)
     engine = await _runtime.serving(cache)
     sessions = context.get_invocation_context().session_service
     if engine.is_temporary and not isinstance(sessions, InMemorySessionService):
         raise JobError(_NO_LASTING_STORE)
     siblings = {each.id or "" for each in _calls_of_reply(context)} - set(new.calls)
-    if new.in_graph and (earlier := await reuse.earlier_job(new, context)):
-        if new.node:
+    if new.graph.in_graph and (earlier := await reuse.earlier_job(new, context)):
+        if new.graph.node:
             is_reused = earlier.final and earlier.calls[0] != new.calls[0]
             return await nodes.output_of(earlier, context, is_reused=is_reused)
         if response := await outcomes.inline(earlier, args, context):
             return response | {"message": _REUSED}
     if function.question:  # A call that joins a task must not word it, and so announce it, again.
         twin = new.twin_among(cache.records(), siblings)
-        new = new.but(wait=twin.wait if twin else await _ask(function, listed, private))
+        new = new.but(questions=twin.questions if twin else await _ask(function, listed, private))
         private = Private()
     for watcher in job_watchers.get():
         await watcher(new)
     if not new.caller.screens:
         memo_of(context.session).variables[new.calls[0]] = copy_context()
-    record = await engine.start(new, function, listed, private, siblings)
+    record = await engine.start(new, listed, private, siblings)
     started_jobs.get(set()).add(record.id)
-    if new.node:
+    if new.graph.node:
         return await nodes.output_of(record, context, is_reused=False)
     if function.inline_seconds:
         final = await _briefly_awaited(cache, record, function.inline_seconds)
         if final and (response := await outcomes.inline(final, args, context)):
             return response
     payload = payload_of(record, clock.now())
-    if record.id == new.id and not (record.for_person or record.is_timer):
+    if record.id == new.id and not (record.options.for_person or record.is_timer):
         payload.setdefault("progress", "0%")
     if not (gets_updates := trees.gets_updates(context.get_invocation_context())):
         _warn_once(new.name, context.agent_name)
@@ -140,7 +153,9 @@ async def _start(
     elif record.is_timer:
         payload["message"] += "" if gets_updates else " It cannot wake you here."
     elif not record.question:
-        payload["message"] = _STARTED if gets_updates else _STARTED_UNFOLLOWED
+        store = (await _runtime.get()).store
+        started = await descriptions.limit_message(store, record) or "Started."
+        payload["message"] = started if gets_updates else f"{started} {_UNFOLLOWED}"
     return payload
 
 
@@ -165,19 +180,19 @@ def _calls_of_reply(context: ToolContext) -> list[types.FunctionCall]:
     return event.get_function_calls() if event else []
 
 
-async def _prepare(function: JobFunction, context: ToolContext) -> Any:
-    assert function.prepare is not None
+async def _call_in_turn(
+    function: Callable[[ToolContext], Any], context: ToolContext, doing: str
+) -> Any:
+    """Call the author's function of the context, sync or async."""
     try:
-        value = function.prepare(context)
+        value = function(context)
         return await value if inspect.isawaitable(value) else value
     except JobError:
         raise
     except Exception as error:
         failure = outcome_of(error, Secrets())
-        logger.error("The prepare of %s failed.\n%s", function.name, failure.traceback)
-        raise JobError(
-            f"No job has started, because preparing it failed. {failure.error}"
-        ) from None
+        logger.error("A job has not started, because %s failed.\n%s", doing, failure.traceback)
+        raise JobError(f"No job has started, because {doing} failed. {failure.error}") from None
 
 
 def _needed_from_user(context: ToolContext) -> str | None:
@@ -203,34 +218,41 @@ def _new_record(
         scope=scope_of(context.session),
         name=function.name,
         calls=[call_id],
-        node=node,
-        in_graph=in_graph,
-        graph_goes_on=in_graph and reuse.is_under_harness(ctx),
         created_at=clock.now(),
         function=function.key,
-        instance=function.instance,
-        tied=function.is_local,
-        args_digest=digest(listed),
-        private_digest=digest([private.given, private.context]),
-        seal=secrets.token_hex(16),
         trace=telemetry.current_trace(),
         caller=callers.caller_of(ctx),
-        for_person=function.question is not None,
-        restartable=function.restartable,
-        max_attempts=function.max_attempts,
-        retries_afresh=function.remote is not None,
-        expected_seconds=function.expected_seconds,
-        deadline_seconds=function.deadline_seconds,
-        check_ins=asdict(function.check_ins) if function.check_ins else None,
-        hint=function.hint,
+        code=Code(instance=function.instance, tied=function.is_local),
+        inputs=InputDigests(
+            args_digest=digest(listed), private_digest=digest([private.given, private.context])
+        ),
+        options=function.options(),
+        delivery=Delivery(seal=secrets.token_hex(16)),
+        graph=GraphRole(
+            node=node, in_graph=in_graph, graph_goes_on=in_graph and reuse.is_under_harness(ctx)
+        ),
     )
 
 
-async def _ask(function: JobFunction, listed: dict[str, Any], private: Private) -> Wait:
+async def _tenant(context: ToolContext) -> str:
+    if not settings.tenant_of:
+        return context.user_id
+    tenant = await _call_in_turn(settings.tenant_of, context, "finding its tenant")
+    if isinstance(tenant, bool) or not isinstance(tenant, str | int | UUID) or tenant == "":
+        logger.error("configure(tenant=) must give text or a number, not %.80r.", tenant)
+        raise JobError("No job has started, because the caller has no tenant.")
+    if len(str(tenant)) > _MAX_TENANT_CHARS:
+        raise JobError(f"No job has started: a tenant has {_MAX_TENANT_CHARS} characters at most.")
+    return str(tenant)
+
+
+async def _ask(
+    function: JobFunction, listed: dict[str, Any], private: Private
+) -> tuple[OpenQuestion, ...]:
     assert function.question is not None
     words = await asyncio.to_thread(function.body, **function.parameters.load(listed, private))
     text = word_question(str(await words if inspect.isawaitable(words) else words))
-    return Wait(kind="ask", entry="", question=function.question.but(text=text))
+    return (OpenQuestion(question=function.question.but(text=text)),)
 
 
 async def _delivered(job_id: str) -> Record:

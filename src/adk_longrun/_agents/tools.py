@@ -105,7 +105,7 @@ async def keep_waiting(
         raise JobError("No job is open, so there is nothing to wait for. Reply to the user.")
     waiting = [record for record in records if not record.final]
     response: Response = {"waiting_for": [record.id for record in waiting]}
-    if seconds and (timed := [record for record in waiting if record.check_ins]):
+    if seconds and (timed := [record for record in waiting if record.options.check_ins]):
         engine, at = await _runtime.get(), clock.now() + seconds
         for record in timed:
             await engine.set_check_in(record.id, at)

@@ -16,8 +16,8 @@ from .._delivery.lock import SessionLock
 from .._delivery.plan import Followed
 from .._delivery.screen import screen_for_tool
 from .._model import clock, policy
+from .._model.limits import require_positive
 from .._model.payload import payload_of
-from .._model.policy import require_positive
 from .._model.text import one_line
 
 _DESCRIPTION = """\

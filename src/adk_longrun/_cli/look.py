@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, get_args
 
 import click
 
+from .._model.journal import RETURNED, label_of
 from .._model.record import State
 from .._model.text import bounded, one_line, printable, scrub
 from .._runtime import missing_store
@@ -79,6 +80,7 @@ def _cell(value: Any) -> str:
 )
 @click.option("--app", help="Only this agent's or app's jobs.")
 @click.option("--user", help="Only this user's jobs.")
+@click.option("--tenant", help="Only this tenant's jobs.")
 @click.option("--function", help="A tool's name, or a function's name in the store.")
 @click.option("--older-than", "older_than_seconds", type=Age(), help="Such as 90s, 30m, 12h, 7d.")
 @click.option("--newer-than", "newer_than_seconds", type=Age())
@@ -189,7 +191,10 @@ def show(job_id: str, as_json: bool) -> None:
 
 def _step_line(step: dict[str, Any]) -> str:
     name = step["name"] if step["kind"] == "step" else f"{step['kind']} {step['name']}"
-    facts = ("question", "answer", "answered_by", "failed_tries", "error", "undo_error")
+    if "branch" in step:
+        branch = label_of(step["branch"])
+        name = branch if step["name"] == RETURNED else f"{branch} {name}"
+    facts = ("item", "question", "answer", "answered_by", "failed_tries", "error", "undo_error")
     notes = "".join(f", {key}: {_text(step[key])}" for key in facts if key in step)
     return one_line(f"{_when(step['began_at'])}  {name}: {step['state']}{notes}", wide=False)
 

@@ -25,7 +25,7 @@ from .loading import FOLDER, load_agents
 @click.option("--max-jobs", type=click.IntRange(min=1), help="The most jobs to run at once.")
 def worker(folder: Path, drain_seconds: int, max_jobs: int | None) -> None:
     """Run the jobs that enqueue-only processes start, and those of processes that died."""
-    from .._runtime.durable import DurableEngine
+    from .._runtime.durable import durable_engine
 
     load_agents(folder)
     if not (functions := registry.runnable()):
@@ -49,14 +49,13 @@ def worker(folder: Path, drain_seconds: int, max_jobs: int | None) -> None:
     for number in signal.Signals:
         if number.name in ("SIGTERM", "SIGINT", "SIGBREAK"):  # The last is Windows's Ctrl-Break.
             signal.signal(number, stop)
-    engine = DurableEngine(worker=True, max_jobs=max_jobs)
+    engine = durable_engine(worker=True, max_jobs=max_jobs)
     with _runtime.using(engine, drain_seconds):
-        engine.serve()
+        engine.host.serve()
         click.echo(f"Worker {engine.process_id} is ready on {engine.store.name}, for:")
         click.echo("\n".join(f"  {name}" for name in functions))
         while not stopping.is_set():
             time.sleep(0.2)  # On Windows, no signal is handled during `stopping.wait()`.
-        engine.take_no_more()
-        click.echo(
-            f"Draining: {len(engine.attempts)} running jobs get {drain_seconds} s to finish."
-        )
+        engine.host.take_no_more()
+        running = len(engine.dispatcher.attempts)
+        click.echo(f"Draining: {running} running jobs get {drain_seconds} s to finish.")

@@ -98,7 +98,9 @@ class Backlog:
             engine = await _runtime.get()
             read = partial(engine.store.get_many.blocking, list(missing))
             for record in await engine.database.call(read, patience=2):
-                if record.scope == self.cache.scope and not (record.damaged or record.abandoned):
+                if record.scope == self.cache.scope and not (
+                    record.damaged or record.delivery.abandoned
+                ):
                     del missing[record.id]
         facts: dict[str, Any] = {"scope": self.cache.scope, "function": "", "created_at": 0}
         self._lost = [
@@ -125,7 +127,8 @@ class Backlog:
             if not transcript.is_closed(record, call)
             # A callback may have replaced an inline result, so that the session does not show it.
             and not (
-                call.returned and self.memo.inline.get((record.id, call.id)) == record.revision
+                call.returned
+                and self.memo.inline.get((record.id, call.id)) == record.delivery.revision
             )
         ]
 
@@ -179,7 +182,7 @@ class Backlog:
         for record in read:
             engine = await _runtime.get()
             try:
-                await engine.mark_delivered.once(record.id, record.revision)
+                await engine.mark_delivered.once(record.id, record.delivery.revision)
             except (StoreError, JobError) as error:  # The next turn will try again.
                 logger.debug("Could not mark %s as delivered: %s", record.id, error)
             else:
@@ -193,12 +196,14 @@ class Backlog:
         Those that the model has failed on count too, or they would hold back a timer's next firing.
         """
         transcript, found = self.transcript, []
-        for record in (each for each in self.cache.records() if each.findings and not each.final):
+        for record in (
+            each for each in self.cache.records() if each.delivery.findings and not each.final
+        ):
             unread = () if transcript.gave_up - {"spent"} else transcript.unread
             owed = {each.event.id for each in unread}
             updates = (u for u in transcript.of_job.get(record.id, ()) if u.event.id not in owed)
             number = max((each.mark.emitted or 0 for each in updates), default=0)
-            found += [(record, number)] if number >= record.findings[0].number else []
+            found += [(record, number)] if number >= record.delivery.findings[0].number else []
         return found
 
     def _read(self) -> list[Record]:
@@ -210,11 +215,11 @@ class Backlog:
             if record.final
             and (
                 any(call in transcript.calls for call in record.calls)
-                or (record.node and not record.in_graph)
+                or (record.graph.node and not record.graph.in_graph)
                 or (record.damaged and record.id not in transcript.awaited())
             )
             and record.id not in unread
-            and not record.graph_goes_on
+            and not record.graph.graph_goes_on
             and not (self._owed_calls(record) or transcript.unsaved_files(record.id))
         ]
 
@@ -226,7 +231,7 @@ class Backlog:
                 keys = [key for key in ("answer", "result", "response") if key in response]
                 engine = await _runtime.get()
                 # It is meant for the question that the session shows, which may be over by now.
-                shown = None if record.for_person else job.told.question or ""
+                shown = None if record.options.for_person else job.told.question or ""
                 given = response[keys[0]] if keys else response
                 question_id = response.get("question_id", shown)
                 await engine.resolve(record.id, given, question_id, "person")

@@ -37,7 +37,7 @@ class Artifacts:
         self._record, self._service, self._session = record, ctx.artifact_service, ctx.session
         app, user, session = record.scope
         self._ids: dict[str, Any] = {"app_name": app, "user_id": user, "session_id": session}
-        self._files = dict(islice(record.files.items(), MAX_COUNT)) if record.final else {}
+        self._files = dict(islice(record.outcome.files.items(), MAX_COUNT)) if record.final else {}
         #: The version of each artifact that has been saved, by name.
         self.versions: dict[str, int] = {}
         #: The name for each file that could not be saved, by the file's id.
@@ -55,7 +55,7 @@ class Artifacts:
                 if not await self.save(file, name):
                     entry["note"] = _LATE
             listed.append({key: value for key, value in entry.items() if value} or {"name": name})
-        if listed and (cut := len(self._record.files) - len(listed)):
+        if listed and (cut := len(self._record.outcome.files) - len(listed)):
             listed.append({"note": f"{cut} more files were cut."})
         return listed
 

@@ -24,7 +24,7 @@ def call_id(invocation_id: str, node_path: str | None = None) -> str:
 
 
 def is_used_by(record: Record, invocation_id: str, transcript: Transcript) -> bool:
-    if record.node:
+    if record.graph.node:
         return any(call.startswith(call_id(invocation_id)) for call in record.calls)
     calls = filter(None, map(transcript.calls.get, record.calls))
     return any(call.event.invocation_id == invocation_id for call in calls)
@@ -32,9 +32,11 @@ def is_used_by(record: Record, invocation_id: str, transcript: Transcript) -> bo
 
 def call_of(record: Record) -> Call | None:
     """What stands for a node's call, where callbacks and pages need one."""
-    if not record.node:
+    if not record.graph.node:
         return None
-    return Call(record.calls[-1], record.name, record.node.args, Event(author=record.name), -1)
+    return Call(
+        record.calls[-1], record.name, record.graph.node.args, Event(author=record.name), -1
+    )
 
 
 def jobs_of_ended_runs(
@@ -60,7 +62,7 @@ def jobs_of_ended_runs(
         is_reply = node in last_nodes and event.is_final_response() and not event.error_code
         if is_output or (is_reply and run in resumed):
             jobs = [job for job in records if is_used_by(job, run, transcript)]
-            are_taken = all(j.id in transcript.node_ends if j.node else j.final for j in jobs)
+            are_taken = all(j.id in transcript.node_ends if j.graph.node else j.final for j in jobs)
             if jobs and are_taken and not open_requests(transcript, run):
                 ended.update(job.id for job in jobs)
     return ended
@@ -83,7 +85,7 @@ def jobs_of_unheard_run(
     if any(event.error_code and event.timestamp >= resumed[-1] for event in events):
         return []
     jobs = [each for each in records if is_used_by(each, run, transcript)]
-    taken_at = (transcript.node_ends.get(j.id) if j.node else j.ended_at for j in jobs)
+    taken_at = (transcript.node_ends.get(j.id) if j.graph.node else j.ended_at for j in jobs)
     if any(at is None or at > resumed[-1] for at in taken_at):
         return []
     reached = {_top_node(event) for event in events}
@@ -131,7 +133,11 @@ class Graph:
     @staticmethod
     def of(root: object, transcript: Transcript, records: Iterable[Record]) -> "Graph | None":
         is_graph = not isinstance(root, BaseAgent)
-        records = [j for j in records if j.in_graph and (j.node.is_pushed if j.node else is_graph)]
+        records = [
+            j
+            for j in records
+            if j.graph.in_graph and (j.graph.node.is_pushed if j.graph.node else is_graph)
+        ]
         of_nodes = [event for event in transcript.events if event.node_info.path] if records else []
         # A node that is still at its first job has stored no event, so the message must tell.
         runs = (event.invocation_id for event in reversed(transcript.events) if records)
@@ -146,7 +152,7 @@ class Graph:
             and newest.get(call_id(run, path), 0) <= event.timestamp
             for path, event in last.items()
         )
-        if has_error and not any(job.graph_goes_on for job in jobs.values()):
+        if has_error and not any(job.graph.graph_goes_on for job in jobs.values()):
             return None
         began_at = max(job.created_at for job in jobs.values())
         if any(e.invocation_id != run and e.timestamp > began_at for e in of_nodes[-1:]):

@@ -203,7 +203,7 @@ class SessionLock:
                     self._renewed_at = asked_at
                     self._is_lost = self._is_asked_for = False
                     if engine.sessions.keep(token, self):
-                        engine.keep_leases()
+                        engine.host.keep_leases()
                 return outcome
 
         try:

@@ -23,24 +23,24 @@ logger = logging.getLogger("adk_longrun")
 
 
 def is_long(record: Record) -> bool:
-    return record.state == "done" and record.truncated
+    return record.state == "done" and record.outcome.truncated
 
 
 def is_cut(record: Record) -> bool:
     """Whether the payload of a job that has ended leaves out some of what the store has."""
     has_long_log = record.state != "done" and len(record.activity.log_tail()) > SHOWN_LOG_CHARS
-    return record.truncated or _has_long_error(record) or has_long_log
+    return record.outcome.truncated or _has_long_error(record) or has_long_log
 
 
 def _has_long_error(record: Record) -> bool:
-    return len(record.error or "") > LINE_CHARS
+    return len(record.outcome.error or "") > LINE_CHARS
 
 
 async def whole(record: Record, payload: dict[str, Any]) -> dict[str, Any]:
     """The payload for the callbacks: its secrets are masked, and nothing is cut."""
     if "log" in payload:
         payload = payload | {"log": record.activity.log_tail()}
-    if not (record.truncated or _has_long_error(record)):
+    if not (record.outcome.truncated or _has_long_error(record)):
         return payload
     engine = await _runtime.get()
     blobs = await engine.store.blobs([record.id], "outcome")
@@ -71,7 +71,7 @@ def cut(
         if not isinstance(error, str):
             return _in_another_shape(response)
         response["error"] = one_line(error)
-    if record.truncated:
+    if record.outcome.truncated:
         key = "result" if record.state == "done" else "details"
         if key not in response:
             return _in_another_shape(response)

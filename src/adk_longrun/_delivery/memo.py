@@ -34,16 +34,17 @@ class Memo:
         self.transcript: tuple[Session, object, Transcript] | None = None
 
     def show(self, record: Record) -> None:
-        if not record.delivered:
+        if not record.delivery.delivered:
             self.shown[record.id] = (record, clock.now())
 
     def has_shown(self, record: Record) -> bool:
         """Whether a tool has shown the job's end, or the question that it is asking."""
         shown = self.shown.get(record.id)
-        return shown is not None and all(
-            getattr(shown[0], fact) == getattr(record, fact)
-            for fact in ("final", "question", "revision")
-        )
+        return shown is not None and _news_of(shown[0]) == _news_of(record)
+
+
+def _news_of(record: Record) -> object:
+    return record.final, record.question, record.delivery.revision
 
 
 def memo_of(session: Session) -> Memo:

@@ -39,15 +39,17 @@ async def of(
     payload = payload_of(record, now)
     if files := await artifacts.save_all():
         payload["files"] = files
-    state = dict(record.state_delta) if record.state == "done" else {}
+    state = dict(record.outcome.state_delta) if record.state == "done" else {}
     changes = EventActions(state_delta=state, artifact_delta=dict(artifacts.versions))
-    if record.late and record.state == "done":
+    if record.outcome.late and record.state == "done":
         transcript = transcript_of(session)
         call = transcript.calls[record.calls[-1]]
-        if not_applied := late.apply(record.late, call, transcript, session, unstored, changes):
+        if not_applied := late.apply(
+            record.outcome.late, call, transcript, session, unstored, changes
+        ):
             payload["not_applied"] = not_applied
-    elif record.late and record.final and record.late.inner_jobs:
-        payload["inner_jobs"] = await _inner_jobs(record.late)
+    elif record.outcome.late and record.final and record.outcome.late.inner_jobs:
+        payload["inner_jobs"] = await _inner_jobs(record.outcome.late)
         payload["note"] = _INNER_JOBS
     return payload, changes
 
@@ -69,26 +71,26 @@ async def inline(
     """
     ctx = context.get_invocation_context()
     gets_updates, artifacts = trees.gets_updates(ctx), Artifacts(record, ctx)
-    has_pictures = pictures.named_in({"result": record.result}, record)
-    needs_more = long_results.is_cut(record) or has_pictures or record.findings
-    if gets_updates and needs_more and not record.delivered:
+    has_pictures = pictures.named_in({"result": record.outcome.result}, record)
+    needs_more = long_results.is_cut(record) or has_pictures or record.delivery.findings
+    if gets_updates and needs_more and not record.delivery.delivered:
         memo_of(context.session).show(record)  # The update then comes before the next model call.
         return None
     payload, changes = await of(record, artifacts, ctx.session, clock.now())
     if gets_updates and artifacts.unsaved:
         return None
-    if record.findings:
-        payload["emitted"] = [each.data for each in record.findings]
+    if record.delivery.findings:
+        payload["emitted"] = [each.data for each in record.delivery.findings]
     context.state.update(changes.state_delta)
     context.actions.artifact_delta.update(changes.artifact_delta)
     if gets_updates:
         memo, call_id = memo_of(context.session), context.function_call_id or ""
-        memo.inline[record.id, call_id] = record.revision
+        memo.inline[record.id, call_id] = record.delivery.revision
         if artifacts.versions:
             memo.name_files[call_id] = artifacts.obey
     elif not artifacts.unsaved:  # Nothing will look at the session later.
         engine = await _runtime.get()
-        await engine.mark_delivered(record.id, record.revision)
+        await engine.mark_delivered(record.id, record.delivery.revision)
     if long_results.is_cut(record):  # ADK shows its callbacks only what the model is to get.
         return long_results.cut(await screen_for_tool(context, record, args, payload), record)
     return await after_error_callbacks(context, args, payload, record.name)
@@ -99,7 +101,7 @@ async def with_findings(payload: dict[str, Any], context: ToolContext) -> dict[s
     if not payload.get("emitted_count") or trees.gets_updates(context.get_invocation_context()):
         return payload
     engine = await _runtime.get()
-    if not (findings := (await engine.get(payload["job_id"])).findings):
+    if not (findings := (await engine.get(payload["job_id"])).delivery.findings):
         return payload
     await engine.mark_read(payload["job_id"], findings[-1].number)
     return payload | {"emitted": [each.data for each in findings]}

@@ -49,4 +49,4 @@ async def _cancel_jobs(agent: ParallelAgent, ctx: InvocationContext) -> None:
             if not record.final:
                 await engine.cancel(record.id, PROGRAM)
             elif record.caller.awaits:  # As ADK does, drop a result that waited for its siblings.
-                await engine.mark_delivered(record.id, record.revision)
+                await engine.mark_delivered(record.id, record.delivery.revision)

@@ -27,7 +27,9 @@ _FORMATS = ["PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF"]
 
 def named_in(response: dict[str, Any], record: Record) -> list[File]:
     """Those that the result refers to. A callback that takes a reference out withholds it."""
-    files = {n: f for n, f in record.files.items() if (f.mime_type or "").startswith("image/")}
+    files = {
+        n: f for n, f in record.outcome.files.items() if (f.mime_type or "").startswith("image/")
+    }
     text = json.dumps(response.get("result"), ensure_ascii=False) if files else ""
     return [
         file

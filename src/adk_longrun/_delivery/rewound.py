@@ -18,7 +18,7 @@ def findings_in(rewound: Iterable[Event], record: Record) -> list[Finding]:
         mark = mark_of(event)
         if not (isinstance(mark, Update) and mark.job == record.id and mark.emitted):
             continue
-        if not mark.is_signed_by(record.seal):
+        if not mark.is_signed_by(record.delivery.seal):
             continue
         response = event.get_function_responses()[0].response or {}
         found = as_list(response.get("emitted"))

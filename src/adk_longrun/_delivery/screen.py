@@ -81,7 +81,11 @@ async def screen_for_tool(
     origin = Event(author=context.agent_name, branch=ctx.branch)
     call = known[-1] if known else Call("", name, args, origin, -1)
     # The callbacks see the state that the job has set, which is stored only with its own response.
-    own = dict(record.state_delta) if record.state == "done" and not record.delivered else {}
+    own = (
+        dict(record.outcome.state_delta)
+        if record.state == "done" and not record.delivery.delivered
+        else {}
+    )
     payload = await long_results.whole(record, payload)
     screened = await screen(ctx, call, payload, record, EventActions(state_delta=own))
     changed = screened.actions.state_delta.items()
@@ -112,7 +116,7 @@ async def _screen(
         shown = await after_tool(tool, args, context, shown)
     elif record.state == "done" and is_screened(llm, ctx.plugin_manager):
         # Release 0.3.0 stored a `background` call's response before its callbacks had seen it.
-        if record.late and record.late.had_objects:
+        if record.outcome.late and record.outcome.late.had_objects:
             raise JobError("Its objects are gone, so the callbacks cannot check them.")
         shown["result"] = await after_tool(tool, args, context, shown["result"])
     shown = to_jsonable_python(shown, bytes_mode="base64")

@@ -175,9 +175,10 @@ class Transcript:
 
     def with_rewound_findings(self, record: Record) -> Record:
         """The store lets findings go once they are read, and a rewind makes them unread again."""
-        first = record.findings[0].number if record.findings else math.inf
+        first = record.delivery.findings[0].number if record.delivery.findings else math.inf
         earlier = [each for each in self._rewound.get(record.id, ()) if each.number < first]
-        return record.but(findings=(*earlier, *record.findings)) if earlier else record
+        findings = (*earlier, *record.delivery.findings)
+        return record.with_delivery(findings=findings) if earlier else record
 
     def _read(self, position: int, event: Event) -> None:
         mark, heard = mark_of(event), heard_in(event)
@@ -260,7 +261,7 @@ class Transcript:
         if mark.call != call.id:
             return False
         if record := self._records.get(mark.job):
-            return call.id in record.calls and mark.is_signed_by(record.seal)
+            return call.id in record.calls and mark.is_signed_by(record.delivery.seal)
         # Its job has been delivered, so its seal is not at hand. A client's forged mark can only be
         # on a call's first response, onto which ADK copies the request's metadata.
         return call.id not in self._jobs or bool(call.responses)
@@ -287,14 +288,14 @@ class Transcript:
     def is_closed(self, record: Record, call: Call) -> bool:
         """Whether the call has the job's final response: in an update, or as its first one."""
         marks = (each.mark for each in self.of_job.get(record.id, ()) if each.call is call)
-        if any(mark.final and mark.revision >= record.revision for mark in marks):
+        if any(mark.final and mark.revision >= record.delivery.revision for mark in marks):
             return True
         if record.caller.awaits and call.has_outcome:
             return True
         facts = (record.id, record.status, record.elapsed(0))
         return (
             record.final
-            and not (record.revision or policy.untold(record, self.told(record.id)))
+            and not (record.delivery.revision or policy.untold(record, self.told(record.id)))
             and any(
                 (job_id_in(each), each.get("status"), each.get("elapsed_seconds")) == facts
                 for each in call.returned
@@ -409,7 +410,7 @@ class Transcript:
         facts = (record.id, record.status, record.question and record.question.id)
         return any(
             (each["job_id"], each.get("status"), each.get("question_id")) == facts
-            and each.get("emitted_count", 0) == record.emitted
+            and each.get("emitted_count", 0) == record.delivery.emitted
             for each in self._shown()
         )
 

@@ -32,8 +32,10 @@ def line_of(record: Record, payload: dict[str, Any] | None = None) -> str:
 
 def needs_a_turn(record: Record, ctx: InvocationContext) -> bool:
     """On a call, only the model can say anything."""
-    is_only_shown = record.late and record.late.skips_summary and not ctx.live_request_queue
-    return not (is_only_shown or record.cancelled_by == parallel.PROGRAM)
+    is_only_shown = (
+        record.outcome.late and record.outcome.late.skips_summary and not ctx.live_request_queue
+    )
+    return not (is_only_shown or record.outcome.cancelled_by == parallel.PROGRAM)
 
 
 async def events(
@@ -49,7 +51,7 @@ async def events(
         if not needs_a_turn(job.record, ctx):
             payload = await update.add(job)
             await update.announce()
-            if job.record.late and job.record.late.is_reply:
+            if job.record.outcome.late and job.record.outcome.late.is_reply:
                 update.made.append(_as_reply(ctx, job.calls[-1], payload["result"]))
     for job in jobs:
         if needs_a_turn(job.record, ctx):
@@ -98,8 +100,8 @@ class _Updates:
             await artifacts.obey(screened.response, screened.actions.artifact_delta)
         if not self._ctx.live_request_queue:
             delta = screened.actions.artifact_delta
-            kept = {name: file for name, file in record.files.items() if name in delta}
-            named = pictures.named_in(screened.response, record.but(files=kept))
+            kept = {name: file for name, file in record.outcome.files.items() if name in delta}
+            named = pictures.named_in(screened.response, record.with_outcome(files=kept))
             self._pictures += [(record, file) for file in named]
         await self._respond(job, call, payload, screened, artifacts)
 
@@ -122,7 +124,9 @@ class _Updates:
         record = job.record
         response = screened.response
         delta = screened.actions.artifact_delta
-        if record.late and (names := [name for name in delta if name not in artifacts.versions]):
+        if record.outcome.late and (
+            names := [name for name in delta if name not in artifacts.versions]
+        ):
             response["files"] = [*response.get("files", ()), *({"artifact": n} for n in names)]
         response = await long_results.cut_and_save(response, record, self._ctx, delta)
         mark = Update(
@@ -134,12 +138,12 @@ class _Updates:
             final=record.final and not record.damaged,
             milestone=record.progress.milestone,
             at=self._now,
-            revision=record.revision,
+            revision=record.delivery.revision,
             goes_first=self._goes_first or None,
             emitted=job.findings[-1].number if job.findings else None,
             unsaved=(call is job.calls[-1] and artifacts.unsaved) or None,
         )
-        event = response_event(call, response, mark.signed(record.seal))
+        event = response_event(call, response, mark.signed(record.delivery.seal))
         event.actions = screened.actions
         if mark.reason == SHOWN and record.state == "done":
             event.actions.skip_summarization = True
@@ -173,7 +177,7 @@ async def late_file_events(backlog: Backlog, ctx: InvocationContext) -> list[Eve
     made, transcript = [], backlog.transcript
     for record in backlog.late_files():
         names, artifacts = transcript.unsaved_files(record.id), Artifacts(record, ctx)
-        owed = (file for file in record.files.values() if file.id in names)
+        owed = (file for file in record.outcome.files.values() if file.id in names)
         if saved := [
             file.id for file in owed if await artifacts.save(file, names[file.id], once=True)
         ]:

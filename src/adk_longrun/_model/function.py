@@ -4,7 +4,7 @@ import inspect
 import re
 from collections.abc import Callable, Collection
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from typing import Any, Literal
 
@@ -12,8 +12,9 @@ import pydantic
 
 from .errors import JobError
 from .identity import check_name, is_made, new_instance, qualified_name
-from .policy import CheckIns, require_positive
-from .record import Question
+from .limits import Limits, require_count, require_positive
+from .policy import CheckIns
+from .record import Options, Question
 from .stored import Stored
 from .text import MAX_SHOWN_CHARS, printable, scrub
 from .values import dump, resolve_hints, to_bytes
@@ -209,7 +210,7 @@ class JobFunction:
     deadline_seconds: float | None = None
     restartable: bool = False
     max_attempts: int = 3
-    concurrency: int | None = None
+    limits: Limits = field(default_factory=Limits)
     isolation: Literal["process"] | None = None
     inline_seconds: float = 0
     hint: str | None = None
@@ -257,16 +258,27 @@ class JobFunction:
     def name(self) -> str:
         return self.body.__name__
 
+    def options(self) -> Options:
+        """Those that are copied into each of its jobs."""
+        return Options(
+            for_person=self.question is not None,
+            restartable=self.restartable,
+            max_attempts=self.max_attempts,
+            retries_afresh=self.remote is not None,
+            expected_seconds=self.expected_seconds,
+            deadline_seconds=self.deadline_seconds,
+            check_ins=asdict(self.check_ins) if self.check_ins else None,
+            hint=self.hint,
+            limits=self.limits,
+        )
+
     def _check_options(self) -> None:
-        for option in ("expected_seconds", "deadline_seconds", "concurrency"):
+        for option in ("expected_seconds", "deadline_seconds"):
             if (value := getattr(self, option)) is not None:
                 require_positive(option, value)
-        require_positive("max_attempts", self.max_attempts)
+        require_count("max_attempts", self.max_attempts)
         if self.inline_seconds != 0:
             require_positive("inline_seconds", self.inline_seconds)
-        for option in ("concurrency", "max_attempts"):
-            if not isinstance(value := getattr(self, option), int | None):
-                raise ValueError(f"{option} must be a whole number, not {value!r}.")
         if not all(isinstance(each, int | float) and 0 < each < 100 for each in self.milestones):
             raise ValueError(f"milestones must be above 0 and below 100, not {self.milestones!r}.")
         if not isinstance(self.check_ins, CheckIns | None):

@@ -61,6 +61,8 @@ class Entry(Stored):
     value: Any = None
     failure: Failure | None = None
     failed_tries: int = 0
+    #: Whether `until` is the step's turn under its `RateLimit`.
+    waits_for_turn: bool = False
     #: Whether the step must not run again if it is cut off.
     once: bool = False
     undoable: bool = False
@@ -73,14 +75,18 @@ class Entry(Stored):
     stopped: bool = False
     question: str | None = None
     answered_by: str | None = None
-    #: For a branch's question: what the job shows, while it is this one's turn.
+    #: A question that is open while the body runs. A map shows its branches' one at a time.
     shows: Question | None = None
+    #: Whether the body waits for the answer without parking.
+    in_place: bool = False
     #: For a branch's question: the seconds that it lasts, from when it is first shown.
     lasts: float | None = None
     #: Whether the question has been asked again in other words.
     reworded: bool = False
     #: The answer to its first wording, in a list, if the body has acted on that.
     acted_on: list[Any] | None = None
+    #: For what a branch has returned: its item, if that is a short text or a number.
+    item: str | None = None
     #: For a `receive`, the topic of its signal.
     topic: str | None = None
     #: For a poll: the signals that are numbered above the first and up to the second woke the

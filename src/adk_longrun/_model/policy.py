@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from .limits import require_positive
 from .record import Finding, Record
 
 Reason = Literal["final", "question", "finding", "milestone", "check_in", "unknown"]
@@ -19,11 +20,6 @@ GATHER_SECONDS = 0.15
 _FLOOD_SECONDS, _LONGEST_PAUSE = 600, 30
 MAX_UNREAD, MAX_UNREAD_CHARS = 1000, 100_000
 _WAITS = {"sleep": "sleeping", "receive": "waiting_for_signal", "retry": "retrying"}
-
-
-def require_positive(name: str, value: Any) -> None:
-    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < math.inf:
-        raise ValueError(f"{name} must be a finite number above zero, not {value!r}.")
 
 
 @dataclass(frozen=True)
@@ -74,7 +70,7 @@ def news(record: Record, told: Told, now: float) -> Reason | None:
     if record.final:
         return "final" if now + TIMER_SLACK >= complete_at(record) else None
     # A person's task gives its question in the first response.
-    if record.question and not record.for_person and record.question.id != told.question:
+    if record.question and not record.options.for_person and record.question.id != told.question:
         return "question"
     if now + TIMER_SLACK >= findings_due_at(record, told):
         return "finding"
@@ -82,7 +78,7 @@ def news(record: Record, told: Told, now: float) -> Reason | None:
 
 
 def untold(record: Record, told: Told) -> list[Finding]:
-    return [each for each in record.findings if each.number > told.finding]
+    return [each for each in record.delivery.findings if each.number > told.finding]
 
 
 def findings_due_at(record: Record, told: Told) -> float:
@@ -115,9 +111,11 @@ def check_in_times(jobs: Sequence[tuple[Record, Told]], spoke_at: float) -> list
 
 
 def _own_time(record: Record, told: Told, spoke_at: float) -> float:
-    if record.final or record.check_ins is None:
+    if record.final or record.options.check_ins is None:
         return math.inf
-    interval = _interval(_default_plan(record) or CheckIns(**record.check_ins), told.check_ins)
+    interval = _interval(
+        _default_plan(record) or CheckIns(**record.options.check_ins), told.check_ins
+    )
     at = max(
         _asked_time(record, told) or _quiet_since(record, told) + interval, _overdue_at(record)
     )
@@ -126,7 +124,7 @@ def _own_time(record: Record, told: Told, spoke_at: float) -> float:
 
 
 def _default_plan(record: Record) -> CheckIns | None:
-    if record.final or record.check_ins != vars(_USUAL):
+    if record.final or record.options.check_ins != vars(_USUAL):
         return None
     return _FOR_A_PERSON if record.question else _USUAL
 
@@ -137,7 +135,7 @@ def _shared_plan(record: Record, told: Told) -> CheckIns | None:
 
 def _asked_time(record: Record, told: Told) -> float | None:
     """The time that the model gave to `keep_waiting`, until that check-in has come."""
-    at = record.next_check_in_at
+    at = record.delivery.next_check_in_at
     return at if at and at > told.checked_in_at + TIMER_SLACK else None
 
 
@@ -146,9 +144,11 @@ def _quiet_since(record: Record, told: Told) -> float:
 
 
 def _overdue_at(record: Record) -> float:
-    if not (expected := record.expected_seconds):
+    if not (expected := record.options.expected_seconds):
         return 0
-    return (record.started_at or record.created_at) + expected + min(max(1.0, expected / 10), 30.0)
+    return (
+        (record.run.started_at or record.created_at) + expected + min(max(1.0, expected / 10), 30.0)
+    )
 
 
 def _interval(plan: CheckIns, so_far: int) -> float:
@@ -168,7 +168,7 @@ def evidence(record: Record, told: Told, now: float) -> dict[str, Any]:
         "last_error": record.activity.poll_error,
     }
     if not told.check_ins:  # These never change.
-        facts |= {"expected_seconds": record.expected_seconds, "hint": record.hint}
+        facts |= {"expected_seconds": record.options.expected_seconds, "hint": record.options.hint}
     return {key: value for key, value in facts.items() if value is not None}
 
 
@@ -177,7 +177,7 @@ def _diagnosis(record: Record, now: float) -> str:
     if record.state == "orphaned" or record.question:
         return "worker_gone" if record.state == "orphaned" else "waiting_for_person"
     # A polling job is queued for a moment before each check.
-    just_woken = wait and now - (record.queued_at or 0) < _LATE_SECONDS
+    just_woken = wait and now - (record.run.queued_at or 0) < _LATE_SECONDS
     if record.state == "queued" and not just_woken:
         return "queued"
     if wait and wait.kind == "poll":
@@ -186,8 +186,8 @@ def _diagnosis(record: Record, now: float) -> str:
         return "service_not_answering" if is_silent else "waiting_for_service"
     if wait and wait.kind != "ask":
         return _WAITS[wait.kind]
-    if activity.reports and record.started_at:
-        usual_gap = (record.news_at - record.started_at) / activity.reports
+    if activity.reports and record.run.started_at:
+        usual_gap = (record.news_at - record.run.started_at) / activity.reports
         if now - record.news_at > 3 * usual_gap:
             return "stalled"
     return "slow"

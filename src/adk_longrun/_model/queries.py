@@ -20,12 +20,13 @@ class Filter:
     app: str | None = None
     user: str | None = None
     session: str | None = None
+    tenant: str | None = None
     states: Sequence[str] | None = None
     #: A tool's name, or a function's name in the store.
     function: str | None = None
     holder: str | None = None
-    #: If set, only the jobs that an attempt is running.
-    claimed: bool = False
+    #: If set, only the jobs that have a slot.
+    has_slot: bool = False
     final: bool | None = None
     delivered: bool | None = None
     created_before: float | None = None
@@ -37,15 +38,14 @@ class Change(NamedTuple):
     """A notice on the change feed. It says where to look; the tables hold the truth."""
 
     #: "job" is a transition, "activity" a report, and "session" anything else about a conversation.
+    #: "queue" means that a job may be able to leave that queue.
     #: "resync" comes every few seconds, and means that other notices may have been lost.
-    topic: Literal["job", "activity", "deleted", "session", "resync"]
+    topic: Literal["job", "activity", "deleted", "session", "queue", "resync"]
     scope_key: str = ""
     job_id: str = ""
     #: The record's version, or the activity's serial.
     version: int = 0
-    #: "ready" if the job needs a process to enqueue it, and "enqueued" until one claims it.
-    stage: str | None = None
-    function: str = ""
+    queue: str = ""
     due_at: float | None = None
     #: Names the connection to the store that wrote it, which has no need to hear it again.
     origin: str = ""

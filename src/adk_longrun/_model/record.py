@@ -8,7 +8,10 @@ from collections.abc import Iterable, Set
 from datetime import datetime
 from typing import Any, Literal, NamedTuple
 
+from pydantic import Field
+
 from .ids import digest
+from .limits import Limits
 from .stored import Stored
 
 State = Literal["queued", "running", "parked", "orphaned", "pending", "done", "failed", "cancelled"]
@@ -110,6 +113,7 @@ class Wait(Stored):
     until: float | None = None
     #: For a poll, the seconds between checks.
     every: float | None = None
+    #: It is opened when the job parks.
     question: Question | None = None
     #: Why the library itself makes the job wait, in words for an operator.
     reason: str | None = None
@@ -207,19 +211,9 @@ class Caller(Stored):
     awaits: bool = False
 
 
-class Record(Stored):
-    """One job. Its arguments, context, whole result, files and journal are stored apart."""
+class Code(Stored):
+    """Which object runs a job. `Record.function` is the name by which every process knows it."""
 
-    id: str
-    scope: Scope
-    name: str
-    calls: list[str]
-    created_at: float
-    state: State = "queued"
-    version: int = 0
-
-    #: The name by which every process knows its function.
-    function: str
     #: The very object that was called, which only the calling process has.
     instance: str | None = None
     #: Whether only that object will do, as for a closure with no name.
@@ -227,29 +221,18 @@ class Record(Stored):
     #: Whether it was migrated under a hashed name, which may be no function's any more.
     lacks_name: bool = False
 
-    #: Digests of the arguments and of the private inputs. Calls join only if both are equal.
+
+class InputDigests(Stored):
+    """Calls join only if both digests are equal. The inputs themselves are stored apart."""
+
     args_digest: str = ""
     private_digest: str | None = None
     has_private: bool = False
-    #: The secret that signs this job's marks. Jobs of format 1 have none.
-    seal: str | None = None
-    node: Node | None = None
-    #: Whether it belongs to a graph that has not ended, so that another run may reuse its result.
-    in_graph: bool = False
-    #: Whether a harness runs that graph, and no error has ended the run. Until then the job stays
-    #: undelivered, so that a harness finds the graph after a crash.
-    graph_goes_on: bool = False
-    #: Whether it has ever put a question to a person.
-    has_asked: bool = False
-    #: The W3C trace context of the call.
-    trace: dict[str, str] | None = None
-    caller: Caller = Caller.model_construct()
-    #: The sessions in which its inner agents have jobs. Those jobs end when it does.
-    inner_sessions: tuple[str, ...] = ()
-    #: Its inner agents' recent model calls, in batches: the time of the last one, and their count.
-    llm_calls: tuple[tuple[float, int], ...] = ()
 
-    # The author's options are copied here, so that a process without the function can apply them.
+
+class Options(Stored):
+    """The author's options, copied so that a process without the function can apply them."""
+
     for_person: bool = False
     restartable: bool = False
     max_attempts: int = 3
@@ -258,15 +241,31 @@ class Record(Stored):
     deadline_seconds: float | None = None
     check_ins: dict[str, float] | None = None
     hint: str | None = None
+    #: For messages. The limits in force are those of the process that takes the job.
+    limits: Limits = Limits.model_construct()
 
-    #: Names one dispatch. Only the attempt that has claimed it may write to the job.
+
+class Place(Stored):
+    """A job's row in a queue. Once a process has taken it, the row is the job's slot."""
+
+    id: str
+    queue: str
+    #: While it waits: whether the process that queued it could have run it.
+    has_runner: bool = False
+    #: Once it is a slot: whether the job keeps it through its waits.
+    is_held: bool = False
+
+
+class Run(Stored):
+    """Where a job stands with the processes that run it."""
+
+    #: A fencing token. Only the attempt that has it may write to the job.
     ticket: str | None = None
-    claimed: bool = False
-    #: Whether the ticket is kept out of the queue, until older jobs of other processes have begun.
-    held: bool = False
     worker: str | None = None
-    #: Whether only a worker may give it its first ticket.
-    for_workers: bool = False
+    #: Where it waits for a process to take it.
+    place: Place | None = None
+    #: What counts it against its function's limits.
+    slot: Place | None = None
     #: The first run and each run after an interruption. Going on after a wait is not one.
     attempts: int = 0
     crashes: int = 0
@@ -275,26 +274,33 @@ class Record(Stored):
     interrupted: bool = False
     queued_at: float | None = None
     started_at: float | None = None
-    changed_state_at: float = 0
 
-    activity: Activity = Activity.model_construct()
-    wait: Wait | None = None
-    #: A branch's question, which stays open while the other branches go on.
-    asked: Wait | None = None
-    #: How many times it has started over.
-    round: int = 0
-    #: How many findings there have been, and those that the model has yet to read.
-    emitted: int = 0
-    findings: tuple[Finding, ...] = ()
+
+class OpenQuestion(Stored):
+    """An `ask` entry that has no answer yet. A person's task has no journal, and so no entry."""
+
+    question: Question
+    entry: str = ""
+    branch: str | None = None
+    until: float | None = None
+    #: Whether it stays open from one run to the next, as a map's does. A replay reopens any other.
+    outlasts_run: bool = False
+
+
+class Received(Stored):
+    """What others have sent to a job's body."""
+
     #: How many signals have ever come, and digests of the newest ones' delivery ids.
     signals: int = 0
     signal_ids: tuple[str, ...] = ()
     #: The number of the last signal to each branch, by its tag, and under "" to the whole job.
     signalled: dict[str, int] = {}  # noqa: RUF012  (pydantic copies a default)
-    next_check_in_at: float | None = None
     nudges: tuple[str, ...] = ()
 
-    ended_at: float | None = None
+
+class JobOutcome(Stored):
+    """What a job has made, and how it ended."""
+
     #: The result and the details as the model may see them: masked, and cut to fit.
     result: Any = None
     details: Any = None
@@ -315,63 +321,169 @@ class Record(Stored):
     #: other code, so that it cleans up when its retry ends or it is cancelled.
     cleanup: Literal["possible", "owed", "failed"] | None = None
     cleanup_error: str | None = None
+    retried_as: str | None = None
+    #: Whether its steps' values have been deleted, since it was abandoned.
+    values_dropped: bool = False
+
+
+class Delivery(Stored):
+    """What a job's session has yet to hear."""
+
+    #: The secret that signs this job's marks. Jobs of format 1 have none.
+    seal: str | None = None
+    #: How many findings there have been, and those that the model has yet to read.
+    emitted: int = 0
+    findings: tuple[Finding, ...] = ()
+    next_check_in_at: float | None = None
     #: Counts what has been added to its outcome since it ended: a file, or the end of an undo.
     revision: int = 0
-    retry_of: str | None = None
-    retried_as: str | None = None
     delivered: bool = False
     #: Its session is gone, so no conversation sees it any more.
     abandoned: bool = False
-    #: Whether its steps' values have been deleted, since it was abandoned.
-    values_dropped: bool = False
+
+
+class GraphRole(Stored):
+    """A job's part in a `Workflow`."""
+
+    node: Node | None = None
+    #: Whether it belongs to a graph that has not ended, so that another run may reuse its result.
+    in_graph: bool = False
+    #: Whether a harness runs that graph, and no error has ended the run. Until then the job stays
+    #: undelivered, so that a harness finds the graph after a crash.
+    graph_goes_on: bool = False
+    #: Whether it has ever put a question to a person.
+    has_asked: bool = False
+
+
+class InnerAgents(Stored):
+    """What the agents that a job's body asks have done."""
+
+    #: The sessions in which they have jobs. Those jobs end when this one does.
+    inner_sessions: tuple[str, ...] = ()
+    #: Their recent model calls, in batches: the time of the last one, and their count.
+    llm_calls: tuple[tuple[float, int], ...] = ()
+
+
+class Record(Stored):
+    """One job. Its arguments, context, whole result, files and journal are stored apart."""
+
+    id: str
+    scope: Scope
+    tenant: str = ""
+    name: str
+    #: The name by which every process knows its function.
+    function: str
+    calls: list[str]
+    retry_of: str | None = None
+    #: The W3C trace context of the call.
+    trace: dict[str, str] | None = None
+
+    state: State = "queued"
+    version: int = 0
+    created_at: float
+    changed_state_at: float = 0
+    ended_at: float | None = None
+    #: How many times it has started over.
+    round: int = 0
+    wait: Wait | None = None
+    #: Oldest first.
+    questions: tuple[OpenQuestion, ...] = ()
     history: tuple[tuple[float, str], ...] = ()
     #: Set on the stand-in for a record that cannot be read. It is never stored.
     damaged: bool = False
+
+    caller: Caller = Caller.model_construct()
+    code: Code = Code.model_construct()
+    inputs: InputDigests = InputDigests.model_construct()
+    options: Options = Options.model_construct()
+    run: Run = Run.model_construct()
+    activity: Activity = Activity.model_construct()
+    received: Received = Field(default_factory=Received)
+    outcome: JobOutcome = Field(default_factory=JobOutcome)
+    delivery: Delivery = Delivery.model_construct()
+    graph: GraphRole = GraphRole.model_construct()
+    inner: InnerAgents = InnerAgents.model_construct()
+
+    def with_inputs(self, **changes: Any) -> "Record":
+        return self.but(inputs=self.inputs.but(**changes))
+
+    def with_run(self, **changes: Any) -> "Record":
+        return self.but(run=self.run.but(**changes))
+
+    def with_outcome(self, **changes: Any) -> "Record":
+        return self.but(outcome=self.outcome.but(**changes))
+
+    def with_delivery(self, **changes: Any) -> "Record":
+        return self.but(delivery=self.delivery.but(**changes))
+
+    def with_graph(self, **changes: Any) -> "Record":
+        return self.but(graph=self.graph.but(**changes))
 
     @property
     def final(self) -> bool:
         return self.state in FINAL
 
     @property
+    def claimed(self) -> bool:
+        """Whether an attempt is running it."""
+        return self.run.ticket is not None
+
+    @property
+    def is_parked(self) -> bool:
+        """Whether it waits with no attempt, for a time, a signal or an answer."""
+        return self.state in ("parked", "pending") and not self.claimed
+
+    @property
     def is_background(self) -> bool:
-        return self.tied and self.function == BACKGROUND
+        return self.code.tied and self.function == BACKGROUND
 
     @property
     def over(self) -> bool:
         """Whether it has ended and no process has anything left to do for it."""
-        return self.final and self.ticket is None and not self.owes_replay
+        return self.final and not self.claimed and not self.owes_replay
 
     @property
     def owes_replay(self) -> bool:
         """Whether it has ended, and its body has yet to undo its steps or to clean up."""
-        return "owed" in (self.undo, self.cleanup)
+        return "owed" in (self.outcome.undo, self.outcome.cleanup)
 
     @property
     def can_replay(self) -> bool:
-        return self.restartable and self.activity.has_steps
+        return self.options.restartable and self.activity.has_steps
 
     @property
     def may_be_retried(self) -> bool:
         """Whether an operator's `retry` could still use its steps and its context."""
-        is_open_to_it = self.state == "failed" and not (self.cancelled_by or self.abandoned)
-        return not self.retried_as and (is_open_to_it or "failed" in (self.undo, self.cleanup))
+        outcome = self.outcome
+        if outcome.retried_as:
+            return False
+        if "failed" in (outcome.undo, outcome.cleanup):
+            return True
+        return self.state == "failed" and not (outcome.cancelled_by or self.delivery.abandoned)
 
     @property
     def has_news(self) -> bool:
         """Whether its session should be woken for it."""
-        has_reader = not self.node or self.node.is_pushed
-        is_owed = self.final or self.question or (self.findings and has_reader)
-        return bool(is_owed) and not (self.delivered or self.abandoned)
+        delivery = self.delivery
+        if delivery.delivered or delivery.abandoned:
+            return False
+        has_reader = not self.graph.node or self.graph.node.is_pushed
+        return bool(self.final or self.questions or (delivery.findings and has_reader))
 
     @property
-    def needs_process(self) -> bool:
-        """Whether it is ready to run, and waits for a process with its function to enqueue it."""
-        return self.ticket is None and (self.state in ("queued", "orphaned") or self.owes_replay)
+    def is_runnable(self) -> bool:
+        """Whether it needs an attempt, and has none."""
+        return not self.claimed and (self.state in ("queued", "orphaned") or self.owes_replay)
+
+    @property
+    def is_past_limits(self) -> bool:
+        """Whether it may run with no new slot: it holds one, or has only to undo and clean up."""
+        return self.final or self.run.slot is not None
 
     @property
     def holder(self) -> str | None:
         """The process whose death would affect it."""
-        return self.worker if self.ticket or (self.tied and not self.over) else None
+        return self.run.worker if self.claimed or (self.code.tied and not self.over) else None
 
     def twin_among(self, others: Iterable["Record"], siblings: Set[str]) -> "Record | None":
         """The open job that this one's call would join.
@@ -380,24 +492,25 @@ class Record(Stored):
         that was migrated may have no private digest.
         """
         for other in others:
-            same_body = other.instance == self.instance if other.tied or self.tied else True
+            is_tied = other.code.tied or self.code.tied
             if (
                 not other.final
-                and same_body
-                and not (other.node or self.node)
+                and (other.code.instance == self.code.instance or not is_tied)
+                and not (other.graph.node or self.graph.node)
                 and siblings.isdisjoint(other.calls)
-                and (other.function, other.args_digest) == (self.function, self.args_digest)
-                and other.private_digest in (None, self.private_digest)
+                and other.function == self.function
+                and other.inputs.args_digest == self.inputs.args_digest
+                and other.inputs.private_digest in (None, self.inputs.private_digest)
             ):
                 return other
         return None
 
     def held_by(self, ticket: str) -> bool:
-        return self.claimed and self.ticket == ticket
+        return self.run.ticket == ticket
 
     @property
     def status(self) -> str:
-        return self.state if self.final else "pending" if self.question else "in-progress"
+        return self.state if self.final else "pending" if self.questions else "in-progress"
 
     @property
     def progress(self) -> Progress:
@@ -405,13 +518,8 @@ class Record(Stored):
 
     @property
     def question(self) -> Question | None:
-        return self.asking.question if self.asking else None
-
-    @property
-    def asking(self) -> Wait | None:
-        """The wait whose question is open."""
-        is_own = self.wait and self.wait.question and self.state == "pending"
-        return self.wait if is_own else self.asked
+        """The oldest open one, which is the one that can be answered."""
+        return self.questions[0].question if self.questions else None
 
     @property
     def is_timer(self) -> bool:
@@ -423,11 +531,12 @@ class Record(Stored):
 
     @property
     def deadline_at(self) -> float | None:
-        return None if self.deadline_seconds is None else self.created_at + self.deadline_seconds
+        seconds = self.options.deadline_seconds
+        return None if seconds is None else self.created_at + seconds
 
     @property
     def wakes_at(self) -> float | None:
-        return self.wait.until if self.wait and self.state in ("parked", "pending") else None
+        return self.wait.until if self.wait and self.is_parked else None
 
     @property
     def asleep_until(self) -> float:
@@ -453,8 +562,10 @@ class Record(Stored):
     def eta(self, now: float) -> float | None:
         """The seconds left at its average pace, or after a restart at that of this run."""
         done, total, *_ = self.progress
-        since, before = (self.restarts and self.activity.paced_from) or (self.started_at, 0)
-        is_unknown = self.restarts and not self.activity.paced_from
-        if self.final or is_unknown or not since or not before < done < total:
+        paced_from = self.activity.paced_from if self.run.restarts else (self.run.started_at, 0)
+        if self.final or not paced_from:
+            return None
+        since, before = paced_from
+        if not since or not before < done < total:
             return None
         return round((now - since) * (total - done) / (done - before), 1)

@@ -23,6 +23,8 @@ class Stored(BaseModel):
     model_config = ConfigDict(frozen=True, extra="allow", defer_build=True)
 
     def but(self, **changes: Any) -> Self:
+        if unknown := changes.keys() - self.__pydantic_fields__.keys():
+            raise TypeError(f"{type(self).__name__} has no field {min(unknown)!r}.")
         return self.model_copy(update=changes)
 
     def encode(self, *, without: str = "") -> str:

@@ -6,9 +6,9 @@ A process has one engine, opened on first use. SQLAlchemy and DBOS are not impor
 import asyncio
 import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from .._model.errors import StoreError
 from . import settings
@@ -30,6 +30,7 @@ def configure(
     enqueue_only: bool | None = None,
     *,
     public_url: str | None = None,
+    tenant: Callable[[Any], Any] | None = None,
 ) -> None:
     """Set in Python what the `LONGRUN_*` variables set. None leaves a setting as it is.
 
@@ -37,20 +38,28 @@ def configure(
         database_url: The job store: a SQLite path, or a PostgreSQL URL.
         enqueue_only: Leave the running of jobs to `adk-longrun worker`.
         public_url: Where others reach the router, with its prefix, for `job.callback_url`.
+        tenant: A function of the `ToolContext` that gives the caller's tenant, for `per_tenant`.
+            By default each user is a tenant.
     """
+    if tenant is not None and not callable(tenant):
+        raise TypeError(
+            f"tenant must be a function of the ToolContext, not {tenant!r:.80}. "
+            'Write tenant=lambda context: context.state["org"].'
+        )
     url = None if database_url is None else os.fspath(database_url)
     given: dict[str, object] = {"database_url": url, "enqueue_only": enqueue_only}
     given["public_url"] = public_url
     given = {field: value for field, value in given.items() if value is not None}
     wanted = settings.check(given)
-    if _current and _current.opened_with:
+    if _current and _current.host.opened_with:
         for field in given.keys() & {"database_url", "enqueue_only"}:
-            if getattr(wanted, field) != getattr(_current.opened_with, field):
+            if getattr(wanted, field) != getattr(_current.host.opened_with, field):
                 raise StoreError(
                     f"The job store is open already, so {field} cannot change. "
                     "Call configure() before the first message."
                 )
     settings.configured.update(given)
+    settings.tenant_of = tenant or settings.tenant_of
 
 
 def current() -> "Engine | None":
@@ -74,7 +83,7 @@ async def serving(cache: JobCache) -> "Engine":
     """The engine, ready to start jobs and keeping `cache` current."""
     engine = await get()
     if not cache.loaded:
-        await engine.database.call(engine.serve)
+        await engine.serve()
         await engine.load(cache)
     return engine
 
@@ -85,9 +94,9 @@ def _open() -> "Engine":
         raise RuntimeError(_barred)
     with _opening:
         if _current is None:
-            from .durable import DurableEngine
+            from .durable import durable_engine
 
-            _current = DurableEngine()
+            _current = durable_engine()
         return _current
 
 

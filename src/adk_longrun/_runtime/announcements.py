@@ -38,7 +38,10 @@ def _log(announced: Announcement) -> None:
     for event in announced.events():
         level, text = logging.INFO, event
         if event == "failed":
-            level, text = logging.ERROR, f"failed: {record.error}\n{announced.traceback or ''}"
+            level, text = (
+                logging.ERROR,
+                f"failed: {record.outcome.error}\n{announced.traceback or ''}",
+            )
         elif event == "orphaned" or event.startswith(("undo failed", "clean-up failed")):
             level = logging.WARNING
         if logger.isEnabledFor(level):
@@ -47,8 +50,8 @@ def _log(announced: Announcement) -> None:
                 "job_function": record.function,
                 "job_state": record.state,
                 "job_event": event,
-                "job_attempts": record.attempts,
-                "job_error": record.error,
+                "job_attempts": record.run.attempts,
+                "job_error": record.outcome.error,
                 **{f"job_{key}": value for key, value in record.scope._asdict().items()},
             }
             text = printable(text.rstrip())

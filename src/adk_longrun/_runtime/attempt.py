@@ -1,4 +1,4 @@
-"""One run of one job, on the engine's side: claim the ticket, run the body, store what it did."""
+"""One run of one job, on the engine's side: run the body, and store what it did."""
 
 import asyncio
 import enum
@@ -12,22 +12,26 @@ from collections.abc import Callable, Coroutine, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
 
 from .._model import transitions
 from .._model.errors import JobError, JobNotFound, StoreError, StoreFull
 from .._model.function import JobFunction
 from .._model.journal import Entry, Outcome, Snapshot
+from .._model.limits import RateRequest, RateTurn
+from .._model.offloading import Offloaded
 from .._model.record import Activity, File, Record
 from .._model.text import bounded
 from .._model.values import to_bytes
+from .._store.rates import Rates
 from .._store.store import Inputs, Store
 from .._store.transaction import file_blob
 from . import briefing, keeping, telemetry
 from .body import failures
-from .body.channel import AfterStop, Brief, Channel, Executor, Mail, StopReason
+from .body.channel import AfterStop, Brief, Executor, Mail, StopReason
 from .body.secrets import Secrets
-from .edit import Edit
+from .edit import Edit, Transition
+from .host import Host
 from .reporter import Reporter
 from .settings import settings
 
@@ -47,32 +51,22 @@ class Phase(enum.Enum):
     OVER = enum.auto()
 
 
-class Claim(NamedTuple):
-    record: Record
-    function: JobFunction
-    inputs: Inputs
+class Owner(Protocol):
+    """What an attempt needs of its dispatcher."""
 
-
-class Host(Protocol):
-    """What an attempt needs of its engine."""
-
+    host: Host
     store: Store
+    rates: Rates
     reporter: Reporter
-    stand_in_url: str | None
 
     def in_background(self, work: Coroutine[Any, Any, Any]) -> None: ...
 
-    @property
-    def claim(self) -> Any: ...
-
-    @property
-    def apply(self) -> Any: ...
-
     def callback_token(self, job_id: str) -> str: ...
 
-    def executor(self, function: JobFunction, brief: Brief, channel: Channel) -> Executor: ...
-
     def editing(self, job_id: str) -> AbstractContextManager[Edit]: ...
+
+    @property
+    def apply(self) -> Offloaded[[str, Transition], Record]: ...
 
 
 class Attempt:
@@ -80,12 +74,14 @@ class Attempt:
 
     _loop: asyncio.AbstractEventLoop
 
-    def __init__(self, engine: Host, job_id: str, ticket: str, is_new: bool) -> None:
-        self.job_id, self.ticket, self._is_new = job_id, ticket, is_new
+    def __init__(self, owner: Owner, job_id: str, ticket: str, function: JobFunction) -> None:
+        self.job_id = job_id
+        self.ticket = ticket
+        self._function = function
         self.phase = Phase.CLAIMING
         #: The newest copy of the record that this attempt has seen.
         self.record: Record | None = None
-        self._engine = engine
+        self._owner = owner
         self._executor: Executor | None = None
         self._folder = Path(tempfile.gettempdir(), f"adk-longrun-{secrets.token_hex(12)}")
         self._mail = Mail()
@@ -96,29 +92,22 @@ class Attempt:
         #: Keeps two writes from storing their copies of a file in the wrong order.
         self._writing = threading.Lock()
 
-    async def run(self, claim: Claim | None) -> None:
-        """Without a `claim`, it first makes one."""
+    async def run(self, record: Record) -> None:
+        """`record` is the job as it was claimed."""
         self._loop = asyncio.get_running_loop()
         try:
-            await self._run(claim)
-        except JobNotFound:
-            pass  # It was cancelled and deleted meanwhile.
+            await self._run(record)
         finally:
             self.phase = Phase.OVER
             shutil.rmtree(self._folder, ignore_errors=True)
 
-    async def _run(self, claim: Claim | None) -> None:
-        engine = self._engine
-        claim = claim or await engine.claim.persistently(self.job_id, self.ticket, self._is_new)
-        if claim is None:
-            return
-        record, function, _ = claim
+    async def _run(self, record: Record) -> None:
         with self._lock:  # A newer copy may have come in while the claim was on its way.
             newest, self.record = self.record or record, None
             self.phase, self._after_stop = Phase.STARTING, briefing.after_stop(record)
             self.observe(max(newest, record, key=lambda each: each.version))
         try:
-            brief = await self._brief(claim)
+            brief = await self._brief(record)
         except JobError as error:
             self.phase = Phase.STORING
             await self._conclude(failures.outcome_of(error, Secrets()))
@@ -126,7 +115,7 @@ class Attempt:
         with telemetry.RunSpan(record) as span:
             with self._lock:
                 brief = brief.but(mail=self._mail, trace=span.trace)
-                self._executor = executor = engine.executor(function, brief, self)
+                self._executor = executor = self._owner.host.executor(self._function, brief, self)
                 self.phase = Phase.RUNNING
             try:
                 outcome = await executor.run()
@@ -136,18 +125,24 @@ class Attempt:
         self.phase = Phase.STORING
         await self._conclude(outcome)
 
-    async def _brief(self, claim: Claim) -> Brief:
-        engine, record, keys = self._engine, claim.record, []
-        has_journal = record.activity.has_steps
-        if record.emitted or record.retry_of:
-            keys = await engine.store.finding_keys.persistently(self.job_id)
+    async def _brief(self, record: Record) -> Brief:
+        store = self._owner.store
+
+        def read() -> tuple[Inputs, list[Entry], list[str]]:
+            has_findings = record.delivery.emitted or record.retry_of
+            return (
+                store.inputs(record),
+                store.entries.blocking(self.job_id) if record.activity.has_steps else [],
+                store.finding_keys(self.job_id) if has_findings else [],
+            )
+
         return briefing.brief(
-            *claim,
-            await engine.store.entries.persistently(self.job_id) if has_journal else [],
-            keys,
+            record,
+            self._function,
+            *await store.database.call(read, math.inf, StoreError),
             folder=self._folder,
-            callback_token=engine.callback_token(self.job_id),
-            public_url=settings().public_url or engine.stand_in_url,
+            callback_token=self._owner.callback_token(self.job_id),
+            public_url=settings().public_url or self._owner.host.stand_in_url,
         )
 
     # What the world tells the body
@@ -162,7 +157,7 @@ class Attempt:
                 return
             if record.final and not self._after_stop:
                 reason = briefing.stop_reason(record)
-            elif record.ticket != self.ticket:
+            elif not record.held_by(self.ticket):
                 reason = "shutdown"
             self._tell(briefing.mail_of(record).but(stop=self._mail.stop), reason)
 
@@ -183,11 +178,11 @@ class Attempt:
     @property
     def report_seconds(self) -> float:
         """How long its reports may wait. Several must fit between two check-ins."""
-        check_ins = self.record and self.record.check_ins
+        check_ins = self.record and self.record.options.check_ins
         return min(_REPORT_SECONDS, check_ins["every"] / 4) if check_ins else _REPORT_SECONDS
 
     def news(self, urgent: bool) -> None:
-        self._engine.reporter.note(self, urgent, self._loop)
+        self._owner.reporter.note(self, urgent, self._loop)
 
     def take_report(self) -> tuple[Record, Activity] | None:
         """Its new activity, for the reporter to write with others'. It stores the rest itself."""
@@ -195,9 +190,11 @@ class Attempt:
         if not record or not executor or self.phase is not Phase.RUNNING:
             return None
         snapshot = executor.snapshot()
-        if snapshot.files != record.files or keeping.new_findings(record, snapshot.findings):
-            self._engine.in_background(self._write(self._keep))
-        return (record.but(ticket=self.ticket), snapshot.activity) if record.claimed else None
+        if snapshot.files != record.outcome.files or keeping.new_findings(
+            record, snapshot.findings
+        ):
+            self._owner.in_background(self._write(self._keep))
+        return (record, snapshot.activity) if record.held_by(self.ticket) else None
 
     async def save(self, entries: list[Entry]) -> dict[str, Any] | None:
         try:
@@ -205,12 +202,15 @@ class Attempt:
         except JobNotFound:
             return None
 
+    async def ask_rate(self, request: RateRequest) -> RateTurn:
+        return await self._owner.rates.ask.persistently(self.job_id, request)
+
     async def _write(self, method: Callable[..., T], *args: Any) -> T | None:
         """Outlasts any outage. A write that keeps failing in another way fails the job."""
         tries = 0
         while not self._refusal:
             try:
-                return await self._engine.store.database.call(partial(method, *args), math.inf)
+                return await self._owner.store.database.call(partial(method, *args), math.inf)
             except JobNotFound:
                 raise
             except Exception as error:
@@ -229,7 +229,7 @@ class Attempt:
             return transitions.fail_to_store(record, refusal, now) if is_ours else record
 
         try:
-            await self._engine.apply.once(self.job_id, fail)
+            await self._owner.apply.once(self.job_id, fail)
         except StoreError as also:
             logger.warning("%s cannot be failed either, and keeps trying: %s", self.job_id, also)
         else:
@@ -252,7 +252,7 @@ class Attempt:
             def let_go(record: Record, now: float) -> Record:
                 return self._end(failed, {}, record, now) if record.held_by(self.ticket) else record
 
-            await self._engine.apply.persistently(self.job_id, let_go)
+            await self._owner.apply.persistently(self.job_id, let_go)
 
     def _store_what_fits(self, outcome: Outcome) -> None:
         try:
@@ -273,23 +273,13 @@ class Attempt:
             stored = {key: getattr(outcome, key) for key in ("result", "details", "traceback")}
             whole = to_bytes(stored | {"error": outcome.whole_error})
 
-        end = partial(self._end, outcome, shown)
-        snapshot = self._snapshot()
-
-        def keep_and_end(record: Record, now: float) -> Record:
-            if not record.held_by(self.ticket):
-                return record
-            return end(transitions.keep(record, snapshot.activity, snapshot.state), now)
-
         starts_over = outcome.kind == "started over"
-        if not (whole or snapshot.files or snapshot.findings or starts_over):
-            self._engine.apply.blocking(self.job_id, keep_and_end, self.record)
-            return
         with self._editing(with_files=with_files) as edit:
             if edit and starts_over and not edit.record.final:
                 keeping.next_round(edit, outcome)
             elif edit:
-                was_final, edit.record = edit.record.final, end(edit.record, edit.now)
+                was_final = edit.record.final
+                edit.record = self._end(outcome, shown, edit.record, edit.now)
                 if whole and edit.record.final and not was_final:
                     edit.traceback = outcome.traceback
                     edit.transaction.put_blob(self.job_id, "outcome", whole)
@@ -331,7 +321,7 @@ class Attempt:
         """A change that also keeps the snapshot. Gives None if the ticket is no longer ours."""
         with self._writing:
             snapshot = self._snapshot()
-            with self._engine.editing(self.job_id) as edit:
+            with self._owner.editing(self.job_id) as edit:
                 if not edit.record.held_by(self.ticket):
                     yield None
                     return
@@ -346,7 +336,7 @@ class Attempt:
     def _store_files(self, edit: Edit, files: dict[str, File]) -> list[File]:
         stored = []
         for name, file in files.items():
-            if (before := edit.record.files.get(name)) and before.id == file.id:
+            if (before := edit.record.outcome.files.get(name)) and before.id == file.id:
                 continue
             try:
                 if file.is_stored:

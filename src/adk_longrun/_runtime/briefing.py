@@ -13,7 +13,7 @@ from .body.channel import AfterStop, Brief, Mail, StopReason
 
 
 def stop_reason(ended: Record) -> StopReason:
-    if ended.cancelled_by or ended.state == "cancelled":
+    if ended.outcome.cancelled_by or ended.state == "cancelled":
         return "cancelled"
     is_late = ended.deadline_at is not None and (ended.ended_at or 0) >= ended.deadline_at
     return "deadline" if is_late else "shutdown"
@@ -23,25 +23,27 @@ def after_stop(record: Record) -> AfterStop | None:
     """Undo comes first, and the clean-up in a replay of its own."""
     if not record.final:
         return None
-    return AfterStop(to="undo" if record.undo == "owed" else "clean up", reason=stop_reason(record))
+    return AfterStop(
+        to="undo" if record.outcome.undo == "owed" else "clean up", reason=stop_reason(record)
+    )
 
 
 def snapshot_of(record: Record) -> Snapshot:
     return Snapshot(
         activity=record.activity,
-        files=record.files,
-        state=record.state_delta,
-        findings=record.findings,
+        files=record.outcome.files,
+        state=record.outcome.state_delta,
+        findings=record.delivery.findings,
     )
 
 
 def mail_of(record: Record) -> Mail:
     return Mail(
-        nudges=record.nudges,
-        signals=record.signals,
-        signalled=record.signalled,
-        emitted=record.emitted,
-        findings_read=record.emitted - len(record.findings),
+        nudges=record.received.nudges,
+        signals=record.received.signals,
+        signalled=record.received.signalled,
+        emitted=record.delivery.emitted,
+        findings_read=record.delivery.emitted - len(record.delivery.findings),
     )
 
 
@@ -66,6 +68,7 @@ def brief(
     return Brief(
         job_id=record.id,
         scope=record.scope,
+        tenant=record.tenant,
         args=args,
         private=private,
         round=record.round,
@@ -75,8 +78,8 @@ def brief(
         folder=str(folder),
         mail=mail_of(record),
         milestones=function.milestones,
-        restartable=record.restartable,
-        interrupted=record.interrupted,
+        restartable=record.options.restartable,
+        interrupted=record.run.interrupted,
         after_stop=after_stop(record),
         callback_token=callback_token,
         public_url=public_url,

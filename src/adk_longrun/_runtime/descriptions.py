@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 from .._model import clock
 from .._model.journal import Entry
-from .._model.payload import SHOWN_LOG_CHARS, payload_of
+from .._model.payload import SHOWN_LOG_CHARS, payload_of, queued_message
 from .._model.queries import Filter
 from .._model.record import Record
 from .._model.stored import readable
@@ -17,17 +17,25 @@ Description = dict[str, Any]
 _SHOWN_HOLDERS = 10
 _OF_A_STEP = {
     *("name", "kind", "began_at", "ended_at", "failed_tries", "undo_error", "question"),
-    *("answered_by", "abandoned", "topic", "branch"),
+    *("answered_by", "abandoned", "topic", "branch", "item"),
 }
 
 
 async def for_conversation(store: "Store", records: list[Record]) -> list[Description]:
+    return await _describe(store, records, await _slots(store, records))
+
+
+async def _describe(
+    store: "Store", records: list[Record], slots: dict[str, list[Record]]
+) -> list[Description]:
     blobs = await store.blobs([record.id for record in records], "args")
     described = []
     for record in records:
         job = payload_of(record, clock.now()) | {"progress": f"{record.percent}%"}
         if record.activity.log:
             job["log"] = record.activity.log_tail(SHOWN_LOG_CHARS)
+        if record.state == "queued" and record.run.place and not record.question:
+            job |= _what_it_waits_for(record, slots[record.run.place.queue])
         args = readable(blobs.get((record.id, "args")))
         described.append(job | {"name": record.name, "args": args, "state": record.state})
     return described
@@ -37,37 +45,37 @@ async def for_operator(
     store: "Store", records: list[Record], with_steps: bool
 ) -> list[Description]:
     outcomes = await store.blobs([record.id for record in records if record.final], "outcome")
-    queued = {record.function for record in records if record.state == "queued"}
-    holders = {function: await _slot_holders(store, function) for function in queued}
-    described = await for_conversation(store, records)
+    slots = await _slots(store, records)
+    described = await _describe(store, records, slots)
     for job, record in zip(described, records, strict=True):
         whole = readable(outcomes.get((record.id, "outcome")))
         if record.state == "done":
-            job["result"] = whole.get("result", record.result)
+            job["result"] = whole.get("result", record.outcome.result)
             job.pop("truncated", None)
         job |= {
             **record.scope._asdict(),
+            "tenant": record.tenant,
             "function": record.function,
             "created_at": record.created_at,
-            "attempts": record.attempts,
-            "delivered": record.delivered,
-            "files": [file.path or name for name, file in record.files.items()],
-            "nudges": list(record.nudges),
+            "attempts": record.run.attempts,
+            "delivered": record.delivery.delivered,
+            "files": [file.path or name for name, file in record.outcome.files.items()],
+            "nudges": list(record.received.nudges),
             "history": [{"at": at, "event": event} for at, event in record.history],
             "traceback": whole.get("traceback"),
         }
         optional = {
             "log": record.activity.log_tail(),
-            "worker": record.worker,
+            "worker": record.run.worker,
             "quiet_seconds": record.state == "running" and round(clock.now() - record.news_at, 1),
             "waits_until": record.wakes_at,
             "last_poll_error": not record.final and record.activity.poll_error,
-            "slots_held_by": record.state == "queued" and holders[record.function],
-            "undo": record.final and record.undo != "possible" and record.undo,
-            "cleanup": record.cleanup != "possible" and record.cleanup,
+            "slots_held_by": _ahead_of(record, slots, job.get("waits_for")),
+            "undo": record.final and record.outcome.undo != "possible" and record.outcome.undo,
+            "cleanup": record.outcome.cleanup != "possible" and record.outcome.cleanup,
             "still_running": record.final and record.claimed,
-            "retried_as": record.retried_as,
-            "emitted": [each.data for each in record.findings],
+            "retried_as": record.outcome.retried_as,
+            "emitted": [each.data for each in record.delivery.findings],
             "steps": with_steps and list(map(_step, await store.entries(record.id))),
         }
         job.update((key, value) for key, value in optional.items() if value)
@@ -76,16 +84,49 @@ async def for_operator(
 
 async def last_answer(store: "Store", record: Record) -> Entry | None:
     """The last question that a body has had answered. Other jobs' journals are not read."""
-    if record.for_person or not any(event.startswith("answered") for _, event in record.history):
+    if record.options.for_person or not any(
+        event.startswith("answered") for _, event in record.history
+    ):
         return None
     answered = (entry for entry in await store.entries(record.id) if entry.answered_by)
     return max(answered, key=lambda entry: entry.position, default=None)
 
 
-async def _slot_holders(store: "Store", function: str) -> list[str]:
-    """A cancelled job holds its slot too, for as long as its thread goes on."""
-    holders = await store.find(Filter(function=function, claimed=True), _SHOWN_HOLDERS)
-    return [each.id for each in holders]
+async def _slots(store: "Store", records: list[Record]) -> dict[str, list[Record]]:
+    """For each queue that these jobs wait in, the jobs that have its slots.
+
+    A cancelled job has its slot too, for as long as its thread goes on.
+    """
+    queues = {record.run.place.queue: record.function for record in records if record.run.place}
+    found = {}
+    for queue, function in queues.items():
+        holders = await store.find(Filter(function=function, has_slot=True))
+        found[queue] = [job for job in holders if job.run.slot and job.run.slot.queue == queue]
+    return found
+
+
+async def limit_message(store: "Store", record: Record) -> str | None:
+    """Which limit a job that has just been queued waits for, if any."""
+    if not (record.run.place and record.options.limits.names):
+        return None
+    [holders] = (await _slots(store, [record])).values()
+    return _what_it_waits_for(record, holders).get("message")
+
+
+def _what_it_waits_for(record: Record, holders: list[Record]) -> Description:
+    if any(job.id == record.id for job in holders):  # It has had its turn since it was read.
+        return {}
+    of_tenant = sum(job.tenant == record.tenant for job in holders)
+    if limit := record.options.limits.reached(len(holders), of_tenant):
+        return {"waits_for": limit, "message": queued_message(record, [limit])}
+    return {}
+
+
+def _ahead_of(record: Record, slots: dict[str, list[Record]], limit: str | None) -> list[str]:
+    holders = slots[record.run.place.queue] if record.run.place else []
+    if limit == "per_tenant":
+        holders = [job for job in holders if job.tenant == record.tenant]
+    return [job.id for job in holders[:_SHOWN_HOLDERS]]
 
 
 def _step(entry: Entry) -> dict[str, Any]:

@@ -1,4 +1,8 @@
-"""The machinery of every engine: changing a record, enqueueing it, and running its attempts."""
+"""Saves each change to a job, and gets the jobs that can run to a process.
+
+There is one way to write a job: lock it, apply a transition, and save it. There are two ways for a
+job to reach a process: it starts here if nothing limits it, and otherwise it goes in a queue.
+"""
 
 import asyncio
 import hashlib
@@ -7,8 +11,6 @@ import logging
 import math
 import secrets
 import threading
-import time
-from abc import ABC, abstractmethod
 from collections.abc import Coroutine, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -17,77 +19,55 @@ from typing import Any
 from .._model import clock, transitions
 from .._model.errors import JobNotFound, StoreError
 from .._model.function import JobFunction
+from .._model.limits import Limits
 from .._model.offloading import offloaded
 from .._model.queries import Change
-from .._model.record import Activity, Record, Scope
-from .._store.rows import notice_of
-from .._store.store import Inputs, Store
+from .._model.record import Activity, Place, Record, Scope
+from .._store import queue as queues
+from .._store.queue import Queue
+from .._store.rates import Rates
+from .._store.store import Store
 from .._store.transaction import Transaction
+from . import tidying
 from .announcements import Announcement, announce
-from .attempt import Attempt, Claim
-from .body.channel import Brief, Channel, Executor
+from .attempt import Attempt
 from .edit import Edit, Transition
+from .host import Host
 from .job_cache import job_caches
 from .registry import registry
 from .reporter import Reporter
 from .sessions import Sessions
 
+#: The most jobs that one transaction takes from a queue.
+_BATCH = 50
+
 logger = logging.getLogger("adk_longrun")
 
 
-class Dispatcher(ABC):
-    is_worker = False
-    #: Serves for callback URLs when no public URL is set.
-    stand_in_url: str | None = None
-
-    def __init__(self, store: Store, process_id: str) -> None:
-        self.store, self.process_id = store, process_id
-        self.database = store.database
-        #: A secret that every process on this store shares.
-        self.signing_key = store.secret()
+class Dispatcher:
+    def __init__(self, host: Host, queue: Queue) -> None:
+        self.host = host
+        self.database = host.database
+        self.store = Store(host.database)
+        self.rates = Rates(host.database)
+        self.sessions = Sessions(host.database, self.write)
+        self.reporter = Reporter(self._store_reports, self.in_background)
         #: By ticket.
         self.attempts: dict[str, Attempt] = {}
-        self._by_job: dict[str, list[Attempt]] = {}
+        self._queue = queue
+        #: A secret that every process on this store shares.
+        self._signing_key = self.store.secret()
+        self._attempts_by_job: dict[str, list[Attempt]] = {}
         self._listing = threading.Lock()
-        #: The local functions of jobs that have yet to begin, which must not be freed.
-        self._kept: dict[str, JobFunction] = {}
-        self.reporter = Reporter(self._store_reports, self.in_background)
-        self.sessions = Sessions(store.database, self.write)
+        #: The closures of open jobs, which must not be freed.
+        self._closures: dict[str, JobFunction] = {}
+        #: The limits of the queues that this process has used, for a function that has no name.
+        self._own_queues: dict[str, Limits] = {}
         self._tasks: set[asyncio.Task[Any]] = set()
 
-    # What a kind of engine supplies
-
-    @abstractmethod
-    def executor(self, function: JobFunction, brief: Brief, channel: Channel) -> Executor:
-        """What runs one body."""
-
-    @abstractmethod
-    def room(self, ticket: str | None = None) -> float:
-        """How many more jobs this process would run now, leaving this ticket's out of the count."""
-
-    @abstractmethod
-    def enqueue(
-        self,
-        transaction: Transaction,
-        record: Record,
-        function: JobFunction,
-        inputs: Inputs | None = None,
-    ) -> Record:
-        """Give the job a ticket, and arrange for an attempt on it if the transaction commits.
-
-        With a new job's `inputs` at hand, the ticket may be claimed at once.
-        """
-
-    @abstractmethod
-    def keep_leases(self) -> None:
-        """Call `sessions.renew_due` for as long as it asks to be called."""
-
-    def is_addressee(self, record: Record) -> bool:
-        """Whether this process may take the job's ticket."""
-        return True
-
     def in_background(self, work: Coroutine[Any, Any, Any]) -> None:
-        self._tasks.add(task := asyncio.create_task(work))
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
 
     # Changing a job
@@ -95,7 +75,8 @@ class Dispatcher(ABC):
     @contextmanager
     def write(self, scope: Scope | None = None) -> Iterator[Transaction]:
         """A transaction. Once it commits, this process and every other hears of what it did."""
-        transaction, is_committed = None, False
+        transaction = None
+        is_committed = False
         try:
             with self.store.write(scope) as transaction:
                 yield transaction
@@ -110,218 +91,243 @@ class Dispatcher(ABC):
 
     @contextmanager
     def editing(self, job_id: str) -> Iterator[Edit]:
-        """Lock a job. A deadline or a wake-up time that has passed is applied first."""
-        with self.write() as transaction:
-            before, now = transaction.lock(job_id), clock.now()
-            yield (edit := Edit(transaction, transitions.tick(before, now), now))
-            self._save(edit, before)
-        if edit.record is before:
-            self.publish(before)
+        """Lock a job in a transaction of its own."""
+        with self.write() as transaction, self.editing_in(transaction, job_id) as edit:
+            yield edit
+        if not transaction.saved:
+            self.publish(edit.record)
 
-    def _save(self, edit: Edit, before: Record) -> None:
-        transaction, record = edit.transaction, edit.record
-        if _ends_inner_jobs(before, record):
-            self._end_inner_jobs(edit)
-            record = transitions.set_inner_sessions(record, ())
-        record = self._tidy(transaction, self.take_on(transaction, record))
-        edit.record = before if record is before else transaction.save(record)
-        if edit.record is not before:
-            announce_on_commit(transaction, Announcement(before, edit.record, edit.traceback))
-
-    def _end_inner_jobs(self, edit: Edit) -> None:
-        """They end in the job's own transaction, so that no crash leaves one running."""
-        transaction = edit.transaction
-        for session in edit.record.inner_sessions:
-            for job_id in transaction.job_ids(edit.record.scope._replace(session=session)):
-                with suppress(JobNotFound):
-                    inner = transaction.lock(job_id)
-                    ended = transitions.abandon(inner, edit.now)
-                    self._save(Edit(transaction, ended, edit.now), inner)
+    @contextmanager
+    def editing_in(self, transaction: Transaction, job_id: str) -> Iterator[Edit]:
+        """A deadline or a wake-up time that has passed is applied first."""
+        before = transaction.lock(job_id)
+        now = clock.now()
+        edit = Edit(transaction, transitions.tick(before, now), now)
+        yield edit
+        self.save(edit, before)
 
     @offloaded
-    def apply(self, job_id: str, transition: Transition, known: Record | None = None) -> Record:
-        """Given a copy that is likely to be current, it first tries to do without the lock."""
-        if known and (saved := self._swap(known, transition)):
-            return saved
+    def apply(self, job_id: str, transition: Transition) -> Record:
         with self.editing(job_id) as edit:
             edit.record = transition(edit.record, edit.now)
         return edit.record
 
-    def _swap(self, before: Record, transition: Transition) -> Record | None:
-        """One statement in place of a transaction, where only the record changes."""
-        now = clock.now()
-        record = transition(transitions.tick(before, now), now)
-        if record is before or record.needs_process or _is_untidy(record):
-            return None
-        if (
-            _ends_inner_jobs(before, record)
-            or _has_unused_files(record)
-            or _has_unused_values(record)
-        ):
-            return None
-        if saved := self.store.swap(before, record):
-            self.publish(saved)
-            self.notify(notice_of(saved))
-            announce(Announcement(before, saved))
-        return saved
-
     def look_at(self, job_id: str) -> None:
-        """Let time take its effect on a job, and enqueue it if it is ready and ours to run."""
+        """Let time take its effect on a job."""
         with suppress(JobNotFound), self.editing(job_id):
             pass
 
-    def take(self, job_id: str, function: JobFunction) -> None:
-        """Begin a job that is ready, unless another process gets there first."""
-        self.look_at(job_id)
+    def save(self, edit: Edit, before: Record | None) -> None:
+        """Save a job, with all that follows from its change. `before` is None for a new one."""
+        transaction = edit.transaction
+        if before and tidying.ends_inner_jobs(before, edit.record):
+            self._end_inner_jobs(edit)
+        self._leave_queues(edit)
+        if edit.record.is_runnable and not edit.record.run.place:
+            self._dispatch(edit)
+        tidying.tidy(edit, before)
+        if edit.record is before:
+            return
+        edit.record = transaction.save(edit.record)
+        announced = Announcement(before, edit.record, edit.traceback)
+        # It is added after the job's attempt, and so comes before that begins.
+        transaction.afterwards.append(lambda committed: announce(announced) if committed else None)
 
-    def function_for(self, record: Record) -> JobFunction | None:
-        """The function with which this process may take a job on."""
-        return None if record.for_workers and not self.is_worker else registry.find(record)
+    def _end_inner_jobs(self, edit: Edit) -> None:
+        """They end in the job's own transaction, so that no crash leaves one running."""
+        transaction, record = edit.transaction, edit.record
+        for session in record.inner.inner_sessions:
+            for job_id in transaction.job_ids(record.scope._replace(session=session)):
+                with suppress(JobNotFound), self.editing_in(transaction, job_id) as inner:
+                    inner.record = transitions.abandon(inner.record, inner.now)
+        edit.record = transitions.set_inner_sessions(record, ())
 
-    def keep_alive(self, record: Record, function: JobFunction) -> None:
-        if record.tied:
-            self._kept[record.id] = function
+    def delete(self, job_ids: Sequence[str]) -> None:
+        with self.write() as transaction:
+            for slot in transaction.delete(job_ids):
+                self._free(transaction, slot)
+        for notice in transaction.notices:
+            if notice.topic == "deleted":
+                self.forget(notice)
 
-    def take_on(self, transaction: Transaction, record: Record) -> Record:
-        if record.needs_process and self.room() > 0 and (function := self.function_for(record)):
-            return self.enqueue(transaction, record, function)
-        return record
+    # Getting a job to a process
 
-    def _tidy(self, transaction: Transaction, record: Record) -> Record:
-        if _has_unused_files(record):
-            transaction.drop_files(record.id)
-            record = transitions.forget_files(record)
-        if _has_unused_values(record):
-            transaction.drop_values(record.id)
-            record = transitions.forget_values(record)
-        if _is_untidy(record):
-            transaction.drop_blobs(record.id, "private")
-            return transitions.forget_private(record)
-        return record
+    def _dispatch(self, edit: Edit) -> None:
+        record = edit.record
+        function = registry.find(record)
+        if function and record.code.tied:
+            self._closures[record.id] = function
+        can_run = bool(function and (self.host.is_taking_jobs or record.code.tied))
+        if function and can_run:
+            is_limited = function.limits.names and not record.is_past_limits
+            # A worker with --max-jobs takes jobs in order, so its own go through the queue too.
+            if not is_limited and (record.code.tied or self.host.max_jobs is None):
+                self._claim(edit, function)
+                return
+            self._own_queues[queues.slots_of(record)] = function.limits
+        place = queues.new_place(record, has_runner=can_run)
+        edit.record = transitions.enqueue(record, place, edit.now)
+        self._queue.put(edit.transaction, place, edit.record)
+        edit.transaction.notices.append(Change("queue", queue=place.queue))
+
+    def _leave_queues(self, edit: Edit) -> None:
+        """Give back the place and the slot that the job no longer needs."""
+        transaction, record = edit.transaction, edit.record
+        slot = record.run.slot
+        if slot and not (record.claimed or (slot.is_held and not record.over)):
+            self._free(transaction, slot)
+            record = record.with_run(slot=None)
+        elif slot and slot.queue != queues.slots_of(record):  # It has been reassigned.
+            self._queue.move(transaction, slot, queues.slots_of(record))
+            transaction.notices.append(Change("queue", queue=slot.queue))
+            record = record.with_run(slot=slot.but(queue=queues.slots_of(record)))
+        place = record.run.place
+        if place and not (record.is_runnable and place.queue == queues.queue_of(record)):
+            self._queue.remove(transaction, place, is_slot=False)
+            record = record.with_run(place=None)
+        edit.record = record
+
+    def _free(self, transaction: Transaction, slot: Place) -> None:
+        self._queue.remove(transaction, slot, is_slot=True)
+        transaction.notices.append(Change("queue", queue=slot.queue))
+
+    def limits_of(self, queue: str) -> Limits | None:
+        """None if this process does not have the queue's function."""
+        function = None if queues.is_local(queue) else registry.named(queues.function_of(queue))
+        if not function:
+            return self._own_queues.get(queue)
+        return Limits() if queues.is_unlimited(queue) else function.limits
+
+    def take_from(self, queue: str) -> bool:
+        """Begin as many of a queue's jobs as there is room for. Says whether to try again at once.
+
+        Only one thread may call it, or two could count on the same room.
+        """
+        limits, room = self.limits_of(queue), self._room(queue)
+        if limits is None or room <= 0:
+            return False
+        with self.write() as transaction:
+            taken = self._queue.take(transaction, queue, limits, room)
+            begun = [each for each in taken if self._begin(transaction, each, queue)]
+        return len(begun) < len(taken) or len(taken) == _BATCH
+
+    def _room(self, queue: str) -> int:
+        if queues.is_local(queue):  # No other process could run these.
+            return _BATCH
+        if not self.host.is_taking_jobs:
+            return 0
+        if self.host.max_jobs is None:
+            return _BATCH
+        return min(self.host.max_jobs - len(self.attempts), _BATCH)
+
+    def _begin(self, transaction: Transaction, place_id: str, queue: str) -> bool:
+        """Claim the job of a place that has been taken, unless the job has left it meanwhile."""
+        slot = Place(id=place_id, queue=queue)
+        is_claimed = False
+        job_id = queues.job_of(place_id)
+        with suppress(JobNotFound), self.editing_in(transaction, job_id) as edit:
+            record = edit.record
+            place = record.run.place
+            if place and place.id == place_id and record.is_runnable:
+                edit.record = record.with_run(place=None)
+                if function := registry.find(record):
+                    if not queues.is_unlimited(queue):
+                        held = slot.but(is_held=function.limits.hold_slot)
+                        edit.record = edit.record.with_run(slot=held)
+                    self._claim(edit, function)
+                    is_claimed = True
+                else:
+                    edit.record = transitions.fail_for_lack_of_name(edit.record, edit.now)
+        if queues.is_unlimited(queue) or not is_claimed:
+            self._queue.remove(transaction, slot, is_slot=True)
+        return is_claimed
+
+    def _claim(self, edit: Edit, function: JobFunction) -> None:
+        """Give the job a ticket, and run it here once the transaction has committed."""
+        ticket = secrets.token_hex(12)
+        claimed = edit.record = transitions.claim(
+            edit.record, ticket, self.host.process_id, edit.now
+        )
+        transaction = edit.transaction
+        attempt = Attempt(self, claimed.id, ticket, function)
+        with self._listing:  # From now on it hears of every change to its job.
+            self.attempts[ticket] = attempt
+            self._attempts_by_job.setdefault(claimed.id, []).append(attempt)
+
+        def begin(is_committed: bool) -> None:
+            saved = next((each for each in transaction.saved if each.held_by(ticket)), claimed)
+            self.host.soon(lambda: self.in_background(self._run(attempt, saved, is_committed)))
+
+        transaction.afterwards.append(begin)
+
+    async def _run(self, attempt: Attempt, record: Record, is_committed: bool) -> None:
+        try:
+            with suppress(JobNotFound):  # It was never stored, or was cancelled and deleted.
+                newest = record
+                if not is_committed:
+                    newest = await self._after_doubtful_commit.persistently(record)
+                    attempt.observe(newest)
+                if newest.held_by(attempt.ticket):
+                    await attempt.run(record)
+        finally:
+            with self._listing:
+                del self.attempts[attempt.ticket]
+                self._attempts_by_job[attempt.job_id].remove(attempt)
+                if not self._attempts_by_job[attempt.job_id]:
+                    del self._attempts_by_job[attempt.job_id]
+            if self.host.max_jobs:
+                self.host.hear(Change("queue"))
+
+    @offloaded
+    def _after_doubtful_commit(self, record: Record) -> Record:
+        """A commit that failed may yet get through. This waits for its locks, and reads the job."""
+        with self.write(record.scope) as transaction:
+            if record.retry_of and not record.version:
+                transaction.lock(record.retry_of)
+            return transaction.lock(record.id)
+
+    def attempts_of(self, job_id: str) -> list[Attempt]:
+        """Usually none or one. An attempt that has lost its ticket may still be stopping."""
+        return list(self._attempts_by_job.get(job_id, ()))
+
+    def callback_token(self, job_id: str) -> str:
+        """It is computed, so that the store, which operators read, does not hold it."""
+        proof = hmac.new(self._signing_key, f"callback {job_id}".encode(), hashlib.sha256)
+        return f"{job_id}-{proof.hexdigest()[:40]}"
+
+    # Telling those in this process who care
 
     async def _store_reports(self, reports: Sequence[tuple[Record, Activity]]) -> None:
         """Progress that is refused is dropped, so that it does not hold up that of other jobs."""
         try:
-            await self.database.call(partial(self.report, reports), math.inf)
+            await self.database.call(partial(self._report, reports), math.inf)
         except StoreError as error:
             logger.warning("Progress could not be stored: %s", error)
 
-    def report(self, reports: Sequence[tuple[Record, Activity]]) -> None:
-        for notice in self.store.report(reports):
-            self.notify(notice)
+    def _report(self, reports: Sequence[tuple[Record, Activity]]) -> None:
+        self.store.report(reports)
         for record, activity in reports:
             if cache := job_caches.get(record.scope.key):
                 cache.post(record.but(activity=activity))
 
-    # Telling those in this process who care
-
     def publish(self, record: Record) -> None:
         if record.final:
-            self._kept.pop(record.id, None)
+            self._closures.pop(record.id, None)
         if cache := job_caches.get(record.scope.key):
             cache.post(record)
         for attempt in self.attempts_of(record.id):
             attempt.observe(record)
 
     def notify(self, change: Change) -> None:
+        self.host.hear(change)
         self.sessions.hear(change)
 
-    # Running a job
-
-    def attempts_of(self, job_id: str) -> list[Attempt]:
-        """Usually none or one. An attempt that has lost its ticket may still be stopping."""
-        return list(self._by_job.get(job_id, ()))
-
-    async def run(self, job_id: str, ticket: str) -> None:
-        """Claim a ticket that a queue has handed over, and run its job."""
-        if ticket not in self.attempts:
-            await self._run(self._new_attempt(job_id, ticket))
-
-    def _new_attempt(self, job_id: str, ticket: str, *, is_new: bool = False) -> Attempt:
-        """From now on it hears of every change to its job. Safe from any thread."""
-        with self._listing:
-            attempt = self.attempts[ticket] = Attempt(self, job_id, ticket, is_new)
-            self._by_job.setdefault(job_id, []).append(attempt)
-        return attempt
-
-    async def _run(self, attempt: Attempt, claim: Claim | None = None) -> None:
-        try:
-            await attempt.run(claim)
-        finally:
-            with self._listing:
-                del self.attempts[attempt.ticket]
-                self._by_job[attempt.job_id].remove(attempt)
-                if not self._by_job[attempt.job_id]:
-                    del self._by_job[attempt.job_id]
-
-    @offloaded
-    def claim(self, job_id: str, ticket: str, is_new: bool) -> Claim | None:
-        """With `is_new`, the job is ready and has no ticket yet. One write then does both."""
-        known, inputs = self.store.get_with_inputs(job_id)
-        function = self.function_for(known)
-        # An edit could enqueue the job, fail, and lead here again.
-        if known.ticket != ticket and not (is_new and function and known.needs_process):
-            return None
-
-        def transition(record: Record, now: float) -> Record:
-            if function and (record.tied or self.room(ticket) > 0):
-                if is_new and record.needs_process:
-                    record = transitions.dispatch(record, ticket, self.process_id, now)
-                return transitions.claim(record, ticket, self.process_id, now)
-            return transitions.hand_back(record, ticket)
-
-        record = self.apply.blocking(job_id, transition, known)
-        is_ours = record.held_by(ticket) and record.worker == self.process_id
-        if is_ours and record.round != known.round:  # Another process has run a round meanwhile.
-            inputs = self.store.get_with_inputs(job_id)[1]
-        return Claim(record, function, inputs) if function and is_ours else None
-
-    def callback_token(self, job_id: str) -> str:
-        """It is computed, so that the store, which operators read, does not hold it."""
-        proof = hmac.new(self.signing_key, f"callback {job_id}".encode(), hashlib.sha256)
-        return f"{job_id}-{proof.hexdigest()[:40]}"
-
-
-def announce_on_commit(transaction: Transaction, announced: Announcement) -> None:
-    """It comes before the start of a job that the same transaction has enqueued."""
-    transaction.afterwards.append(lambda committed: announce(announced) if committed else None)
-
-
-def _is_untidy(record: Record) -> bool:
-    """Whether it has private inputs that are of no more use. A failed job's serve a retry."""
-    return record.has_private and record.over and not record.may_be_retried
-
-
-def _has_unused_files(record: Record) -> bool:
-    """Once its session is gone, nobody can be given them."""
-    has_files = any(file.is_stored for file in record.files.values())
-    return has_files and record.abandoned and record.over
-
-
-def _has_unused_values(record: Record) -> bool:
-    """Whether nothing can replay an abandoned job. Its values may hold an inner agent's files."""
-    if not (record.abandoned and record.over and record.activity.has_steps):
-        return False
-    may_replay = {record.undo, record.cleanup} & {"possible", "failed"}
-    return not (may_replay or record.values_dropped or record.damaged)
-
-
-def _ends_inner_jobs(before: Record, record: Record) -> bool:
-    """Its clean-up may ask an agent again, so this happens when it ends and when it is over."""
-    return bool(record.inner_sessions) and record.final and (record.over or not before.final)
+    def forget(self, deleted: Change) -> None:
+        if cache := job_caches.get(deleted.scope_key):
+            cache.drop(deleted.job_id)
+        for attempt in self.attempts_of(deleted.job_id):
+            attempt.stop("cancelled")
 
 
 def new_process_id() -> str:
     return secrets.token_hex(7)
-
-
-_ticketing, _last_ticket_at = threading.Lock(), 0
-
-
-def new_ticket(job_id: str) -> str:
-    # The time comes first because DBOS breaks ties in a queue's order by id. It always rises,
-    # although the clock of Windows may stand still for 16 ms.
-    global _last_ticket_at
-    with _ticketing:
-        _last_ticket_at = max(time.time_ns(), _last_ticket_at + 1)
-        return f"{_last_ticket_at:020d}-{job_id}"

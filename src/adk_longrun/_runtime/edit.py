@@ -1,4 +1,4 @@
-"""The two ways to say how a job changes."""
+"""How a change to a job is said."""
 
 from collections.abc import Callable
 from dataclasses import dataclass

@@ -1,31 +1,30 @@
-"""What callers can do with jobs. A subclass supplies the queue and the threads."""
+"""What callers can do with jobs."""
 
 import hmac
-import itertools
 import secrets
-from abc import abstractmethod
 from collections.abc import Set
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from .._model import transitions
+from .._model import clock, transitions
 from .._model.errors import JobError, JobNotFound, JobRefused
-from .._model.function import JobFunction, Private
+from .._model.function import Private
 from .._model.ids import JOB_ID, new_job_id, split_id
-from .._model.journal import Entry, carried_over
 from .._model.offloading import offloaded
-from .._model.queries import Change, Filter
+from .._model.queries import Filter
 from .._model.record import SHARED_APP, SHARED_USER, Record, Scope
 from .._model.values import as_json, to_bytes
+from .._store.location import is_temporary
+from .._store.queue import Queue
 from .._store.store import Inputs
 from .._store.transaction import Transaction
-from .announcements import Announcement
-from .body.places import Places, SeparatePlaces
-from .dispatcher import Dispatcher, announce_on_commit
-from .job_cache import JobCache, job_caches
+from . import retries
+from .dispatcher import Dispatcher
+from .edit import Edit
+from .host import Host
+from .job_cache import JobCache
 from .registry import registry
-from .settings import Settings
 
 MAX_OPEN_JOBS = 100
 MAX_TIMERS = 20
@@ -35,28 +34,30 @@ MAX_SIGNAL_BYTES = 64 << 10
 MAX_ANSWER_BYTES = 16 << 20
 #: A value near Python's own limit could be stored, and then not be read again.
 MAX_DEPTH = 200
-_FIND_OUT = "Find out whether it took effect."
 
 
-class Engine(Dispatcher):
-    #: None if it takes no notice of the settings.
-    opened_with: Settings | None = None
-    #: Whether its store is lost with this process, because the usual folder is not writable.
-    is_temporary = False
-    #: Where users' code runs.
-    places: Places = SeparatePlaces()
+class Engine:
+    def __init__(self, host: Host, queue: Queue) -> None:
+        self.host = host
+        self.dispatcher = Dispatcher(host, queue)
+        self.database = host.database
+        self.process_id = host.process_id
+        self.places = host.places
+        self.store = self.dispatcher.store
+        self.sessions = self.dispatcher.sessions
+        #: Whether its store is lost with this process, because the usual folder is not writable.
+        self.is_temporary = is_temporary(host.database.name)
+        #: Applies a transition to a job.
+        self.apply = self.dispatcher.apply
 
-    @abstractmethod
+    @offloaded
     def serve(self) -> None:
-        """Get ready to start jobs. An engine that is only opened reads and signals them."""
+        """Get ready to run jobs. An engine that is only opened reads and steers them."""
+        self.host.serve()
 
-    @abstractmethod
-    def prepare_for(self, function: JobFunction) -> bool:
-        """Get ready to enqueue a function's jobs. Says whether this process would run them."""
-
-    @abstractmethod
     def close(self, drain_seconds: float = 0) -> None:
         """Stop, after giving running jobs this long to end."""
+        self.host.close(drain_seconds)
 
     # Starting
 
@@ -64,78 +65,91 @@ class Engine(Dispatcher):
     def start(
         self,
         new: Record,
-        function: JobFunction,
         args: dict[str, Any],
         private: Private,
         siblings: Set[str] = frozenset(),
     ) -> Record:
-        """Store and enqueue a job, or join its call to the same job if that is still open."""
-        if not new.for_person and not self.prepare_for(function) and new.tied:
-            raise JobRefused(
-                f"No worker can run it: {transitions.NEEDS_NAME.format(function=new.function)}"
-            )
+        """Store and dispatch a job, or join its call to the same job if that is still open."""
+        if new.code.tied:
+            new = self._tied_to_this_process(new)
         hidden = private.model_dump(exclude_defaults=True)
         inputs = Inputs(to_bytes(args), to_bytes(hidden))
-        with self.write(new.scope) as transaction:
+        with self.dispatcher.write(new.scope) as transaction:
             if new.caller.job:
-                _note_inner_session(transaction, new.caller.job, new)
+                new = new.but(tenant=self._note_inner_job(transaction, new.caller.job, new).tenant)
             others = transaction.open_jobs(new.scope, new.id)
             for other in others:
                 if other.id == new.id:  # The commit of an earlier try got through.
                     return other
-            if twin := new.twin_among(others, siblings):
-                twin = transaction.lock(twin.id)
-                if not twin.final:
-                    return transaction.save(transitions.join(twin, new.calls))
-            if len(others) >= MAX_OPEN_JOBS:
-                raise JobRefused(
-                    f"This conversation already has {MAX_OPEN_JOBS} open jobs, which is the limit. "
-                    "Wait for one to end, or cancel one."
-                )
-            if new.is_timer and sum(other.is_timer for other in others) >= MAX_TIMERS:
-                raise JobRefused(
-                    f"This conversation already has {MAX_TIMERS} timers, which is the limit. "
-                    "Cancel one first."
-                )
-            record = transitions.create(new.but(has_private=bool(hidden)), new.created_at)
-            if record.needs_process:
-                self.keep_alive(record, function)
-                record = self.enqueue(transaction, record, function, inputs)
-            record = transaction.start(record, inputs.args)
+            twin = new.twin_among(others, siblings)
+            if twin:
+                with self.dispatcher.editing_in(transaction, twin.id) as edit:
+                    if not edit.record.final:
+                        edit.record = transitions.join(edit.record, new.calls)
+                if not edit.record.final:
+                    return edit.record
+            _refuse_past_limits(new, others)
+            transaction.put_blob(new.id, "args", inputs.args)
             if hidden:
-                transaction.put_blob(record.id, "private", inputs.private)
-            announce_on_commit(transaction, Announcement(None, record))
-        return record
+                transaction.put_blob(new.id, "private", inputs.private)
+            record = transitions.create(new.with_inputs(has_private=bool(hidden)), new.created_at)
+            edit = Edit(transaction, record, clock.now())
+            self.dispatcher.save(edit, None)
+        return edit.record
+
+    def _tied_to_this_process(self, record: Record) -> Record:
+        if not self.host.runs_jobs:
+            problem = transitions.NEEDS_NAME.format(function=record.function)
+            raise JobRefused(f"No worker can run it: {problem}")
+        return record.with_run(worker=self.process_id)
+
+    def _note_inner_job(self, transaction: Transaction, job_id: str, new: Record) -> Record:
+        """Tell a job that its inner agent starts the job `new`. Gives the outer job."""
+        with self.dispatcher.editing_in(transaction, job_id) as edit:
+            outer, scope = edit.record, new.scope
+            if outer.over or (outer.final and not new.caller.is_cleanup):
+                raise JobRefused(
+                    f"No job has started, because {job_id}, which asked this agent, has ended."
+                )
+            if scope.session not in outer.inner.inner_sessions:
+                in_use = [
+                    session
+                    for session in outer.inner.inner_sessions
+                    if transaction.job_ids(scope._replace(session=session))
+                ]
+                edit.record = transitions.set_inner_sessions(outer, [*in_use, scope.session])
+        return outer
 
     @offloaded
     def retry(self, job_id: str, force: bool = False) -> Record:
         """A new job that carries on from a failed one, or a cancelled one to be undone again."""
-        new_id = new_job_id()
-        with self.editing(job_id) as edit:
-            failed, transaction, record = edit.record, edit.transaction, None
-            is_cancelled = failed.cancelled_by or failed.state == "cancelled"
-            if is_cancelled and "failed" in (failed.undo, failed.cleanup):
+        with self.dispatcher.editing(job_id) as edit:
+            failed, outcome = edit.record, edit.record.outcome
+            is_cancelled = outcome.cancelled_by or failed.state == "cancelled"
+            if is_cancelled and "failed" in (outcome.undo, outcome.cleanup):
                 edit.record = transitions.undo_again(failed, edit.now)
+                result = edit
             else:
+                new_id = new_job_id()
                 edit.record = transitions.supersede(failed, new_id, edit.now)
-                kept = _kept_by_retry(failed, transaction.entries(job_id), force)
-                record = transitions.successor(
-                    failed, new_id, secrets.token_hex(16), edit.now, kept
-                )
-                if record.tied:
-                    self._keep_local_function(record)
-                record = transaction.save(self.take_on(transaction, record))
-                transaction.copy_inputs(job_id, new_id)
-                for entry in kept:
-                    transaction.put_entry(new_id, entry)
-                announce_on_commit(transaction, Announcement(None, record))
-        return record or edit.record
+                result = self._start_successor(edit.transaction, failed, new_id, force)
+        return result.record
 
-    def _keep_local_function(self, record: Record) -> None:
-        if not (function := registry.find(record)):
+    def _start_successor(
+        self, transaction: Transaction, failed: Record, new_id: str, force: bool
+    ) -> Edit:
+        now = clock.now()
+        kept = retries.kept_entries(failed, transaction.entries(failed.id), force)
+        record = transitions.successor(failed, new_id, secrets.token_hex(16), now, kept)
+        if record.code.tied and not registry.find(record):
             problem = transitions.NEEDS_NAME.format(function=record.function)
             raise JobRefused(f"{problem} Then hand the job to that name, with `reassign`.")
-        self.keep_alive(record, function)
+        transaction.copy_inputs(failed.id, new_id)
+        for entry in kept:
+            transaction.put_entry(new_id, entry)
+        edit = Edit(transaction, record, now)
+        self.dispatcher.save(edit, None)
+        return edit
 
     # Reading
 
@@ -144,7 +158,7 @@ class Engine(Dispatcher):
         """It also takes the `job.id` of a round or a branch."""
         job_id = split_id(job_id)[0]
         record = self.store.get(job_id) if JOB_ID.fullmatch(job_id) else None
-        if record is None or (scope and (scope != record.scope or record.abandoned)):
+        if record is None or (scope and (scope != record.scope or record.delivery.abandoned)):
             raise JobNotFound.named(job_id)
         return record
 
@@ -190,8 +204,8 @@ class Engine(Dispatcher):
         """Hand over the jobs that may still run: open ones, and those that could be retried."""
 
         def may_run(job: Record) -> bool:
-            is_ours = job.function == old and not (job.for_person or job.damaged)
-            return is_ours and (job.may_be_retried if job.over else not job.tied)
+            is_ours = job.function == old and not (job.options.for_person or job.damaged)
+            return is_ours and (job.may_be_retried if job.over else not job.code.tied)
 
         def transition(job: Record, now: float) -> Record:
             return transitions.reassign(job, new, now) if may_run(job) else job
@@ -206,7 +220,7 @@ class Engine(Dispatcher):
     def move(self, old: Scope, new: Scope) -> None:
         """Give one session's jobs to another."""
         for job_id in self.store.ids(Filter(scope=old)):
-            with suppress(JobNotFound), self.editing(job_id) as edit:
+            with suppress(JobNotFound), self.dispatcher.editing(job_id) as edit:
                 edit.record = transitions.move(edit.record, new)
                 edit.transaction.save_scope(edit.record)
 
@@ -222,15 +236,16 @@ class Engine(Dispatcher):
     ) -> Record:
         """Answer a job's question. `by` is "operator", "person" or "model"."""
         given = _accepted(answer, "answer", MAX_ANSWER_BYTES)
-        with self.editing(job_id) as edit:
+        with self.dispatcher.editing(job_id) as edit:
             record, transaction = edit.record, edit.transaction
             value = transitions.valid_answer(record, given, question_id, by)
-            if record.for_person:
+            if record.options.for_person:
                 whole = {"result": transitions.task_result(value, by)}
                 transaction.put_blob(job_id, "outcome", to_bytes(whole))
-            elif wait := record.asking:
+            else:
+                asked = record.questions[0]
                 answered = {"state": "done", "value": value, "answered_by": by, "shows": None}
-                entry = transaction.entry(job_id, wait.entry, wait.branch)
+                entry = transaction.entry(job_id, asked.entry, asked.branch)
                 if entry and entry.state != "damaged":  # Otherwise the replay fails, and says why.
                     transaction.put_entry(job_id, entry.but(**answered, ended_at=edit.now))
             edit.record = transitions.answer(record, value, by, edit.now)
@@ -244,18 +259,18 @@ class Engine(Dispatcher):
         job_id, tag = split_id(to)
         limit = MAX_BRANCH_SIGNALS if tag else MAX_SIGNALS
         data, is_full = _accepted(data, "signal", MAX_SIGNAL_BYTES), False
-        with self.editing(job_id) as edit:
+        with self.dispatcher.editing(job_id) as edit:
             record = transitions.signal(edit.record, delivery_id, edit.now, tag or "")
             if record is not edit.record:
                 held = edit.transaction.count_signals(job_id, for_branches=bool(tag))
                 if is_full := held >= limit:
                     record = transitions.signal(edit.record, None, edit.now)  # A poll still wakes.
                 else:
-                    edit.transaction.put_signal(job_id, record.signals, data, topic, tag)
+                    edit.transaction.put_signal(job_id, record.received.signals, data, topic, tag)
             edit.record = record
-        if edit.record.retried_as:  # The service knows only the job that it was asked by.
+        if edit.record.outcome.retried_as:  # The service knows only the job that it was asked by.
             return self.signal.blocking(
-                to.replace(job_id, edit.record.retried_as), data, topic, delivery_id
+                to.replace(job_id, edit.record.outcome.retried_as), data, topic, delivery_id
             )
         if is_full:
             raise JobRefused(f"{job_id} holds {limit:,} unread signals, which is the limit.")
@@ -270,7 +285,7 @@ class Engine(Dispatcher):
         to, given = "-".join(parts[:2] + parts[3:]), "-".join(parts[:3]).encode(errors="replace")
         job_id = split_id(to)[0]
         if JOB_ID.fullmatch(job_id) and hmac.compare_digest(
-            given, self.callback_token(job_id).encode()
+            given, self.dispatcher.callback_token(job_id).encode()
         ):
             with suppress(JobNotFound):
                 if not (record := self.signal.blocking(to, data, topic, delivery_id)).final:
@@ -287,7 +302,7 @@ class Engine(Dispatcher):
     def mark_delivered(self, job_id: str, revision: int) -> None:
         """It stays undelivered if its outcome has grown since the `revision` that was told."""
         self.apply.blocking(
-            job_id, lambda job, _: transitions.set_delivered(job, job.revision <= revision)
+            job_id, lambda job, _: transitions.set_delivered(job, job.delivery.revision <= revision)
         )
 
     @offloaded
@@ -297,7 +312,7 @@ class Engine(Dispatcher):
     @offloaded
     def mark_undelivered(self, job_id: str) -> None:
         self.apply.blocking(
-            job_id, lambda record, _: transitions.set_delivered(record, record.abandoned)
+            job_id, lambda record, _: transitions.set_delivered(record, record.delivery.abandoned)
         )
 
     @offloaded
@@ -313,7 +328,7 @@ class Engine(Dispatcher):
         outer = self.store.ids(Filter(scope=scope, created_before=before))
         self.abandon.blocking(scope, before)
         for inner in self.store.get_many.blocking(self._inner_jobs(*scope, outer)):
-            if not inner.abandoned and (before is None or inner.created_at <= before):
+            if not inner.delivery.abandoned and (before is None or inner.created_at <= before):
                 with suppress(JobNotFound):
                     self.apply.blocking(inner.id, transitions.abandon)
 
@@ -322,73 +337,21 @@ class Engine(Dispatcher):
     @offloaded
     def delete(self, job_ids: list[str]) -> int:
         for start in range(0, len(job_ids), 200):
-            with self.write() as transaction:
-                notices = transaction.delete(job_ids[start : start + 200])
-            for notice in notices:
-                self.forget(notice)
+            self.dispatcher.delete(job_ids[start : start + 200])
         return len(job_ids)
 
-    def forget(self, deleted: Change) -> None:
-        if cache := job_caches.get(deleted.scope_key):
-            cache.drop(deleted.job_id)
-        for attempt in self.attempts_of(deleted.job_id):
-            attempt.stop("cancelled")
 
-
-def _note_inner_session(transaction: Transaction, job_id: str, new: Record) -> None:
-    """Tell a job that its inner agent starts the job `new`."""
-    outer = transaction.lock(job_id)
-    scope = new.scope
-    if outer.over or (outer.final and not new.caller.is_cleanup):
+def _refuse_past_limits(new: Record, others: list[Record]) -> None:
+    if len(others) >= MAX_OPEN_JOBS:
         raise JobRefused(
-            f"No job has started, because {job_id}, which asked this agent, has ended."
+            f"This conversation already has {MAX_OPEN_JOBS} open jobs, which is the limit. "
+            "Wait for one to end, or cancel one."
         )
-    if scope.session not in outer.inner_sessions:
-        in_use = [
-            session
-            for session in outer.inner_sessions
-            if transaction.job_ids(scope._replace(session=session))
-        ]
-        transaction.save(transitions.set_inner_sessions(outer, [*in_use, scope.session]))
-
-
-def _kept_by_retry(failed: Record, entries: list[Entry], force: bool) -> list[Entry]:
-    whole = [each for each in entries if each.state != "damaged"]
-    lost = [_lost_entry(whole)] if len(whole) < len(entries) else []
-    kept = carried_over(whole + lost, keeps_failures=failed.code_differs)
-    unsafe = [each for each in kept if each.is_cut_off and each.once]
-    risk = None
-    if unsafe:
-        title = unsafe[0].but(purpose=None).title
-        risk = f"Its {title} was cut off, and is not safe to repeat. {_FIND_OUT}"
-    elif changed := [each for each in whole if each.changed]:
-        risk = (
-            f"Work that changed the variable {changed[0].changed!r} would run again. "
-            "Mend its code first."
-        )
-    elif lost:
-        risk = f"Part of its journal is damaged, so a finished step may run again. {_FIND_OUT}"
-    elif failed.activity.cleaned_up and kept and not failed.retries_afresh:
-        risk = (
-            "Its clean-up has run, so what its finished steps made may be gone. "
-            "It is safer to have the agent start a new job."
-        )
-    if risk and not force:
+    if new.is_timer and sum(other.is_timer for other in others) >= MAX_TIMERS:
         raise JobRefused(
-            f"{failed.id} is not retried. {risk} "
-            "To run it regardless, retry with --force (force=True)."
+            f"This conversation already has {MAX_TIMERS} timers, which is the limit. "
+            "Cancel one first."
         )
-    kept = [each for each in kept if each not in unsafe]
-    if force and failed.code_differs:  # Its steps and polls accept other arguments.
-        kept = [each.but(arguments={}) if each.arguments else each for each in kept]
-    return [] if failed.retries_afresh else kept
-
-
-def _lost_entry(whole: list[Entry]) -> Entry:
-    """A damaged entry runs again, like an undone one. It stood at the first gap in the history."""
-    moments = {n for each in whole if not each.branch for n in (each.entered, each.left)}
-    gap = next(number for number in itertools.count(1) if number not in moments)
-    return Entry(name="?", kind="step", state="undone", began_at=0, left=gap)
 
 
 def _accepted(value: Any, what: str, limit: int) -> Any:

@@ -10,7 +10,7 @@ from contextlib import contextmanager, suppress
 
 from .._model.record import Activity, Record, Scope
 
-#: The job_caches that someone holds, by `Scope.key`.
+#: The caches of the sessions that are open in this process, by `Scope.key`.
 job_caches: "weakref.WeakValueDictionary[str, JobCache]" = weakref.WeakValueDictionary()
 _lock = threading.Lock()
 
@@ -68,13 +68,13 @@ class JobCache:
         with _lock:
             known = self._records.get(record.id)
             if self.knows(record.id, record.version):
-                if not known or not self._take_activity(known, record.ticket, record.activity):
+                if not known or not self._take_activity(known, record.run.ticket, record.activity):
                     return
             else:
                 self._versions[record.id], self._records[record.id] = record.version, record
                 if known:
-                    self._take_activity(record, known.ticket, known.activity)
-                if record.delivered:
+                    self._take_activity(record, known.run.ticket, known.activity)
+                if record.delivery.delivered:
                     del self._records[record.id]
         self.wake()
 

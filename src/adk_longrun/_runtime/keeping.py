@@ -19,17 +19,13 @@ def entries(edit: Edit, given: list[Entry]) -> dict[str, Any] | None:
     kept = [e for e in given if not edit.record.final or _is_kept_after_stop(e)]
     for entry in kept:
         tag = entry.branch and branch_tag(edit.record.round, entry.branch)
-        listens = entry.kind == "receive" or (entry.kind == "ask" and entry.branch)
+        listens = entry.kind in ("receive", "ask")
         if listens and not (entry.ended or entry.abandoned or entry.stopped):
             entry = _with_news(edit, entry, tag)
             signalled |= {entry.name: entry.value} if entry.ended else {}
         if entry.state == "done" and entry.signals:
             transaction.use_up_signals(job_id, *entry.signals, tag)
-        if entry.undoable:
-            edit.record = transitions.begin_undoable_step(edit.record)
-        if (entry.ended or entry.abandoned) and not entry.branch:
-            edit.record = transitions.end_wait(edit.record, entry.name, edit.now)
-        edit.record = transitions.ask_for_branch(edit.record, entry, edit.now)
+        edit.record = transitions.track_entry(edit.record, entry, edit.now)
         transaction.put_entry(job_id, entry)
     return signalled if len(kept) == len(given) else None
 
@@ -53,7 +49,7 @@ def _with_news(edit: Edit, entry: Entry, tag: str | None) -> Entry:
 
 
 def new_findings(record: Record, given: Sequence[Finding]) -> list[Finding]:
-    return [each for each in given if each.number > record.emitted]
+    return [each for each in given if each.number > record.delivery.emitted]
 
 
 def findings(edit: Edit, given: Sequence[Finding]) -> None:
@@ -69,5 +65,5 @@ def next_round(edit: Edit, outcome: Outcome) -> None:
     transaction.put_blob(job_id, "args", to_bytes(outcome.args))
     if outcome.private is not None:
         transaction.put_blob(job_id, "private", to_bytes(outcome.private))
-        edit.record = edit.record.but(has_private=True)
+        edit.record = edit.record.with_inputs(has_private=True)
     edit.record = transitions.start_over(edit.record, edit.now)

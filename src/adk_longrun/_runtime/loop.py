@@ -25,14 +25,6 @@ class EngineLoop:
         with suppress(RuntimeError):  # The loop has closed.
             self._loop.call_soon_threadsafe(work, *args, context=contextvars.Context())
 
-    def call(self, work: Callable[[], object]) -> None:
-        """Do it on the loop, and block until it is done."""
-
-        async def on_loop() -> None:
-            work()
-
-        asyncio.run_coroutine_threadsafe(on_loop(), self._loop).result()
-
     def close(self) -> None:
         """Cancel what still runs."""
         self.soon(self._closing.set)

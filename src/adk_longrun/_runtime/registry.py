@@ -58,8 +58,8 @@ class Registry:
         self._taken.clear()
 
     def find(self, record: Record) -> JobFunction | None:
-        own = self._instances.get(record.instance or "")
-        return own if own or record.tied else self.named(record.function)
+        own = self._instances.get(record.code.instance or "")
+        return own if own or record.code.tied else self.named(record.function)
 
     def named(self, name: str) -> JobFunction | None:
         function = self._named.get(name)

@@ -2,7 +2,7 @@
 
 import functools
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -25,6 +25,8 @@ _EXPECTED = {
 }
 
 configured: dict[str, Any] = {}
+#: What `configure(tenant=)` was given.
+tenant_of: Callable[[Any], Any] | None = None
 
 
 class Settings(pydantic.BaseModel):
@@ -76,7 +78,8 @@ def _dot_env() -> dict[str, str | None]:
 @contextmanager
 def for_one_test() -> Iterator[None]:
     """Set aside the store that the app has configured, and afterwards forget what the test did."""
-    before = dict(configured)
+    global tenant_of
+    before, tenant_before = dict(configured), tenant_of
     for field in ("database_url", "enqueue_only"):
         configured.pop(field, None)
     _read.cache_clear()
@@ -85,3 +88,4 @@ def for_one_test() -> Iterator[None]:
     finally:
         configured.clear()
         configured.update(before)
+        tenant_of = tenant_before

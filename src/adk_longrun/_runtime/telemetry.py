@@ -51,7 +51,7 @@ class RunSpan:
         self._span = _tracer.start_span(
             f"{'undo' if record.final else 'job'} {record.name}",
             _carrier.extract(record.trace or {}, context.Context()),
-            attributes={**_attributes(record), "longrun.job.attempt": record.attempts},
+            attributes={**_attributes(record), "longrun.job.attempt": record.run.attempts},
         )
         self.trace = current_trace(trace.set_span_in_context(self._span))
         self.outcome: Outcome | None = None
@@ -107,15 +107,20 @@ def _measure(announced: announcements.Announcement) -> None:
     name, now = {"longrun.job.name": after.name}, clock.now()
     is_a_check = after.wait and after.wait.kind == "poll"  # These would swamp the real waits.
     if (before is None or before.state == "queued") and after.state == "running" and not is_a_check:
-        _wait.record(max(0, now - (after.queued_at or after.created_at)), name)
+        _wait.record(max(0, now - (after.run.queued_at or after.created_at)), name)
     if before is None:
         return
     if after.final and not before.final:
         outcome = name | {"longrun.job.state": after.state}
         _ended.add(1, outcome)
-        if after.started_at:
-            _run.record(max(0, now - after.started_at), outcome)
-    if after.delivered and not before.delivered and after.ended_at and not after.abandoned:
+        if after.run.started_at:
+            _run.record(max(0, now - after.run.started_at), outcome)
+    if (
+        after.delivery.delivered
+        and not before.delivery.delivered
+        and after.ended_at
+        and not after.delivery.abandoned
+    ):
         _lag.record(max(0, now - after.ended_at), name)
 
 

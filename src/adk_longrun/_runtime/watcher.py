@@ -1,11 +1,11 @@
-"""Reads the change feed, and keeps this process's job_caches and attempts current."""
+"""Reads the change feed, and keeps this process's job caches and attempts current."""
 
 import time
 
 from .._model import clock
 from .._model.queries import Change
 from .._store.feed import open_feed
-from .engine import Engine
+from .dispatcher import Dispatcher
 from .job_cache import job_caches
 
 _RESYNC_SECONDS = 5
@@ -14,15 +14,15 @@ _OVERLAP_SECONDS = 10
 
 
 class Watcher:
-    def __init__(self, engine: Engine) -> None:
-        self._engine = engine
-        self._feed = open_feed(engine.store.database)
+    def __init__(self, dispatcher: Dispatcher) -> None:
+        self._dispatcher = dispatcher
+        self._feed = open_feed(dispatcher.store.database)
         self._synced_at, self._resync_at = clock.now(), time.monotonic() + _RESYNC_SECONDS
 
     def read(self) -> float:
         """One query at most, however many conversations wait."""
-        engine = self._engine
-        changes = [each for each in self._feed.read() if each.origin != engine.store.origin]
+        dispatcher = self._dispatcher
+        changes = [each for each in self._feed.read() if each.origin != dispatcher.store.origin]
         if time.monotonic() >= self._resync_at:
             changes.append(Change("resync"))
         try:
@@ -31,20 +31,20 @@ class Watcher:
             self._resync_at = 0  # These notices are lost.
             raise
         for change in changes:
-            engine.notify(change)
+            dispatcher.notify(change)
         return 0
 
     def _refresh(self, changes: list[Change]) -> None:
-        engine, now = self._engine, clock.now()
+        dispatcher, now = self._dispatcher, clock.now()
         resyncs = any(change.topic == "resync" for change in changes)
-        if resyncs and (job_caches or engine.attempts):
-            changes = changes + engine.store.changed_since(self._synced_at - _OVERLAP_SECONDS)
+        if resyncs and (job_caches or dispatcher.attempts):
+            changes = changes + dispatcher.store.changed_since(self._synced_at - _OVERLAP_SECONDS)
         stale = {change.job_id for change in changes if self._is_news(change)}
-        for record in engine.store.get_many.blocking(list(stale)):
-            engine.publish(record)
+        for record in dispatcher.store.get_many.blocking(list(stale)):
+            dispatcher.publish(record)
         for change in changes:
             if change.topic == "deleted":
-                engine.forget(change)
+                dispatcher.forget(change)
         if resyncs:
             self._synced_at, self._resync_at = now, time.monotonic() + _RESYNC_SECONDS
 
@@ -57,7 +57,7 @@ class Watcher:
             return False
         return bool(cache and not cache.knows(change.job_id, change.version)) or any(
             not attempt.record or attempt.record.version < change.version
-            for attempt in self._engine.attempts_of(change.job_id)
+            for attempt in self._dispatcher.attempts_of(change.job_id)
         )
 
     def close(self) -> None:

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import sqlalchemy as sa
+from sqlalchemy.dialects import postgresql, sqlite
 
 from .._model.errors import StoreError, StoreFull, StoreUnavailable
 from .._model.offloading import PATIENCE_SECONDS
@@ -55,6 +56,7 @@ class Database:
     def __init__(self, url: sa.URL | None) -> None:
         self.url = url or sa.URL.create("sqlite")
         self.is_sqlite = self.url.drivername == "sqlite"
+        self.dialect = "sqlite" if self.is_sqlite else "postgresql"
         self.name = str(self.url.database or "in memory")
         if not self.is_sqlite:
             self.name = scrub(str(self.url.set(drivername="postgresql")))
@@ -74,9 +76,9 @@ class Database:
         self.demotions = 0
         self._has_own_sessions = False
         # A read is one round trip, and `write` says for itself where a transaction begins.
-        self._engine = self.new_engine(isolation_level="AUTOCOMMIT")
+        self.engine = self._new_engine(isolation_level="AUTOCOMMIT")
         # A pooled connection may lead to a server that has since stopped being the primary.
-        self._unpooled = self.new_engine(isolation_level="AUTOCOMMIT", poolclass=sa.NullPool)
+        self._unpooled = self._new_engine(isolation_level="AUTOCOMMIT", poolclass=sa.NullPool)
         # Threads queue better on a lock than in SQLite's busy handler, which sleeps.
         self._writing = threading.Lock() if self.is_sqlite else nullcontext()
         self._threads = url and ThreadPoolExecutor(_THREADS, thread_name_prefix="longrun-store")
@@ -111,7 +113,7 @@ class Database:
             return work()
         return await asyncio.wrap_future(future)
 
-    def new_engine(self, **options: Any) -> sa.Engine:
+    def _new_engine(self, **options: Any) -> sa.Engine:
         if self.is_sqlite:
             arguments: dict[str, Any] = {"timeout": 30, "isolation_level": "IMMEDIATE"}
         else:
@@ -158,7 +160,7 @@ class Database:
 
     def _note_outage(self, context: sa.engine.ExceptionContext) -> None:
         if getattr(context.original_exception, "sqlstate", None) == _READ_ONLY:
-            # As for a lost connection, the pool is emptied, and we and DBOS try again.
+            # As for a lost connection, the pool is emptied, and the call is tried again.
             context.is_disconnect = True
             self.demotions += 1
         if context.is_disconnect or context.connection is None:
@@ -167,7 +169,7 @@ class Database:
     @contextmanager
     def read(self) -> Iterator[sa.Connection]:
         """A connection on which each statement stands alone."""
-        with self.translating_errors(), self._engine.connect() as connection:
+        with self.translating_errors(), self.engine.connect() as connection:
             yield connection
 
     def rows(self, query: sa.Executable, **values: Any) -> Sequence[Any]:
@@ -177,7 +179,7 @@ class Database:
     def poll(self, sql: str, *values: Any) -> Sequence[Any]:
         """`rows` on SQLite's own driver, for a query that an idle process asks all the time."""
         try:
-            with closing(self._engine.raw_connection()) as connection:
+            with closing(self.engine.raw_connection()) as connection:
                 return connection.execute(sql, values).fetchall()  # type: ignore[no-any-return]
         except sqlite3.Error as error:
             raise self.unavailable(error) from None
@@ -206,7 +208,7 @@ class Database:
     def close(self) -> None:
         if self._threads:
             self._threads.shutdown()
-        self._engine.dispose()
+        self.engine.dispose()
 
     def refusal(self, cause: str) -> StoreError:
         return StoreError(f"The job store {self.name} {cause}. It has been left as it is.")
@@ -231,6 +233,11 @@ class Database:
             return self.refusal(f"cannot hold a value: {one_line(str(cause))}")
         kind = StoreFull if code in _DISK_FULL else StoreUnavailable
         return kind(f"The job store {self.name} is unavailable: {one_line(str(cause))}")
+
+
+def insert(dialect: str, table: sa.Table) -> Any:
+    """An INSERT that can say what to do on a conflict."""
+    return (sqlite if dialect == "sqlite" else postgresql).insert(table)
 
 
 def _choosing_the_primary(url: sa.URL) -> sa.URL:

@@ -21,8 +21,6 @@ _POLL_SECONDS = 0.025
 _READ_SECONDS = 0.25
 _KEEP_SECONDS = 60
 _NOTIFY = sa.text(f"SELECT pg_notify('{_CHANNEL}', each) FROM unnest(CAST(:all AS text[])) each")
-#: For a RETURNING clause, so that a write and its notice are one statement on PostgreSQL.
-NOTIFY_ONE = sa.func.pg_notify(_CHANNEL, sa.bindparam("notices"))
 _APPEND = changes.insert()
 _SINCE = f"SELECT number, notices FROM {changes.name} WHERE number > ? ORDER BY number"
 

@@ -5,18 +5,16 @@ from contextlib import AbstractContextManager
 from typing import Any, Literal
 
 import sqlalchemy as sa
-from sqlalchemy.dialects import postgresql, sqlite
 
 from .._model import clock
 from .._model.offloading import offloaded
 from .._model.queries import Change
 from .._model.timing import timing
-from .database import Database
+from .database import Database, insert
 from .tables import inbox, leases, processes
 from .transaction import Transaction
 
 _WANTED_SECONDS = 2
-_LONGEST_BACKOFF_SECONDS = 300
 
 #: This process's time when a statement is run.
 NOW = sa.bindparam("now", callable_=clock.now, type_=sa.Double)
@@ -29,18 +27,13 @@ _HOLDERS = sa.bindparam("holders", expanding=True, type_=sa.Text)
 Begin = Callable[[], AbstractContextManager[Transaction]]
 
 
-def insert(database: Database, table: sa.Table) -> Any:
-    """An INSERT that can say what to do on a conflict."""
-    return (sqlite if database.is_sqlite else postgresql).insert(table)
-
-
 def is_held(database: Database) -> sa.ColumnElement[bool]:
     is_alive = leases.c.process.is_(None) | leases.c.process.in_(sa.select(processes.c.id))
-    return leases.c.holder.is_not(None) & (leases.c.expires_at > _time(database)) & is_alive
+    return leases.c.holder.is_not(None) & (leases.c.expires_at > shared_time(database)) & is_alive
 
 
-def _time(database: Database) -> sa.ColumnElement[Any]:
-    """Replicas' clocks may differ, so a server's own says when a lease ends."""
+def shared_time(database: Database) -> sa.ColumnElement[Any]:
+    """Replicas' clocks may differ, so a server's own says when a lease or a rate's window ends."""
     return NOW if database.is_sqlite else _SERVER_TIME
 
 
@@ -50,7 +43,7 @@ class Leases:
     def __init__(self, database: Database, begin: Begin) -> None:
         self.database, self._begin = database, begin
         # Every turn uses these, and building a statement takes longer than running it.
-        now, this = _time(database), leases.update().where(leases.c.key == _KEY)
+        now, this = shared_time(database), leases.update().where(leases.c.key == _KEY)
         held = this.where(leases.c.holder == _ME)
         listed = sa.select(processes.c.id).where(processes.c.id == _PROCESS).scalar_subquery()
         expires_at = now + timing.lease_seconds
@@ -60,7 +53,7 @@ class Leases:
         has_mail = sa.exists().where(is_waiting).correlate(leases)
         changed = {"version": sa.bindparam("new_version"), "changed_at": NOW}
         self._take = (
-            insert(database, leases)
+            insert(database.dialect, leases)
             .values(key=_KEY, **mine)
             .on_conflict_do_update(index_elements=["key"], set_=mine, where=is_free)
             .returning(leases.c.key)
@@ -111,20 +104,6 @@ class Leases:
         with self._begin() as transaction:
             transaction.connection.execute(self._release, values)
             transaction.notices.append(Change("session", key, "", version))
-
-    @offloaded
-    def note_outcome(self, key: str, failed: bool) -> None:
-        """After a failure the work under this lease is left alone, for twice as long each time."""
-        failures = sa.select(leases.c.failures).where(leases.c.key == key)
-        with self._begin() as transaction:
-            so_far = transaction.connection.scalar(failures) or 0
-            if failed or so_far:
-                pause = min(2 ** min(so_far, 10), _LONGEST_BACKOFF_SECONDS) if failed else 0
-                outcome = {"failures": so_far + 1 if failed else 0, "retry_at": clock.now() + pause}
-                add = insert(self.database, leases).values(key=key, changed_at=NOW, **outcome)
-                transaction.connection.execute(
-                    add.on_conflict_do_update(index_elements=["key"], set_=outcome)
-                )
 
     def changed_since(self, at: float) -> list[Change]:
         """Stands in for the notices that may have been lost since then."""

@@ -1,4 +1,4 @@
-"""Checks a store, and creates it or brings it up to this release's format."""
+"""Checks a store, and creates one."""
 
 from contextlib import closing
 from pathlib import Path
@@ -7,10 +7,8 @@ import sqlalchemy as sa
 
 from .._model.errors import StoreUnavailable
 from .._model.text import one_line
-from . import migration
 from .database import Database
-from .locks import Locks
-from .tables import FORMAT, meta, new_meta, schema
+from .tables import FORMAT, TABLES, meta, new_meta, schema
 
 # Checking reads the whole file, which would slow every start on a large store.
 _CHECKED_BYTES = 32 << 20
@@ -52,14 +50,14 @@ def inspect(database: Database) -> tuple[int | None, str | None]:
             connection.exec_driver_sql(everything).mappings().all() if meta.name in tables else []
         )
         # Another process may have migrated the store since the tables were listed.
-        tables = set(sa.inspect(connection).get_table_names()) & set(schema.tables)
+        tables = set(sa.inspect(connection).get_table_names())
     found = rows[0].get("format") if len(rows) == 1 else None
     if isinstance(found, int) and found > FORMAT:
         raise database.refusal(
             f"has format {found}, which is newer than this release's format {FORMAT}: "
             "upgrade adk-longrun"
         )
-    if found not in migration.TABLES or not tables >= migration.TABLES[found]:
+    if found not in TABLES or not tables >= TABLES[found]:
         raise database.refusal("is damaged: a table or its format version is missing")
     return found, rows[0].get("queue_version")
 
@@ -71,12 +69,6 @@ def create(database: Database) -> None:
     with database.write() as connection:
         schema.create_all(connection)
         connection.execute(new_meta())
-
-
-def migrate(database: Database, locks: Locks, found: int) -> None:
-    """In one transaction: a process that is killed halfway changes nothing."""
-    with database.write() as connection:
-        migration.migrate(database, connection, locks, found)
 
 
 def note_queue_version(database: Database, version: str) -> None:

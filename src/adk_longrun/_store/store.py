@@ -2,14 +2,12 @@
 
 import json
 import secrets
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
-from .._model.errors import JobNotFound
 from .._model.journal import Entry
 from .._model.offloading import offloaded
 from .._model.queries import Change, Filter
@@ -21,11 +19,9 @@ from .database import Database
 from .rows import (
     CLAIMED,
     RECORD,
-    changing_columns,
     column_text,
     decode,
     matching,
-    notice_of,
     text_of_column,
 )
 from .tables import blobs, jobs, meta, processes
@@ -33,12 +29,6 @@ from .transaction import EMITTED, Transaction, file_blob, read_entries
 
 _BATCH = 500
 _GET = sa.select(*RECORD).where(jobs.c.id == sa.bindparam("job_id"))
-_GET_WITH_INPUTS = _GET.add_columns(
-    *(
-        sa.select(blobs.c.data).where(blobs.c.job_id == jobs.c.id, blobs.c.name == name).label(name)
-        for name in ("args", "private")
-    )
-)
 _UNDELIVERED = (
     sa.select(*RECORD)
     .where(jobs.c.scope_key == sa.bindparam("key"), ~jobs.c.delivered)
@@ -49,23 +39,16 @@ _BLOBS = sa.select(blobs.c.job_id, blobs.c.name, blobs.c.data).where(
     blobs.c.name.in_(sa.bindparam("names", expanding=True)),
 )
 _AGENDA = sa.union_all(
-    sa.select(jobs.c.stage, jobs.c.function, sa.cast(sa.null(), sa.Double))
-    .where(jobs.c.stage.is_not(None))
-    .distinct(),
-    sa.select(sa.null(), sa.null(), sa.func.min(jobs.c.due_at)).where(jobs.c.due_at.is_not(None)),
+    sa.select(jobs.c.queue, sa.func.min(jobs.c.queued_at))
+    .where(jobs.c.queue.is_not(None))
+    .group_by(jobs.c.queue),
+    sa.select(sa.null(), sa.func.min(jobs.c.due_at)).where(jobs.c.due_at.is_not(None)),
 )
-_SWAP = jobs.update().where(
-    jobs.c.id == sa.bindparam("job"),
-    jobs.c.version == sa.bindparam("known"),
-    jobs.c.claimed_ticket.is_not_distinct_from(sa.bindparam("ticket")),
-    jobs.c.progress_serial <= sa.bindparam("serial"),
-)
-_SWAP_AND_NOTIFY = _SWAP.returning(feed.NOTIFY_ONE)
 _REPORT = (
     jobs.update()
     .where(
         jobs.c.id == sa.bindparam("job"),
-        jobs.c.claimed_ticket == sa.bindparam("ticket"),
+        jobs.c.ticket == sa.bindparam("held"),
         jobs.c.progress_serial < sa.bindparam("serial"),
     )
     .values(progress=sa.bindparam("text"), progress_serial=sa.bindparam("serial"))
@@ -73,8 +56,8 @@ _REPORT = (
 # One statement, so that a process that freezes cannot do so in the middle of it.
 _REPORT_ALL = sa.text(
     "UPDATE longrun_jobs SET progress = new.text, progress_serial = new.serial "
-    "FROM json_to_recordset(CAST(:rows AS json)) new(job text, ticket text, serial bigint, "
-    "text text) WHERE id = new.job AND claimed_ticket = new.ticket AND progress_serial < new.serial"
+    "FROM json_to_recordset(CAST(:rows AS json)) new(job text, held text, serial bigint, "
+    "text text) WHERE id = new.job AND ticket = new.held AND progress_serial < new.serial"
 )
 
 
@@ -95,24 +78,10 @@ class Store:
     def write(self, scope: Scope | None = None) -> Iterator[Transaction]:
         """With a `scope`, it keeps others from starting jobs in that conversation."""
         with self.database.write(int(scope.key[:7], 16) if scope else None) as connection:
-            transaction = Transaction(self.database, connection, self.origin)
+            transaction = Transaction(connection)
             yield transaction
-            self._announce(connection, transaction.unsent())
-
-    def swap(self, before: Record, record: Record) -> Record | None:
-        """Save a change that was made with no lock. None if `before` is out of date."""
-        saved = record.but(version=before.version + 1)
-        notices = [notice_of(saved)._replace(origin=self.origin)]
-        row = changing_columns(saved)
-        row |= {"job": record.id, "known": before.version, "serial": record.activity.serial}
-        row["ticket"] = before.ticket if before.claimed else None
-        if self.database.is_sqlite:
-            with self.database.write() as connection:
-                if is_saved := connection.execute(_SWAP, row).rowcount:
-                    feed.announce(connection, notices)
-        else:
-            is_saved = len(self.database.rows(_SWAP_AND_NOTIFY, **row, notices=json.dumps(notices)))
-        return saved if is_saved else None
+            transaction.write_wakeups()
+            self._announce(connection, transaction.notices)
 
     def _announce(self, connection: sa.Connection, notices: Sequence[Change]) -> None:
         feed.announce(connection, [each._replace(origin=self.origin) for each in notices])
@@ -124,13 +93,11 @@ class Store:
         rows = self.database.rows(_GET, job_id=job_id)
         return decode(rows[0]) if rows else None
 
-    def get_with_inputs(self, job_id: str) -> tuple[Record, Inputs]:
+    def inputs(self, record: Record) -> Inputs:
         """Inputs that are missing are given as empty, which reads as damaged."""
-        for row in self.database.rows(_GET_WITH_INPUTS, job_id=job_id):
-            record = decode(row)
-            private = row.private if record.has_private else b"{}"
-            return record, Inputs(row.args or b"", private or b"")
-        raise JobNotFound.named(job_id)
+        found = self.blobs.blocking([record.id], "args", "private")
+        private = found.get((record.id, "private"), b"") if record.inputs.has_private else b"{}"
+        return Inputs(found.get((record.id, "args"), b""), private)
 
     @offloaded
     def get_many(self, job_ids: Sequence[str]) -> list[Record]:
@@ -143,6 +110,8 @@ class Store:
     def find(self, which: Filter, newest: int | None = None) -> list[Record]:
         """Matching records, oldest first."""
         query = sa.select(*RECORD).where(*matching(which)).order_by(jobs.c.created_at.desc())
+        if self.database.is_sqlite:  # In virtual time, many jobs are made at one instant.
+            query = query.order_by(sa.text("rowid DESC"))
         return [decode(row) for row in reversed(self.database.rows(query.limit(newest)))]
 
     @offloaded
@@ -176,9 +145,7 @@ class Store:
 
     def inner_ids(self, scope: Scope) -> list[str]:
         """The jobs that inner agents have started for a conversation."""
-        names_it = jobs.c.record.contains(
-            f'"session": {json.dumps(scope.session)}', autoescape=True
-        )
+        names_it = jobs.c.data.contains(f'"session": {json.dumps(scope.session)}', autoescape=True)
         query = sa.select(*RECORD).where(
             *matching(Filter(app=scope.app, user=scope.user)), names_it
         )
@@ -233,16 +200,15 @@ class Store:
         with self.database.read() as connection:
             return read_entries(connection, job_id)
 
-    @offloaded
     def finding_keys(self, job_id: str) -> list[str]:
         its = (blobs.c.job_id == job_id) & blobs.c.name.startswith(EMITTED)
         rows = self.database.rows(sa.select(blobs.c.name).where(its))
         return [row.name.removeprefix(EMITTED) for row in rows]
 
-    def report(self, updates: Sequence[tuple[Record, Activity]]) -> list[Change]:
+    def report(self, updates: Sequence[tuple[Record, Activity]]) -> None:
         """Write the activity of running jobs, each only if its attempt still holds the ticket."""
         rows = [
-            {"job": job.id, "ticket": job.ticket, "serial": new.serial, "text": new.encode()}
+            {"job": job.id, "held": job.run.ticket, "serial": new.serial, "text": new.encode()}
             for job, new in updates
         ]
         notices = [Change("activity", job.scope.key, job.id, new.serial) for job, new in updates]
@@ -254,22 +220,12 @@ class Store:
                 connection.exec_driver_sql("SET LOCAL synchronous_commit = off")
                 connection.execute(_REPORT_ALL, {"rows": json.dumps(rows)})
             self._announce(connection, notices)
-        return notices
 
-    def agenda(self) -> tuple[dict[str, set[str]], float | None]:
-        """The functions that have jobs at each stage, and the next due time."""
-        rows, functions = self.database.rows(_AGENDA), defaultdict(set)
-        for stage, function, _ in rows:
-            if stage:
-                functions[stage].add(text_of_column(function))
-        return functions, next(due_at for stage, _, due_at in rows if stage is None)
-
-    def waiting(self, function: str, stage: str) -> Iterator[Record]:
-        """A function's jobs at one stage, those that have waited longest first."""
-        query = sa.select(*RECORD).where(
-            jobs.c.stage == stage, jobs.c.function == column_text(function)
-        )
-        return map(decode, self.database.rows(query.order_by(jobs.c.queued_at).limit(_BATCH)))
+    def agenda(self) -> tuple[list[str], float | None]:
+        """The queues that jobs wait in, the longest wait first, and the next due time."""
+        times = dict(self.database.rows(_AGENDA))
+        due_at = times.pop(None)
+        return [text_of_column(each) for each in sorted(times, key=lambda q: times[q] or 0)], due_at
 
     def due(self, now: float) -> list[str]:
         query = sa.select(jobs.c.id).where(jobs.c.due_at <= now).order_by(jobs.c.due_at)
@@ -280,7 +236,7 @@ class Store:
         columns = (jobs.c.scope_key, jobs.c.id, jobs.c.version, jobs.c.progress_serial)
         query = sa.union(
             sa.select(*columns).where(jobs.c.changed_at >= at),
-            sa.select(*columns).where(jobs.c.state == "running"),
+            sa.select(*columns).where(CLAIMED),
         )
         return [
             change

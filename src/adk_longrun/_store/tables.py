@@ -1,11 +1,11 @@
-"""The tables of store format 3."""
+"""The tables of store format 4."""
 
 import secrets
 from typing import Any
 
 import sqlalchemy as sa
 
-FORMAT = 3
+FORMAT = 4
 
 schema = sa.MetaData()
 
@@ -23,7 +23,7 @@ def new_meta() -> sa.Executable:
     return meta.insert().values(format=FORMAT, secret=secrets.token_hex(32))
 
 
-# `record` and `progress` are the truth. The other columns repeat parts of the record for queries.
+# `data` and `progress` are the truth. The other columns repeat parts of the record for queries.
 jobs = sa.Table(
     "longrun_jobs",
     schema,
@@ -33,13 +33,14 @@ jobs = sa.Table(
     sa.Column("app", sa.Text, nullable=False),
     sa.Column("user_id", sa.Text, nullable=False),
     sa.Column("session_id", sa.Text, nullable=False),
+    sa.Column("tenant", sa.Text, nullable=False),
     sa.Column("function", sa.Text, nullable=False),
     sa.Column("name", sa.Text, nullable=False),
     sa.Column("state", sa.Text, nullable=False, index=True),
-    # "ready" needs a process to enqueue it. "held" has a ticket that waits to enter the queue, and
-    # "enqueued" one that nobody has claimed.
-    sa.Column("stage", sa.Text),
-    sa.Column("claimed_ticket", sa.Text),
+    # The queue that it waits in, and the id of its slot.
+    sa.Column("queue", sa.Text),
+    sa.Column("slot", sa.Text),
+    sa.Column("ticket", sa.Text),
     # The process whose death would affect the job.
     sa.Column("holder", sa.Text),
     sa.Column("created_at", sa.Double, nullable=False),
@@ -53,22 +54,22 @@ jobs = sa.Table(
     sa.Column("has_news", sa.Boolean, nullable=False),
     sa.Column("progress_serial", sa.BigInteger, nullable=False),
     sa.Column("progress", sa.Text, nullable=False),
-    sa.Column("record", sa.Text, nullable=False),
+    sa.Column("data", sa.Text, nullable=False),
 )
-for _column in (jobs.c.stage, jobs.c.holder, jobs.c.due_at):  # Most rows have no value in these.
-    _has_value = _column.is_not(None)
-    sa.Index(
-        f"ix_longrun_jobs_{_column.name}",
-        _column,
-        sqlite_where=_has_value,
-        postgresql_where=_has_value,
-    )
-sa.Index(
-    "ix_longrun_jobs_news",
-    jobs.c.app,
-    sqlite_where=jobs.c.has_news,
-    postgresql_where=jobs.c.has_news,
-)
+
+
+def _index(
+    name: str, *columns: sa.Column[Any], where: sa.ColumnElement[bool] | None = None
+) -> None:
+    sa.Index(f"ix_longrun_{name}", *columns, sqlite_where=where, postgresql_where=where)
+
+
+for _column in (jobs.c.slot, jobs.c.holder, jobs.c.due_at):  # Most rows have no value in these.
+    _index(f"jobs_{_column.name}", _column, where=_column.is_not(None))
+_index("jobs_queue", jobs.c.queue, jobs.c.queued_at, where=jobs.c.queue.is_not(None))
+_index("jobs_user", jobs.c.user_id, jobs.c.created_at)
+_index("jobs_tenant", jobs.c.tenant, jobs.c.created_at)
+_index("jobs_done", jobs.c.name, jobs.c.ended_at, where=jobs.c.state == "done")
 
 # What is big and written once: "args", "private", "outcome" and each file's pieces.
 blobs = sa.Table(
@@ -130,8 +131,6 @@ leases = sa.Table(
     # Names the last change to the session, for a process that may have missed its notice.
     sa.Column("version", sa.BigInteger, nullable=False, default=0),
     sa.Column("changed_at", sa.Double, nullable=False, default=0, index=True),
-    sa.Column("failures", sa.Integer, nullable=False, default=0),
-    sa.Column("retry_at", sa.Double, nullable=False, default=0),
 )
 
 
@@ -158,20 +157,48 @@ inbox = _of_a_session(
     sa.Column("tries", sa.Integer, nullable=False, default=0),
     sa.Column("content", sa.Text),
 )
-_unanswered = inbox.c.content.is_not(None)
-sa.Index(
-    "ix_longrun_inbox_app", inbox.c.app, sqlite_where=_unanswered, postgresql_where=_unanswered
-)
 
 # The turns that `on_turn` has yet to accept. Their events are in the session.
 turns = _of_a_session("longrun_turns", sa.Column("ended", sa.Boolean, nullable=False))
 
-# Undelivered jobs whose sessions have been looked at: a question that has been passed on, or a
-# result that cannot be delivered for now.
-noticed = sa.Table(
-    "longrun_noticed",
+# One row for each session that is owed something. Its key is that of the lease for the work.
+wakeups = sa.Table(
+    "longrun_wakeups",
     schema,
-    sa.Column("job_id", sa.Text, primary_key=True),
-    sa.Column("version", sa.BigInteger, nullable=False),
-    sa.Column("again_at", sa.Double),
+    sa.Column("key", sa.Text, primary_key=True),
+    sa.Column("app", sa.Text, nullable=False),
+    sa.Column("user_id", sa.Text, nullable=False),
+    sa.Column("session_id", sa.Text, nullable=False),
+    # It is null while all that is owed has been looked at, as a question that was passed on.
+    sa.Column("due_at", sa.Double),
+    sa.Column("has_message", sa.Boolean, nullable=False),
+    sa.Column("failures", sa.Integer, nullable=False),
 )
+_index("wakeups_due_at", wakeups.c.app, wakeups.c.due_at)
+
+# The recent and the booked turns of each `RateLimit`, and its pause.
+rates = sa.Table(
+    "longrun_rates",
+    schema,
+    sa.Column("number", sa.BigInteger().with_variant(sa.Integer, "sqlite"), primary_key=True),
+    sa.Column("name", sa.Text, nullable=False),
+    # "used", "booked" or "pause".
+    sa.Column("kind", sa.Text, nullable=False),
+    # When it stops counting.
+    sa.Column("until", sa.Double, nullable=False),
+    # For a booking: whose it is, and when their turn comes.
+    sa.Column("job_id", sa.Text),
+    sa.Column("operation", sa.Text),
+    sa.Column("at", sa.Double),
+)
+_index("rates_until", rates.c.name, rates.c.until)
+_index("rates_job", rates.c.job_id, rates.c.operation, where=rates.c.job_id.is_not(None))
+
+_OF_FORMAT_2 = {*schema.tables, "longrun_noticed"} - {wakeups.name, rates.name}
+#: The tables that a store of each format must have.
+TABLES = {
+    1: {meta.name, jobs.name, processes.name},
+    2: _OF_FORMAT_2,
+    3: _OF_FORMAT_2,
+    FORMAT: {*schema.tables},
+}

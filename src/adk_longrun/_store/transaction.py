@@ -5,28 +5,26 @@ from collections.abc import Callable, Sequence
 from typing import Any, BinaryIO
 
 import sqlalchemy as sa
-from sqlalchemy.dialects import postgresql, sqlite
 
 from .._model.errors import JobError, JobNotFound
 from .._model.ids import digest
 from .._model.journal import Entry
 from .._model.queries import Change, Filter
-from .._model.record import File, Record, Scope
+from .._model.record import File, Place, Record, Scope
 from .._model.stored import UNREADABLE
-from . import feed
-from .database import Database
-from .rows import RECORD, changing_columns, column_text, decode, fixed_columns, matching, notice_of
-from .tables import blobs, jobs, journal, signals
+from . import wakeups
+from .database import insert
+from .rows import RECORD, changing_columns, decode, fixed_columns, matching, notice_of
+from .tables import blobs, jobs, journal, rates, signals
 
 
 def _upserts(table: sa.Table, column: str) -> dict[str, sa.Executable]:
-    inserts = {"sqlite": sqlite.insert(table), "postgresql": postgresql.insert(table)}
+    inserts = {dialect: insert(dialect, table) for dialect in ("sqlite", "postgresql")}
     return {
-        dialect: insert.on_conflict_do_update(  # type: ignore[attr-defined]
-            index_elements=list(table.primary_key),
-            set_={column: insert.excluded[column]},  # type: ignore[attr-defined]
+        dialect: add.on_conflict_do_update(
+            index_elements=list(table.primary_key), set_={column: add.excluded[column]}
         )
-        for dialect, insert in inserts.items()
+        for dialect, add in inserts.items()
     }
 
 
@@ -36,8 +34,6 @@ _OPEN_OR_THIS = sa.select(*RECORD).where(
     jobs.c.scope_key == sa.bindparam("key"), jobs.c.ended_at.is_(None) | (jobs.c.id == _JOB)
 )
 _INSERT = jobs.insert()
-_ARGS = {"job_id": _JOB, "name": "args", "data": sa.bindparam("args")}
-_INSERT_WITH_ARGS = _INSERT.add_cte(blobs.insert().values(_ARGS).cte()).returning(feed.NOTIFY_ONE)
 _UPDATE = jobs.update().where(jobs.c.id == _JOB)
 _PUT_BLOB = _upserts(blobs, "data")
 _PUT_ENTRY = _upserts(journal, "entry")
@@ -47,15 +43,7 @@ _THIS_ENTRY = (journal.c.job_id == _JOB) & (journal.c.name == sa.bindparam("row"
 _ENTRY, _DROP_ENTRY = _ENTRIES.where(_THIS_ENTRY), journal.delete().where(_THIS_ENTRY)
 _DROP_JOURNAL = journal.delete().where(journal.c.job_id == _JOB)
 _FOR_A_BRANCH = sa.func.coalesce(signals.c.topic, "").startswith("@")
-_AHEAD = (
-    sa.select(jobs.c.holder, jobs.c.stage)
-    .where(
-        jobs.c.stage.in_(["held", "enqueued"]),
-        jobs.c.function == sa.bindparam("function"),
-        jobs.c.queued_at < sa.bindparam("queued_at"),
-    )
-    .distinct()
-)
+_DROP_BOOKINGS = rates.delete().where(rates.c.job_id == _JOB)
 _PIECE_BYTES = 1 << 20
 _FILE = "file:"
 #: Begins the name of an empty blob for each finding of the job's round. Its key is the rest.
@@ -95,25 +83,42 @@ def _entry(text: str) -> Entry:
 
 
 class Transaction:
-    def __init__(self, database: Database, connection: sa.Connection, origin: str = "") -> None:
+    def __init__(self, connection: sa.Connection) -> None:
         self.connection = connection
         #: What the change feed will carry on commit.
         self.notices: list[Change] = []
         self.saved: list[Record] = []
         #: Called at its end, last first, with whether it is known to have been committed.
         self.afterwards: list[Callable[[bool], None]] = []
-        self._database, self._origin = database, origin
-        self._sent: Change | None = None
+        #: The key of the session of each locked job that had news for it.
+        self._had_news: dict[str, str] = {}
+        #: By key: the sessions that are owed more, with whether that is a message, and less.
+        self._woken: dict[str, tuple[Scope, bool]] = {}
+        self._eased: set[str] = set()
 
-    def unsent(self) -> list[Change]:
-        """The notices that no statement has carried yet."""
-        return [each for each in self.notices if each is not self._sent]
+    def wake(self, scope: Scope, *, suffix: str = "", has_message: bool = False) -> None:
+        """The session is owed something."""
+        self._woken[scope.key + suffix] = (scope, has_message)
+
+    def ease(self, key: str) -> None:
+        """Something that the session was owed is done."""
+        self._eased.add(key)
+
+    def write_wakeups(self) -> None:
+        """It comes last and goes in order, so that no two transactions wait for each other."""
+        for key in sorted(self._woken.keys() | self._eased):
+            if key in self._woken:
+                wakeups.wake(self.connection, key, *self._woken[key])
+            if key in self._eased:
+                wakeups.settle(self.connection, key)
 
     def lock(self, job_id: str) -> Record:
         row = self.connection.execute(_LOCK, {"job": job_id}).first()
         if row is None:
             raise JobNotFound.named(job_id)
         record = decode(row)
+        if record.has_news:
+            self._had_news[job_id] = record.scope.key
         # Saved as ended, a damaged job is no longer due, queued or held by a process.
         return self.save(record) if record.damaged and not row.settled else record
 
@@ -127,25 +132,6 @@ class Transaction:
         query = sa.select(jobs.c.id).where(*matching(Filter(scope=scope))).order_by(jobs.c.id)
         return list(self.connection.scalars(query))
 
-    def ahead_of(self, record: Record) -> list[tuple[str | None, str]]:
-        """The holders and stages of the older jobs that wait for a slot of its function."""
-        values = {"function": column_text(record.function), "queued_at": record.queued_at}
-        return [(holder, stage) for holder, stage in self.connection.execute(_AHEAD, values)]
-
-    def start(self, record: Record, args: bytes) -> Record:
-        """Save a new job with its arguments. On PostgreSQL, that and its notice are one trip."""
-        if self._database.is_sqlite:
-            self.put_blob(record.id, "args", args)
-            return self.save(record)
-        saved = record.but(version=1)
-        self._sent = notice = notice_of(saved)
-        row = fixed_columns(saved) | changing_columns(saved) | {"job": saved.id, "args": args}
-        row["notices"] = json.dumps([notice._replace(origin=self._origin)])
-        self.connection.execute(_INSERT_WITH_ARGS, row)
-        self.notices.append(notice)
-        self.saved.append(saved)
-        return saved
-
     def save(self, record: Record) -> Record:
         saved = record.but(version=record.version + 1)
         if record.version:
@@ -154,11 +140,20 @@ class Transaction:
             self.connection.execute(_INSERT, fixed_columns(saved) | changing_columns(saved))
         self.notices.append(notice_of(saved))
         self.saved.append(saved)
+        if saved.has_news:
+            self.wake(saved.scope)
+        key = self._had_news.get(saved.id)
+        if key and not (saved.has_news and key == saved.scope.key):
+            self.ease(key)
         return saved
 
     def save_scope(self, record: Record) -> None:
         """`save` leaves out the columns that say whose job it is."""
         self.connection.execute(_UPDATE, {**fixed_columns(record), "job": record.id})
+
+    def drop_bookings(self, job_id: str) -> None:
+        """Give up its turns at every `RateLimit`."""
+        self.connection.execute(_DROP_BOOKINGS, {"job": job_id})
 
     def put_file(self, job_id: str, file: File, source: BinaryIO) -> None:
         """In pieces, so that no file is ever whole in memory. An empty one has one piece."""
@@ -246,15 +241,16 @@ class Transaction:
             woke = signals.c.number.between(after + 1, up_to) & _signals_of(job_id, None, tag)
             self.connection.execute(signals.delete().where(woke))
 
-    def delete(self, job_ids: Sequence[str]) -> list[Change]:
-        """Gives a notice for each job that a session or an attempt may still be watching."""
+    def delete(self, job_ids: Sequence[str]) -> list[Place]:
+        """Gives the slots that they still had."""
         gone = jobs.delete().where(jobs.c.id.in_(job_ids))
-        facts = (jobs.c.scope_key, jobs.c.id, jobs.c.delivered & jobs.c.settled)
+        facts = jobs.c["id", "scope_key", "delivered", "settled", "has_news", "slot"]
         rows = self.connection.execute(gone.returning(*facts)).all()
-        notices = [
-            Change("deleted", key, job_id) for key, job_id, unwatched in rows if not unwatched
-        ]
-        self.notices += notices
-        for table in (blobs, journal, signals):
+        for row in rows:
+            if not (row.delivered and row.settled):  # A session or an attempt may be watching it.
+                self.notices.append(Change("deleted", row.scope_key, row.id))
+            if row.has_news:
+                self.ease(row.scope_key)
+        for table in (blobs, journal, signals, rates):
             self.connection.execute(table.delete().where(table.c.job_id.in_(job_ids)))
-        return notices
+        return [Place(id=row.slot, queue="") for row in rows if row.slot]

@@ -22,7 +22,7 @@ from .._agents.headers import HeaderProvider, context_of, headers_for, hide, ide
 from .._model.address import Address
 from .._model.identity import fingerprint
 from .._model.ids import digest
-from .._model.policy import require_positive
+from .._model.limits import require_positive
 from .._model.values import MAX_STEP_BYTES, to_bytes
 from . import _parts
 

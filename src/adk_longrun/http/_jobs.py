@@ -60,7 +60,7 @@ async def large_file(
         [each for each in listed if isinstance(each, dict)] if isinstance(listed, list) else []
     )
     names = [str(each.get("name")) for each in entries if each.get("download") == file_id]
-    files = [file for file in record.files.values() if file.id == file_id]
+    files = [file for file in record.outcome.files.values() if file.id == file_id]
     if not (names and files):
         raise HTTPException(404, "There is no such file.")
 

@@ -28,7 +28,7 @@ async def serving(sessions: Sessions) -> AsyncIterator[None]:
         _running.discard(sessions)
         # After a SIGTERM uvicorn ends the process with that signal, so no exit handler runs. The
         # jobs would count it as a crash. The engine of virtual time is the test's to close.
-        if not _running and (engine := _runtime.current()) and engine.opened_with:
+        if not _running and (engine := _runtime.current()) and engine.host.opened_with:
             await asyncio.to_thread(_runtime.close)
 
 

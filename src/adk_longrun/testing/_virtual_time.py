@@ -39,14 +39,14 @@ def virtual_time(test: Any = None, /, *, start: datetime | None = None) -> Any:
     def run(*args: Any, **kwargs: Any) -> Any:
         from google.adk.platform import time as adk_time
 
-        from .._runtime.memory import MemoryEngine
+        from .._runtime.memory import memory_engine
 
         loop, began, real = _Loop(), start.timestamp() if start else time.time(), clock.source
         clock.source = lambda: began + loop.time()
         adk_time.set_time_provider(_rising(clock.now))
         try:
             with (
-                _runtime.using(MemoryEngine()),
+                _runtime.using(memory_engine()),
                 asyncio.Runner(loop_factory=lambda: loop) as runner,
             ):
                 return runner.run(test(*args, **kwargs))
@@ -78,11 +78,12 @@ async def restart(*, orderly: bool = False, down_seconds: float = 0) -> None:
         orderly: Stop as a deploy does, which uses up no attempt.
         down_seconds: How long no process runs jobs.
     """
-    from .._runtime.memory import MemoryEngine
+    from .._runtime.memory import VirtualHost
 
-    if not isinstance(engine := _runtime.current(), MemoryEngine):
+    engine = _runtime.current()
+    if not (engine and isinstance(engine.host, VirtualHost)):
         raise RuntimeError("restart() works only in a test that has @virtual_time.")
-    await engine.restart(orderly, down_seconds)
+    await engine.host.restart(orderly, down_seconds)
 
 
 class _Selector(selectors.DefaultSelector):

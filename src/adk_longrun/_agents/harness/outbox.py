@@ -75,7 +75,7 @@ class Outbox:
 
     async def _all(self, scope: Scope, lock: SessionLock) -> bool:
         engine, failed = await _runtime.get(), False
-        owed, leases = engine.sessions.owed, engine.sessions.leases
+        owed = engine.sessions.owed
         for turn_id in await owed.turns(scope, True):
             await lock.check()
             try:
@@ -89,5 +89,5 @@ class Outbox:
                 )
                 break
             await owed.handed_over(scope, turn_id)
-        await leases.note_outcome(scope.key + ON_TURN, failed)
+        await owed.rest(scope.key + ON_TURN, has_failed=failed)
         return not failed

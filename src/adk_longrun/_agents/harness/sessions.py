@@ -61,7 +61,7 @@ class Sessions:
             )
         if not self.setup.is_serving:
             engine = await _runtime.get()
-            await engine.database.call(engine.serve)
+            await engine.serve()
             if not self.setup.is_serving:
                 self.setup.is_serving = True
                 self._sweeper = self.setup.spawn(sweep(self.setup, self._outbox, self.task))

@@ -71,7 +71,7 @@ class Summaries:
         if call is None:
             return None
         stored = _stored_end(transcript, call, record)
-        has_files = record.id in transcript.node_ends and record.files
+        has_files = record.id in transcript.node_ends and record.outcome.files
         key = (
             record.state,
             record.final or record.version,
@@ -91,7 +91,7 @@ class Summaries:
             if has_files:
                 facts["files"] = [
                     {"name": name, "download": file.id} if file.is_large else {"artifact": name}
-                    for name, file in record.files.items()
+                    for name, file in record.outcome.files.items()
                     if file.is_stored
                 ]
             if question := record.question:
@@ -104,7 +104,7 @@ class Summaries:
         extras = {"log": record.activity.log_tail(_LOG_CHARS), "eta_seconds": record.eta(now)}
         payload = payload_of(record, now) | {key: value for key, value in extras.items() if value}
         # Looking changes nothing: what the callbacks write to this copy's state is dropped.
-        state = session.state | (record.state_delta if record.state == "done" else {})
+        state = session.state | (record.outcome.state_delta if record.state == "done" else {})
         copy = session.model_copy(update={"state": state})
         payload = await long_results.whole(record, payload)
         screened = await screen(self._via.context(call, copy), call, payload, record)

@@ -351,7 +351,7 @@ class SessionTask:
         engine, terms, failure = await _runtime.get(), self.terms(), self._loop.failure
         if is_unfinished:  # Every sweeper then leaves the session alone for a while.
             self._swept = None
-            await engine.sessions.leases.note_outcome(self.scope.key, True)
+            await engine.sessions.owed.rest(self.scope.key, has_failed=True)
         can_reply = terms.budget.left(clock.now()) and not terms.is_paused
         is_tried_again = (is_unfinished or not was_pushed) and (not failure or failure.may_pass)
         goes_on = is_tried_again and can_reply and self.backlog.unread()
@@ -367,7 +367,7 @@ class SessionTask:
         engine, cache = await _runtime.get(), self.backlog.cache
         is_down = failure is not None and failure.kind in ("outage", "fault")
         is_down |= bool(self.backlog.unread()) and not self.via.budget().left(clock.now())
-        await engine.sessions.leases.note_outcome(self.scope.key, is_down)
+        left = []
         if self.setup.has_on_turn and not is_down:
             early = {
                 job.record.id
@@ -379,7 +379,7 @@ class SessionTask:
             if graph and graph.resumes_at < math.inf:
                 early.update(graph.jobs)
             left = [job for job in swept if cache.record(job.id) and job.id not in early]
-            await engine.sessions.owed.notice(left)
+        await engine.sessions.owed.rest(self.scope.key, left, is_down)
 
     def _log(self, error: Exception) -> None:
         logger.error("A turn of session %s failed: %s", self.scope.session, one_line(str(error)))

@@ -338,4 +338,4 @@ class InRun:
 
 def _asks_the_user(job: Followed) -> bool:
     question = job.record.question
-    return bool(question and not question.operator_only and not job.record.for_person)
+    return bool(question and not question.operator_only and not job.record.options.for_person)

@@ -21,6 +21,8 @@ from .operations import Operations, running
 from .replay import Replay
 from .tally import BranchTally, in_branch
 
+_SHOWN_ITEM_CHARS = 60
+
 
 class Waiting(Stored):
     """What a parked branch waits for, so that a wake-up need replay only those that are due."""
@@ -40,8 +42,10 @@ class Branch:
         call: "Callable[[Operations], partial[Any]]",
         returned: Returned,
         captures: Captures,
+        item: Any,
     ) -> None:
         self._captures = captures
+        self._item = item
         self.key, self._parent, self._call, self._returned = key, parent, call, returned
         self._journal = parent.replay.journal
         self.entries = self._journal.branches.setdefault(key, {})
@@ -151,11 +155,16 @@ class Branch:
         async with self._journal.saving:
             await self._journal.store([note])
 
+    def _shown_item(self) -> str | None:
+        if not isinstance(self._item, str | int):
+            return None
+        return str(self._journal.secrets.hide(str(self._item)))[:_SHOWN_ITEM_CHARS]
+
     async def _keep(self, value: Any, changed: str | None) -> None:
         """Its value takes the place of its history, unless that has a step to be undone."""
         journal, entries, now = self._journal, self.entries, clock.now()
         end = Entry(name=RETURNED, branch=self.key, kind="step", state="done", began_at=now)
-        end = end.but(value=value, changed=changed)
+        end = end.but(value=value, changed=changed, item=self._shown_item())
         is_kept = any(each.undoable for each in entries.values())
         spent = [e for e in entries.values() if e.name == WAITING or not is_kept]
         async with journal.saving:

@@ -4,6 +4,7 @@ from typing import Any, Literal, Protocol
 
 from ..._model.function import Private
 from ..._model.journal import Entry, Outcome, Snapshot
+from ..._model.limits import RateRequest, RateTurn
 from ..._model.record import Scope
 from ..._model.stored import Stored
 
@@ -35,6 +36,7 @@ class Brief(Stored):
 
     job_id: str
     scope: Scope
+    tenant: str
     args: dict[str, Any]
     private: Private
     round: int
@@ -64,8 +66,11 @@ class Channel(Protocol):
         """Store entries with the body's snapshot. Gives None if that is refused.
 
         A `receive` that has begun is stored as done if a signal is there for it. The answer has
-        that signal's data, under the entry's name. So it has an answer to a branch's question.
+        that signal's data, under the entry's name. So it has the answer to a question.
         """
+
+    async def ask_rate(self, request: RateRequest) -> RateTurn:
+        """Ask for a turn under a `RateLimit`, or pause it."""
 
 
 class Executor(Protocol):

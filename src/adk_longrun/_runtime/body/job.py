@@ -11,11 +11,12 @@ from typing import Any, NoReturn
 from ..._model.errors import JobError
 from ..._model.function import check_question, check_topic
 from ..._model.ids import branch_tag, split_id
-from ..._model.policy import require_positive
+from ..._model.limits import RateLimit, require_positive
 from . import finally_blocks
 from .channel import StopReason
 from .maps import Map
 from .operations import Operations, running
+from .pacing import check_limit
 from .steps import Step
 
 
@@ -33,6 +34,7 @@ class Job:
         app_name: str = "app",
         user_id: str = "user",
         session_id: str = "session",
+        tenant: str | None = None,
         _operations: Operations | None = None,
     ) -> None:
         #: In a later round or a branch it is longer, so that keys made from it differ.
@@ -40,6 +42,8 @@ class Job:
         #: What `prepare` returned.
         self.context = context
         self.app_name, self.user_id, self.session_id = app_name, user_id, session_id
+        #: What `configure(tenant=)` gave for the call. By default it is the user's id.
+        self.tenant = user_id if tenant is None else tenant
         self._operations = _operations or Operations.bare()
         self._tally = self._operations.tally
 
@@ -147,6 +151,7 @@ class Job:
         retries: int = 0,
         undo: Callable[[Any], Any] | None = None,
         repeat: bool = True,
+        limit: RateLimit | None = None,
     ) -> Coroutine[Any, Any, Any]:
         """Run `func(*args)`, sync or async, and store its value. A replay gets the stored value.
 
@@ -155,8 +160,9 @@ class Job:
             retries: How many more tries an exception earns. `JobError` earns none.
             undo: Called with the value if the job is later cancelled or passes its deadline.
             repeat: Whether the step may run again after a crash has cut it off.
+            limit: Each try waits for its turn under this.
         """
-        step = Step(name, func, args, retries, undo, repeat, finally_blocks.cause())
+        step = Step(name, func, args, retries, undo, repeat, limit, finally_blocks.cause())
         self._operations.replay.admit("job.step(undo=)" if undo else "job.step", replays=bool(undo))
         step = replace(step, captures=self._operations.captures(func, args))
         return self._operations.steps.run(step)
@@ -193,6 +199,7 @@ class Job:
             app_name=self.app_name,
             user_id=self.user_id,
             session_id=self.session_id,
+            tenant=self.tenant,
             _operations=operations,
         )
 
@@ -204,20 +211,26 @@ class Job:
         return self._operations.waits.sleep(seconds)
 
     def poll(
-        self, check: Callable[..., Any], *args: Any, every: float = 10
+        self,
+        check: Callable[..., Any],
+        *args: Any,
+        every: float = 10,
+        limit: RateLimit | None = None,
     ) -> Coroutine[Any, Any, Any]:
         """Call `check(*args)` every few seconds, and at each signal, until it is not None.
 
         A `JobError` from `check` ends the wait. So do six hours of nothing but other exceptions.
+        With a `limit`, each check waits for its turn.
         """
         require_positive("every", every)
+        check_limit(limit)
         if not callable(check):
             raise JobError("job.poll takes a function and its arguments, not a call of it.")
         with suppress(ValueError):  # A builtin has no signature.
             inspect.signature(check).bind(*args)  # Or the TypeError would be outlasted.
         self._admit_wait("job.poll")
         return self._operations.waits.poll(
-            check, args, every, self._operations.captures(check, args)
+            check, args, every, limit, self._operations.captures(check, args)
         )
 
     def receive(

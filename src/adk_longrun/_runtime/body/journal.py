@@ -35,11 +35,11 @@ class Journal:
         self.bytes = size_of([each.value for each in entries])
         #: Held while a batch is put together and stored.
         self.saving = asyncio.Lock()
-        self._channel = channel
+        self.channel = channel
 
     async def store(self, entries: list[Entry]) -> dict[str, Any] | None:
         """As `Channel.save`. The caller holds `saving`."""
-        return await self._channel.save(entries) if self._channel else {}
+        return await self.channel.save(entries) if self.channel else {}
 
 
 def size_of(value: Any) -> int:

@@ -69,7 +69,7 @@ class LocalExecutor:
                 task.get_loop().call_soon_threadsafe(then)
 
     async def run(self) -> Outcome:
-        # A fresh context keeps the body out of the DBOS workflow and the caller's variables.
+        # A fresh context keeps the body away from the caller's context variables.
         outcome = await asyncio.create_task(self._run(), context=contextvars.Context())
         is_whole = outcome.kind == "done" and not self._tally.knows_of_stop
         if self._operations.is_stopped and not is_whole:
@@ -113,6 +113,7 @@ class LocalExecutor:
                 app_name=brief.scope.app,
                 user_id=brief.scope.user,
                 session_id=brief.scope.session,
+                tenant=brief.tenant,
                 _operations=self._operations,
             )
         return self._function.body(**args)

@@ -111,7 +111,8 @@ class Map:
             item = _fresh(self._items[index]) if self._replay.restartable else self._items[index]
             return partial(self._function, item, self._handle(operations))
 
-        return Branch(self._parent, self._key(index), call, self._returned, self._captures)
+        key = self._key(index)
+        return Branch(self._parent, key, call, self._returned, self._captures, self._items[index])
 
     # Running
 

@@ -5,6 +5,7 @@ their order and their numbers, so a journal that has no notes replays as it alwa
 """
 
 import asyncio
+import secrets
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -30,13 +31,10 @@ class Notes:
         parking: Parking,
         undo: Undo,
         cleanup: Cleanup,
-        turn_to_ask: asyncio.Lock,
     ) -> None:
         self._replay, self._parking, self._undo = replay, parking, undo
         self._cleanup = cleanup
         self._uses = Counter[str]()
-        #: A job shows one question at a time. Those that park it take turns by parking.
-        self.turn_to_ask = turn_to_ask
 
     def name(self, label: str, *facts: Any) -> str:
         """A name for one piece of work. A replay gets the same one for the same facts."""
@@ -74,36 +72,55 @@ class Notes:
     @contextmanager
     def working(self) -> Iterator[None]:
         """As inside a step, the job does not park, and a timeout is not one of the body's."""
-        self._parking.active_steps += 1
-        try:
-            with timeouts.outside_the_body():
-                yield
-        finally:
-            self._parking.active_steps -= 1
-            self._parking.wake()
+        with self._parking.held_off(), timeouts.outside_the_body():
+            yield
 
-    async def ask(self, name: str, text: str, choices: Sequence[str] | None) -> list[Any]:
-        """Parks, and gives the replay the answer in a list. It holds only for these words.
+    async def ask(self, text: str, choices: Sequence[str] | None, name: str | None = None) -> Any:
+        """Ask a person. With a `name` the job parks, and its replay finds the answer by that name.
 
-        The list is empty under a timeout of the body's, whose deadline only the history can keep.
+        Otherwise the body waits in place, and keeps its slot. So it does under a timeout of the
+        body's, whose deadline only the history can keep.
         """
-        name = f"{name} {digest([text, choices])[:8]}"
-        if (entry := self._replay.recall(name)) and entry.ended:
-            return [entry.value]
-        if self._replay.timeouts.next_deadline() is None:
-            await self._parking.pause(await self.begin_question(name, text, choices), clock.now())
-        return []
+        replay = self._replay
+        if name:
+            name = f"{name} {digest([text, choices])[:8]}"  # An answer holds only for these words.
+            if (entry := replay.recall(name)) and entry.ended:
+                return entry.value
+            if replay.timeouts.next_deadline() is None:
+                wait = self._wait_for_answer(name, text, choices)
+                if name not in replay.entries:
+                    await self._save(name, "ask", question=wait.question and wait.question.text)
+                await self._parking.pause(wait, clock.now())
+        with self.working():
+            return await self._ask_in_place(f"#question {secrets.token_hex(6)}", text, choices)
 
-    async def begin_question(self, name: str, text: str, choices: Sequence[str] | None) -> Wait:
-        """Makes the entry that an answer is written to."""
-        if self._replay.is_bare:
+    async def _ask_in_place(self, name: str, text: str, choices: Sequence[str] | None) -> Any:
+        replay, wait = self._replay, self._wait_for_answer(name, text, choices)
+        assert wait.question is not None
+        signals_seen = self._parking.signals
+        try:
+            await self._save(
+                name, "ask", question=wait.question.text, shows=wait.question, in_place=True
+            )
+            while not replay.entries[name].ended:
+                await self._parking.pause(wait, clock.now(), signals_seen)
+                signals_seen = self._parking.signals
+                await replay.save(name)  # That ends it, if its answer is there.
+        except asyncio.CancelledError:
+            if not replay.tally.stop_reason:  # The body has given up, as at a timeout.
+                await replay.save(name, shows=None)
+            raise
+        return replay.entries[name].value
+
+    def _wait_for_answer(self, name: str, text: str, choices: Sequence[str] | None) -> Wait:
+        replay = self._replay
+        if replay.is_bare:
             raise JobError("Nobody can answer a bare Job. Test this body with virtual_time.")
-        text = word_question(self._replay.secrets.hide(text))
-        if name not in self._replay.entries:
-            await self._save(name, "ask", question=text)
-        question = check_question(choices, None, None, False)
-        question = question.but(id=self._replay.question_id(f"q{digest(name)[:6]}"), text=text)
-        return Wait(kind="ask", entry=name, branch=self._replay.tally.branch, question=question)
+        question = check_question(choices, None, None, False).but(
+            id=replay.question_id(f"q{digest(name)[:6]}"),
+            text=word_question(replay.secrets.hide(text)),
+        )
+        return Wait(kind="ask", entry=name, branch=replay.tally.branch, question=question)
 
     async def _save(self, name: str, kind: Any, **facts: Any) -> None:
         self._replay.tally.operation_began()

@@ -40,7 +40,7 @@ class Operations:
         parts = (replay, self.parking, self.undo, self.cleanup)
         self.steps = Steps(*parts)
         self.waits = Waits(*parts)
-        self.notes: Notes = Notes(*parts, parent.notes.turn_to_ask if parent else asyncio.Lock())
+        self.notes = Notes(*parts)
         self._parent = parent
         self.next_round = next_round
         #: Why the run has been told to stop.

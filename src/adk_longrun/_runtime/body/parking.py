@@ -2,8 +2,8 @@
 
 import asyncio
 import math
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 
 from ..._model import clock
 from ..._model.journal import Outcome
@@ -53,6 +53,16 @@ class Parking:
                             await changed.wait()
         finally:
             del self._paused[changed]
+
+    @contextmanager
+    def held_off(self) -> Iterator[None]:
+        """Work is under way, so the job must not park."""
+        self.active_steps += 1
+        try:
+            yield
+        finally:
+            self.active_steps -= 1
+            self.wake()
 
     def wake(self) -> None:
         """A signal has come or a step has ended. Call it on the body's loop."""

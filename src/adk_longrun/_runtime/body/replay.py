@@ -30,6 +30,7 @@ _ADVICE = (
 _ARGUMENT_ADVICE = (
     "Its stored value may be wrong for that, so it has run nothing new. Fetch whatever changes "
     "inside the step, or in a step of its own. "
+    "Any clean-up waits until the job is cancelled or retried. "
     "To go on regardless, retry with --force (force=True)."
 )
 
@@ -257,6 +258,8 @@ class Replay:
             for each, data in signalled.items():
                 if not self.entries[each].ended:
                     self.update(each, state="done", value=data)
+                    if self.entries[each].kind == "ask":  # The store has it, with who answered.
+                        self._unsaved.discard(each)
 
     async def call(self, name: str, function: Callable[..., Any], *args: Any) -> Any:
         """Call a user's function, sync or async, as part of the operation of this name."""

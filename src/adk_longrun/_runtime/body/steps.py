@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 from ..._model import clock
 from ..._model.errors import JobError
 from ..._model.journal import Entry
+from ..._model.limits import RateLimit
 from ..._model.record import Wait
 from ..._model.values import Returned
 from .. import telemetry
@@ -18,9 +19,10 @@ from . import failures, purposes, variables
 from .captures import Captures
 from .cleanup import CLEANUP_SECONDS, Cleanup
 from .finally_blocks import Cause, Unwind
+from .pacing import Pacer, backoff, check_limit
 from .parking import Parking
 from .replay import Replay
-from .undo import Undo, backoff
+from .undo import Undo
 
 _MAX_NAME_CHARS = 200
 #: How long an async step with an `undo` may go on after a cancel, to return what is to be undone.
@@ -47,6 +49,7 @@ class Step:
     retries: int
     undo: Callable[[Any], Any] | None
     repeat: bool
+    limit: RateLimit | None
     #: Set if it is part of the body's clean-up.
     cleanup: Cause | None
     captures: Captures = field(default_factory=Captures)
@@ -57,6 +60,7 @@ class Step:
             self.function.close()
         if not callable(self.function) or not (self.undo is None or callable(self.undo)):
             raise JobError(f"Step {name!r} takes a function and its arguments, not a call of it.")
+        check_limit(self.limit)
         if not isinstance(self.retries, int) or self.retries < 0:
             raise JobError(f"retries must be a whole number of 0 or more, not {self.retries!r}.")
 
@@ -156,18 +160,27 @@ class Steps:
 
     async def _tried_to_the_end(self, step: Step, returned: Returned) -> BaseException | None:
         error = None
+        pacer = Pacer(self._replay, step.limit, step.name)
         while not (entry := self._replay.entries[step.name]).ended and not entry.changed:
             if entry.until is not None:
-                wait = Wait(kind="retry", entry=entry.name, until=entry.until)
+                reason = pacer.reason if entry.waits_for_turn else None
+                wait = Wait(kind="retry", entry=entry.name, until=entry.until, reason=reason)
                 await self._parking.pause(wait, since=clock.now())
-            error = await self._guarded(step, returned)
+            if step.limit and (turn_at := await self._ask_for_turn(pacer)):
+                self._replay.update(step.name, until=turn_at, waits_for_turn=True)
+            else:
+                error = await self._guarded(step, returned, pacer)
         return error
 
-    async def _guarded(self, step: Step, returned: Returned) -> BaseException | None:
+    async def _ask_for_turn(self, pacer: Pacer) -> float | None:
+        with self._parking.held_off():
+            return await pacer.ask()
+
+    async def _guarded(self, step: Step, returned: Returned, pacer: Pacer) -> BaseException | None:
         """One try. A cancel spares it if it is on a thread, has an `undo`, or cleans up."""
         replay = self._replay
         was_interrupted = replay.interrupted_by is not None
-        task = self.at_work(self._try(step, returned))
+        task = self.at_work(self._try(step, returned, pacer))
         try:
             error = await asyncio.shield(task)
         except asyncio.CancelledError:
@@ -190,9 +203,10 @@ class Steps:
         self._parking.active_steps -= 1
         self._parking.wake()
 
-    async def _try(self, step: Step, returned: Returned) -> BaseException | None:
+    async def _try(self, step: Step, returned: Returned, pacer: Pacer) -> BaseException | None:
         replay, name = self._replay, step.name
-        replay.update(name, until=None, undoable=step.undo is not None, once=not step.repeat)
+        replay.update(name, until=None, waits_for_turn=False)
+        replay.update(name, undoable=step.undo is not None, once=not step.repeat)
         replay.journal.has_undo |= step.undo is not None
         has_attached, replay.tally.has_attached = replay.tally.has_attached, False
         try:
@@ -201,12 +215,14 @@ class Steps:
                 await replay.save(name)
             elif step.undo or not step.repeat or replay.history.has_raced or has_attached:
                 await self._save_beginning(name)
+            await pacer.confirm()
             try:
                 watching = replay.variables.watching(step.captures.changeable)
                 with watching as watch, telemetry.span(f"step {name}"):
                     value = returned.store(await replay.call(name, step.function, *step.args))
             except Exception as error:
-                await replay.save(name, changed=watch.changed, **self._failed(step, error))
+                failed = self._failed(step, error, await pacer.note_failure(error))
+                await replay.save(name, changed=watch.changed, **failed)
                 return error
             if name in replay.tally.saw_the_stop and not (step.undo or step.cleanup):
                 raise asyncio.CancelledError  # It may have returned early, with half its work done.
@@ -222,11 +238,12 @@ class Steps:
             self._replay.update(name, undoable=False, once=False)
             raise
 
-    def _failed(self, step: Step, error: Exception) -> dict[str, Any]:
+    def _failed(self, step: Step, error: Exception, retry_after: float) -> dict[str, Any]:
         tries, secrets = self._replay.entries[step.name].failed_tries + 1, self._replay.secrets
         if isinstance(error, JobError) or tries > step.retries:
             failure = failures.freeze(error, secrets)
             return {"failed_tries": tries, "state": "failed", "failure": failure}
-        pause, cause = backoff(tries), failures.cause_of(error, secrets)
-        self._replay.tally.log(f"Step {step.name} failed. Trying again in {pause} s. {cause}")
+        pause = max(backoff(tries), retry_after)
+        cause = failures.cause_of(error, secrets)
+        self._replay.tally.log(f"Step {step.name} failed. Trying again in {pause:.0f} s. {cause}")
         return {"failed_tries": tries, "until": clock.now() + pause}

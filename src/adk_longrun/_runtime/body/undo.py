@@ -13,14 +13,11 @@ from ..._model.errors import JobError
 from ..._model.journal import Entry, Outcome, label_of, map_of
 from ..._model.values import Returned
 from . import failures
+from .pacing import backoff
 from .replay import Replay
 
 _TRIES = 8
 _TRY_SECONDS = 120
-
-
-def backoff(failed_tries: int) -> int:
-    return min(1 << min(failed_tries - 1, 6), 60)
 
 
 #: Undoes one step, or all the branches of one map, and stores how that went.

@@ -7,12 +7,14 @@ the event loop says when each of its turns begins and ends. A change within one 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from types import CellType
 from typing import Any
 
 #: No more variables than this are watched at once, since each turn of the body looks at them all.
 _MAX_WATCHED = 100
+#: A longer list or dict is known only by its length, for the same reason.
+_MAX_ITEMS = 100
 
 #: Those of the body that is running, or None inside a step or a check.
 current: ContextVar["Variables | None"] = ContextVar("variables", default=None)
@@ -25,19 +27,25 @@ def advice(who: str, name: str) -> str:
     )
 
 
+@dataclass(frozen=True)
+class _State:
+    ids: list[int]
+    lengths: list[int]
+    #: Kept alive, so that no other object gets one of those ids.
+    items: list[Any] = field(compare=False)
+
+
 @dataclass
 class _Variable:
     holder: Any
-    seen: Any
+    seen: _State
     #: How often it has changed outside the body's turns.
     changes: int = 0
     watchers: int = 0
 
     def has_changed(self) -> bool:
         before, self.seen = self.seen, _state_of(self.holder)
-        if isinstance(self.holder, CellType):
-            return before is not self.seen
-        return bool(before != self.seen)
+        return before != self.seen
 
 
 @dataclass
@@ -94,9 +102,13 @@ class Variables:
                 variable.changes += 1
 
 
-def _state_of(holder: Any) -> Any:
-    if not isinstance(holder, CellType):
-        return len(holder)
-    with suppress(ValueError):  # It has no value yet.
-        return holder.cell_contents
-    return None
+def _state_of(holder: Any) -> _State:
+    """What a cell, a list or a dict holds, and the lengths of the containers among that."""
+    items = []
+    if isinstance(holder, CellType):
+        with suppress(ValueError):  # It has no value yet.
+            items = [holder.cell_contents]
+    elif len(holder) <= _MAX_ITEMS:
+        items = list(holder.values() if isinstance(holder, dict) else holder)
+    lengths = [len(each) for each in (holder, *items) if isinstance(each, list | dict | set)]
+    return _State(list(map(id, items)), lengths, items)

@@ -9,11 +9,13 @@ from ..._model.errors import JobError
 from ..._model.function import word_question
 from ..._model.ids import digest
 from ..._model.journal import Entry
+from ..._model.limits import RateLimit
 from ..._model.record import Question, Wait
 from ..._model.values import Returned
 from . import failures, purposes, variables
 from .captures import Captures
 from .cleanup import Cleanup
+from .pacing import Pacer
 from .parking import Parking
 from .replay import Replay
 from .undo import Undo, Undoing
@@ -42,38 +44,48 @@ class Waits:
         await self._run(self._entry("sleep", seconds), wait)
 
     async def poll(
-        self, check: Callable[..., Any], args: Sequence[Any], every: float, captures: Captures
+        self,
+        check: Callable[..., Any],
+        args: Sequence[Any],
+        every: float,
+        limit: RateLimit | None,
+        captures: Captures,
     ) -> Any:
         replay, parking, tally = self._replay, self._parking, self._replay.tally
         returned = Returned(check, "value of the poll")
 
+        async def check_once(entry: Entry, pacer: Pacer) -> Any:
+            await pacer.confirm()
+            with replay.variables.watching(captures.changeable) as watch:
+                async with asyncio.timeout(_CHECK_SECONDS):
+                    value = await replay.call(entry.name, check, *args)
+            if watch.changed:
+                replay.fail(variables.advice(f"The check of {entry.title}", watch.changed))
+            return value
+
         async def wait(entry: Entry) -> dict[str, Any]:
+            pacer = Pacer(replay, limit, entry.name)
             while True:
+                await self._wait_for_turn(pacer, _wait(entry).but(every=every))
                 before = max((entry.signals or (0, 0))[0], tally.activity.signals_checked)
-                signals_seen, problem = parking.signals, None
-                parking.active_steps += 1
-                try:
-                    with replay.variables.watching(captures.changeable) as watch:
-                        async with asyncio.timeout(_CHECK_SECONDS):
-                            value = await replay.call(entry.name, check, *args)
-                    if watch.changed:
-                        replay.fail(variables.advice(f"The check of {entry.title}", watch.changed))
-                    if value is not None:
-                        done = {"state": "done", "value": returned.store(value)}
-                        return done | {"signals": (before, signals_seen)}
-                except JobError as error:
-                    return self._failed(error)
-                except Exception as error:
-                    problem = failures.cause_of(error, replay.secrets)
-                finally:
-                    parking.active_steps -= 1
-                    parking.wake()
-                    tally.checked(problem, signals_seen)
+                signals_seen, problem, pause = parking.signals, None, every
+                with parking.held_off():
+                    try:
+                        if (value := await check_once(entry, pacer)) is not None:
+                            done = {"state": "done", "value": returned.store(value)}
+                            return done | {"signals": (before, signals_seen)}
+                    except Exception as error:
+                        pause = max(every, await pacer.note_failure(error))
+                        if isinstance(error, JobError):
+                            return self._failed(error)
+                        problem = failures.cause_of(error, replay.secrets)
+                    finally:
+                        tally.checked(problem, signals_seen)
                 if self._has_failed_for_long():
                     tally.checked(None, signals_seen)
                     cause = f"Every check has failed for {_FAILING_HOURS} hours. {problem}"
                     return self._failed(JobError(cause))
-                next_check = _wait(entry).but(until=clock.now() + every, every=every)
+                next_check = _wait(entry).but(until=clock.now() + pause, every=every)
                 await parking.pause(next_check, entry.began_at, signals_seen)
 
         signals = (parking.signals, parking.signals)
@@ -81,6 +93,16 @@ class Waits:
         arguments = purposes.of_poll(check, args, captures.values, replay.secrets)
         new = self._entry("poll", None, purpose=purpose, arguments=arguments, signals=signals)
         return await self._run(new, wait, returned.load)
+
+    async def _wait_for_turn(self, pacer: Pacer, wait: Wait) -> None:
+        while pacer.reason:
+            signals_seen = self._parking.signals
+            with self._parking.held_off():
+                turn_at = await pacer.ask()
+            if turn_at is None:
+                return
+            waiting = wait.but(until=turn_at, reason=pacer.reason)
+            await self._parking.pause(waiting, clock.now(), signals_seen)
 
     def _has_failed_for_long(self) -> bool:
         activity, now = self._replay.tally.activity, clock.now()

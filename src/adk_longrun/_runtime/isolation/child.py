@@ -2,6 +2,7 @@
 
 import asyncio
 import importlib.machinery
+import itertools
 import operator
 import os
 import socket
@@ -14,6 +15,7 @@ from ... import _runtime
 from ..._model.errors import JobError
 from ..._model.function import JobFunction
 from ..._model.journal import Entry, Outcome
+from ..._model.limits import RateRequest, RateTurn
 from ..body import failures
 from ..body.channel import Brief, Mail
 from ..body.job import Job
@@ -91,8 +93,9 @@ class _Relay:
     def __init__(self, link: Link, function: JobFunction, brief: Brief) -> None:
         self._link, self._loop = link, asyncio.get_running_loop()
         self._executor = LocalExecutor(function, brief, self, SeparatePlaces())
-        #: A body saves one batch at a time.
-        self._replies: asyncio.Queue[dict[str, Any] | None] = asyncio.Queue()
+        #: For each request that the parent has yet to answer, by its number.
+        self._replies: dict[int, asyncio.Future[Any]] = {}
+        self._numbers = itertools.count()
         self._has_news = False
         self._sent_at = 0.0
 
@@ -112,7 +115,9 @@ class _Relay:
             if kind == "mail":
                 self._executor.tell(Mail.model_validate(fields))
             else:
-                self._replies.put_nowait(fields["signalled"])
+                reply = self._replies.pop(fields["number"])
+                if not reply.done():
+                    reply.set_result(fields["value"])
         os._exit(1)  # The parent is gone.
 
     def news(self, urgent: bool) -> None:
@@ -128,10 +133,21 @@ class _Relay:
         self._link.send("news", urgent=urgent, snapshot=self.snapshot())
 
     async def save(self, entries: list[Entry]) -> dict[str, Any] | None:
-        reply = asyncio.run_coroutine_threadsafe(self._ask_to_save(entries), self._loop)
-        return await asyncio.wrap_future(reply)
+        signalled: dict[str, Any] | None = await self._ask(
+            "save", entries=[entry.encode() for entry in entries]
+        )
+        return signalled
 
-    async def _ask_to_save(self, entries: list[Entry]) -> dict[str, Any] | None:
-        encoded = [entry.encode() for entry in entries]
-        self._link.send("save", entries=encoded, snapshot=self.snapshot())
-        return await self._replies.get()
+    async def ask_rate(self, request: RateRequest) -> RateTurn:
+        return RateTurn.decode(await self._ask("rate", request=request.encode()))
+
+    async def _ask(self, kind: str, **fields: Any) -> Any:
+        """Ask the parent, from the body's loop."""
+
+        async def ask() -> Any:
+            number = next(self._numbers)
+            reply = self._replies[number] = self._loop.create_future()
+            self._link.send(kind, number=number, snapshot=self.snapshot(), **fields)
+            return await reply
+
+        return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(ask(), self._loop))

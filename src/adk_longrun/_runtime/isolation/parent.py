@@ -14,6 +14,7 @@ from typing import Any
 from ..._model.function import JobFunction
 from ..._model.identity import is_made
 from ..._model.journal import Entry, Outcome, Snapshot
+from ..._model.limits import RateRequest
 from ..body.channel import Brief, Channel, Mail
 from ..body.cleanup import CLEANUP_SECONDS
 from ..settings import configured
@@ -50,7 +51,7 @@ class ProcessExecutor:
         self._link: Link | None = None
         self._warden: subprocess.Popen[bytes] | None = None
         self._killing: asyncio.TimerHandle | None = None
-        self._saves: set[asyncio.Task[None]] = set()
+        self._answers: set[asyncio.Task[None]] = set()
 
     def snapshot(self) -> Snapshot:
         return self._snapshot
@@ -95,7 +96,7 @@ class ProcessExecutor:
             await link.close()
             while warden.poll() is None:
                 await asyncio.sleep(0.01)
-            await asyncio.gather(*self._saves)
+            await asyncio.gather(*self._answers)
         finally:
             warden.terminate()
             await link.close()
@@ -134,20 +135,28 @@ class ProcessExecutor:
                 self._snapshot = Snapshot.decode(fields["snapshot"])
             if kind == "news":
                 self._channel.news(fields["urgent"])
-            elif kind == "save":
-                task = asyncio.create_task(self._save(link, fields["entries"]))
-                self._saves.add(task)
-                task.add_done_callback(self._saves.discard)
+            elif kind in ("save", "rate"):
+                task = asyncio.create_task(self._answer(link, kind, fields))
+                self._answers.add(task)
+                task.add_done_callback(self._answers.discard)
             else:
                 return Outcome.decode(fields["outcome"])
         return None
 
-    async def _save(self, link: Link, entries: list[str]) -> None:
+    async def _answer(self, link: Link, kind: str, fields: dict[str, Any]) -> None:
+        value: Any
+        if kind == "save":
+            value = await self._save(fields["entries"])
+        else:
+            value = (await self._channel.ask_rate(RateRequest.decode(fields["request"]))).encode()
+        link.send("reply", number=fields["number"], value=value)
+
+    async def _save(self, entries: list[str]) -> dict[str, Any] | None:
         decoded = list(map(Entry.decode, entries))
         is_cancelled = self._mail.stop in ("cancelled", "deadline")
         if is_cancelled and any(each.cleanup and not each.ended for each in decoded):
             self._kill_after(CLEANUP_SECONDS)
-        link.send("saved", signalled=await self._channel.save(decoded))
+        return await self._channel.save(decoded)
 
 
 def _death(code: int) -> str:

@@ -86,8 +86,8 @@ async def _rows(store: Store, records: list[Record]) -> list[dict[str, Any]]:
         row = {key: job[key] for key in _IN_A_ROW if key in job}
         row |= {"app": record.scope.app, "created_at": record.created_at}
         row["args"] = {name: bounded(each, _VALUE_CHARS)[0] for name, each in job["args"].items()}
-        if record.for_person:
-            row["result"] = record.result
+        if record.options.for_person:
+            row["result"] = record.outcome.result
         elif asked := await descriptions.last_answer(store, record):
             row["answer"] = bounded(asked.value, _VALUE_CHARS)[0]
         rows.append(row)
@@ -97,14 +97,14 @@ async def _rows(store: Store, records: list[Record]) -> list[dict[str, Any]]:
 async def _findings(runner: Runner | None, record: Record) -> list[dict[str, Any]]:
     """The newest ones. Those that have been read have left the store, and are in the session."""
     found = []
-    if runner and record.emitted > len(record.findings):
+    if runner and record.delivery.emitted > len(record.delivery.findings):
         session = await services.read(runner.session_service, record.scope)
         updates = Transcript(session).of_job.get(record.id, ()) if session else ()
         # Each of the calls that share a job gets its last update.
         for update in {each.mark.emitted: each for each in updates}.values():
             values = as_list(update.response.get("emitted"))
             found += [{"value": value, "at": update.event.timestamp} for value in values]
-    found += [{"value": each.data} for each in record.findings]
+    found += [{"value": each.data} for each in record.delivery.findings]
     return found[-_SHOWN_FINDINGS:]
 
 
@@ -112,5 +112,8 @@ def _can_retry(record: Record) -> bool:
     try:
         transitions.supersede(record, record.id, clock.now())
     except JobError:
-        return "failed" in (record.undo, record.cleanup) and not record.retried_as
+        return (
+            "failed" in (record.outcome.undo, record.outcome.cleanup)
+            and not record.outcome.retried_as
+        )
     return True

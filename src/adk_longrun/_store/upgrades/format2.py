@@ -4,12 +4,12 @@ import json
 from pathlib import PurePath
 from typing import Any
 
-from .._model.files import free_name
-from .._model.ids import digest
-from .._model.journal import Entry
-from .._model.record import File, Record
-from .rows import stand_in
-from .transaction import Transaction
+from ..._model.files import free_name
+from ..._model.ids import digest
+from ..._model.journal import Entry
+from ..._model.record import File, Record
+from ..transaction import Transaction
+from . import format3
 
 _DROPPED = "The job store no longer has a copy, so only the path is given."
 
@@ -22,21 +22,23 @@ class Reader:
         """It also brings the job's journal up to date."""
         old = json.loads(row.record) | {"activity": json.loads(row.activity)}
         old.pop("obstacle", None)
-        record = Record.model_validate(old | {"files": {}})
-        record = record.but(
-            files=self._files(record.id, old.get("files", {})),
-            lacks_name="#" in record.function and not (record.tied or record.retries_afresh),
-        )
-        if record.retries_afresh:  # An MCP call's digest held its place in the model's reply.
-            record = record.but(private_digest=None)
+        record = format3.record_of(old | {"files": {}})
+        record = record.with_outcome(files=self._files(record.id, old.get("files", {})))
+        is_adapter = record.options.retries_afresh
+        lacks_name = "#" in record.function and not (record.code.tied or is_adapter)
+        record = record.but(code=record.code.but(lacks_name=lacks_name))
+        if is_adapter:  # An MCP call's digest held its place in the model's reply.
+            record = record.with_inputs(private_digest=None)
         entries = [] if record.state == "done" else self._transaction.entries(record.id)
         for entry in _with_history([each for each in entries if each.state != "damaged"]):
             self._transaction.put_entry(record.id, entry)
         can_undo = record.state == "failed" and any(entry.needs_undo for entry in entries)
-        return record.but(undo="possible") if can_undo and not record.undo else record
+        return (
+            record.with_outcome(undo="possible") if can_undo and not record.outcome.undo else record
+        )
 
     def damaged(self, row: Any) -> Record:
-        return stand_in(row)
+        return format3.damaged(row._asdict())
 
     def _files(self, job_id: str, notes: dict[str, str | None]) -> dict[str, File]:
         files: dict[str, File] = {}

@@ -5,17 +5,17 @@ from collections import Counter
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any
 
-from .._model.files import MAX_BYTES, free_name
-from .._model.ids import digest
-from .._model.record import FINAL, Activity, File, Question, Record, Wait
-from .._model.stored import UNREADABLE
-from .._model.text import bounded
-from .._model.values import to_bytes
-from .rows import column_text, stand_in
-from .transaction import Transaction
+from ..._model.files import MAX_BYTES, free_name
+from ..._model.ids import digest
+from ..._model.record import FINAL, Activity, File, Question, Record, Wait
+from ..._model.stored import UNREADABLE
+from ..._model.text import bounded
+from ..._model.values import to_bytes
+from ..rows import column_text
+from ..transaction import Transaction
+from . import format3
 
 _NOT_COPIED = "The job store has no copy that is surely this job's, so only the path is given."
 _UNCHANGED = (
@@ -30,7 +30,7 @@ class Reader:
         self._transaction = transaction
 
     def job(self, row: Any) -> Record:
-        """It also stores what format 3 keeps apart from the record."""
+        """It also stores what is now kept apart from the record."""
         old, transaction = json.loads(row.record), self._transaction
         record, files = _record(old), dict[str, File]()
         for path in old["files"]:
@@ -39,13 +39,13 @@ class Reader:
         if record.state in ("done", "failed"):
             whole = {key: old[key] for key in ("result", "details", "traceback")}
             transaction.put_blob(record.id, "outcome", to_bytes(whole))
-        return record.but(files=files)
+        return record.with_outcome(files=files)
 
     def damaged(self, row: Any) -> Record:
         app, user, session = map(column_text, json.loads(row.scope))
         facts = {"app": app, "user_id": user, "session_id": session, "name": row.function}
         facts |= {"changed_at": row.created_at, "abandoned": False}
-        return stand_in(SimpleNamespace(**row._asdict(), **facts))
+        return format3.damaged(row._asdict() | facts)
 
     def _copy(self, record: Record, path: str) -> File:
         """Not if another job names the path, or it has changed since this one ended."""
@@ -79,15 +79,13 @@ def _record(old: dict[str, Any]) -> Record:
         bounded(old["result"]),
         bounded(old["details"], wide=True),
     )
-    return Record(
+    flat = dict(
         **{key: old[key] for key in _UNCHANGED},
         args_digest=digest(old["args"]),
         for_person=for_person,
         lacks_name="#" in old["function"] or "<locals>" in old["function"],
-        # A queued job gets a new ticket, because its function's queue may have another name.
-        ticket=old["ticket"] if is_running else None,
+        ticket=old["ticket"],
         claimed=is_running,
-        for_workers=state == "queued" and not old["worker"],
         crashes=old["attempts"] - is_running,
         interrupted=bool(old["attempts"]) and not is_running,
         changed_state_at=old["news_at"],
@@ -101,3 +99,4 @@ def _record(old: dict[str, Any]) -> Record:
         details=details,
         truncated=result_cut or details_cut,
     )
+    return format3.record_of(flat)

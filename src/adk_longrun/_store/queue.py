@@ -1,0 +1,81 @@
+"""The queues in which jobs wait for a process, and for a slot under their limits.
+
+A function has two. Jobs that need a slot wait in the first. The second has no limit, and is for
+the jobs that hold their slot already or have only to clean up.
+"""
+
+import threading
+import time
+from typing import Protocol
+
+from .._model.limits import Limits
+from .._model.record import Place, Record
+from .transaction import Transaction
+
+_LIMITED, _UNLIMITED, _LOCAL = "job", "free", "local"
+
+
+class Queue(Protocol):
+    """Each change is part of the caller's transaction."""
+
+    def put(self, transaction: Transaction, place: Place, record: Record) -> None:
+        """A job that was interrupted goes ahead of those that were not."""
+
+    def take(self, transaction: Transaction, name: str, limits: Limits, room: int) -> list[str]:
+        """Turn the oldest places into slots, as far as the limits allow. Gives their ids.
+
+        Raises `QueueBusy` if another process is doing the same.
+        """
+
+    def remove(self, transaction: Transaction, place: Place, *, is_slot: bool) -> None:
+        """A place that another process is taking may stay. That process then removes it."""
+
+    def move(self, transaction: Transaction, slot: Place, name: str) -> None:
+        """Count a slot against another queue's limits."""
+
+
+class QueueBusy(Exception):
+    pass
+
+
+def slots_of(record: Record) -> str:
+    """The name of the queue whose limits apply to a job. A closure's is its process's own."""
+    if not record.code.tied:
+        return f"{_LIMITED}:{record.function}"
+    limits = record.options.limits
+    return (
+        f"{_LOCAL}:{record.run.worker}/{limits.concurrency}/{limits.per_tenant}/{record.function}"
+    )
+
+
+def queue_of(record: Record) -> str:
+    """The name of the queue in which a runnable job waits."""
+    return f"{_UNLIMITED}:{record.function}" if record.is_past_limits else slots_of(record)
+
+
+def function_of(name: str) -> str:
+    return name.partition(":")[2]
+
+
+def is_unlimited(name: str) -> bool:
+    return name.startswith(f"{_UNLIMITED}:")
+
+
+def is_local(name: str) -> bool:
+    return name.startswith(f"{_LOCAL}:")
+
+
+_numbering, _last_number = threading.Lock(), 0
+
+
+def new_place(record: Record, *, has_runner: bool = False) -> Place:
+    # The time comes first because DBOS breaks ties in a queue's order by id. It always rises,
+    # although the clock of Windows may stand still for 16 ms.
+    global _last_number
+    with _numbering:
+        number = _last_number = max(time.time_ns(), _last_number + 1)
+    return Place(id=f"{number:020d}-{record.id}", queue=queue_of(record), has_runner=has_runner)
+
+
+def job_of(place_id: str) -> str:
+    return place_id.partition("-")[2]

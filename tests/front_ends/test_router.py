@@ -191,10 +191,9 @@ async def test_deleting_a_session_cancels_its_jobs_removes_its_files_and_ends_it
                 async for _ in stream.lines:
                     pass
         assert (await client.delete(deleted)).status_code == 404
-    assert [job["state"] for job in await Jobs().list(function="ask_boss")] == [
-        "pending",
-        "cancelled",
-    ]
+    jobs = await Jobs().list(function="ask_boss")
+    assert [job["state"] for job in jobs] == ["pending", "cancelled"]
+    assert "cancelled_by" not in jobs[1]
     assert [len(await files_of(each)) for each in (kept, deleted)] == [1, 0]
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import httpx
 import pytest
-from support.jobs import start
+from support.jobs import ended, start
 from support.postgres import free_port
 from support.serving import client_of, eventually, new_session, say, stream_of
 from support.talk import agent_with, runner_of
@@ -120,6 +120,24 @@ async def test_the_operator_searches_every_job_by_id_tool_and_arguments(each_dat
             ("\0 \\", []),
         ]:
             assert await found(words) == (expected, False), words
+
+
+async def test_the_operator_finds_a_failed_job_by_the_words_of_its_error(each_database):
+    @long_running(check_ins=None)
+    async def print_page() -> None:
+        raise JobError('Tray "B" (Zoë\'s) is out of paper: C:\\spool 100%')
+
+    failed = await ended(print_page)
+    async with serving() as client:
+
+        async def found(words):
+            reply = await client.get("/operator/jobs", params={"words": words})
+            return [job["job_id"] for job in reply.json()["jobs"]]
+
+        for words in ("PAPER tray", '"B"', "(Zoë's)", "c:\\spool", "100%", "print paper"):
+            assert await found(words) == [failed["job_id"]], words
+        for words in ("toner", "p.per", "[", "error", "history", "\0"):
+            assert await found(words) == [], words
 
 
 @pytest.mark.parametrize("passes_on", [False, True])

@@ -525,7 +525,8 @@ def leave_graph(record: Record) -> Record:
 
 
 def abandon(record: Record, now: float) -> Record:
-    record = record if record.final else cancel(record, "operator", now)
+    """Its session is gone. Nobody has asked for the cancel, so it has no `cancelled_by`."""
+    record = record if record.final else _stop(record, "cancelled", now)
     return record.with_delivery(abandoned=True, delivered=True)
 
 

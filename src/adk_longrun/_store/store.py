@@ -1,6 +1,7 @@
 """Reads jobs. `transaction.py` writes them."""
 
 import json
+import re
 import secrets
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -122,7 +123,7 @@ class Store:
         return [decode(row) for row in self.database.rows(query.offset(skip).limit(limit))]
 
     def _has_word(self, word: str) -> sa.ColumnElement[bool]:
-        """In a job's id, tool, user or arguments. The letters A to Z match in either case."""
+        """In a job's id, tool, user, arguments or error. A to Z match in either case."""
 
         def text(data: Any) -> Any:
             is_sqlite = self.database.is_sqlite
@@ -138,7 +139,11 @@ class Store:
             find(text(blobs.c.data), text(as_stored)) > 0,
         )
         columns = (jobs.c.id, jobs.c.name, jobs.c.user_id)
-        return sa.or_(*(c.icontains(column_text(word), autoescape=True) for c in columns), in_args)
+        in_columns = [each.icontains(column_text(word), autoescape=True) for each in columns]
+        # The databases' JSON functions would fail the whole search on one damaged row.
+        error_with_it = r'(?i)"error": "(?:[^"\\]|\\.)*' + re.escape(column_text(word))
+        in_error = (jobs.c.state == "failed") & jobs.c.data.regexp_match(error_with_it)
+        return sa.or_(*in_columns, in_args, in_error)
 
     def ids(self, which: Filter) -> list[str]:
         return [row.id for row in self.database.rows(sa.select(jobs.c.id).where(*matching(which)))]

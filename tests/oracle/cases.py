@@ -51,8 +51,8 @@ class Case:
     #: For each message and agent, the replies of its model. Each is a list of calls, or a name.
     script: list[dict[str, list]]
     plugins: list[str]
-    #: Which of "resumable", "streaming", "static instruction", "schema", "compaction", "rewind",
-    #: "callbacks", "slow threads" and "background agent" it has.
+    #: Some of "resumable", "streaming", "static instruction", "schema", "compaction", "rewind",
+    #: "callbacks", "agent callbacks", "unhandled errors", "slow threads" and "background agent".
     options: set[str] = field(default_factory=set)
 
     @property
@@ -77,6 +77,9 @@ def case_of(seed, slow=True):
         "compaction": 0.2,
         "rewind": 0.2,
         "callbacks": 0.7,
+        # A pushed turn is a run of its own, and no run is open for a late error.
+        "agent callbacks": 0.5 * (way == "following" or all(TREES[tree].values())),
+        "unhandled errors": 0.3 * (way == "following" and tree in ("sequence", "loop", "workflow")),
         # A plain agent's interim replies cannot be exempted from a schema.
         "schema": 0.2 * (way != "pushed to a plain agent"),
         "slow threads": 0.5 * slow,
@@ -105,13 +108,16 @@ def _turn(rng, tree, tags, slow, is_first):
     if tree in WITH_A_CALLER:
         turn["a"].insert(rng.randrange(2), "b")
     if tree == "transfer" and is_first:
-        turn["a"].append("transfer")
+        by_a_tool = [Call(next(tags), "work", 0, ["set x", "sleep", "transfer"])]
+        turn["a"].append(rng.choice(["transfer", by_a_tool]))
 
     last = turn["b" if "b" in turn else "a"][-1]
     if tree in ("loop", "parallel") and rng.random() < 0.6:
         last[-1].acts.append("escalate")
     elif tree in ("single", "transfer", "sequence") and len(last) == 1 and rng.random() < 0.3:
         last[0].acts.append("skip")
+    elif tree in ("sequence", "workflow") and rng.random() < 0.2:
+        last[0].acts.append("end")
     return turn
 
 
@@ -132,12 +138,14 @@ def _reply(rng, tree, agent, is_step, tags, slow):
             f"{rng.choice(['set', 'count', 'append', 'push', 'put', 'read'])} {rng.choice(keys)}"
             for _ in range(rng.randrange(4))
         ]
-        acts += [act for act in ("artifact", "widget", "object") if rng.random() < 0.15]
+        acts += [act for act in ("artifact", "widget", "object", "refuse") if rng.random() < 0.15]
         # A stopped branch's early writes stay in stock's snapshot, though they are never stored.
         acts.insert(0 if tree == "parallel" else rng.randrange(len(acts) + 1), "sleep")
         if rng.random() < 0.12:
             acts.append("raise")
         calls.append(Call(next(tags), tool, seconds, acts))
-    if len(calls) == 1 and not is_step and tree != "task" and rng.random() < 0.2:
+    if not is_step and tree != "task" and rng.random() < 0.2:
         calls[0].tool = "guarded"
+        if len(calls) > 1:  # It runs on the next message, and would win a key from its siblings.
+            calls[0].acts = [act + "g" if " " in act else act for act in calls[0].acts]
     return calls

@@ -31,6 +31,7 @@ from adk_longrun.testing import MockGemini, call
 #: A call's outcome, as its model reads it.
 OUTCOME = re.compile(r"«([^:»]+):([^»]*)»")
 TOOLS = ("work", "block", "guarded", "plain", "b")
+ENDS_THE_TURN = {"skip", "transfer", "end"}
 
 
 class Note(pydantic.BaseModel):
@@ -133,6 +134,10 @@ class World:
             context.actions.escalate = True
         elif verb == "skip":
             context.actions.skip_summarization = True
+        elif verb == "transfer":
+            context.actions.transfer_to_agent = "b"
+        elif verb == "end":
+            context._invocation_context.end_invocation = True
         elif verb == "raise":
             raise OSError(f"No ink for {tag}.")
 
@@ -188,6 +193,10 @@ class World:
     def _callbacks(self):
         def before(tool, args, tool_context):
             self.note("before tool", tool, args)
+            acts = args.get("acts", ())
+            if "refuse" in acts and "transfer" not in acts:
+                return {"out": f"«{args['tag']}:refused»"}
+            return None
 
         def after(tool, args, tool_context, tool_response):
             self.note("after tool", tool, args, tool_response)
@@ -199,16 +208,27 @@ class World:
 
         def on_error(tool, args, tool_context, error):
             self.note("tool error", tool, args, error)
-            is_real = isinstance(error, OSError)
+            is_real = isinstance(error, OSError) and "unhandled errors" not in self.case.options
             return {"out": f"«{args['tag']}:{type(error).__name__}»"} if is_real else None
 
-        if "callbacks" not in self.case.options:
-            return {"on_tool_error_callback": on_error}
-        return {
-            "before_tool_callback": before,
-            "after_tool_callback": after,
-            "on_tool_error_callback": on_error,
-        }
+        def after_model(callback_context, llm_response):
+            text = llm_response.content.parts[0].text or ""
+            if ":done" in text:
+                self.facts["answers"].append(plain([text, llm_response.partial]))
+
+        def around_agent(callback_context):
+            key = f"passes_of_{callback_context.agent_name}"
+            callback_context.state[key] = (callback_context.state.get(key) or 0) + 1
+
+        callbacks = {"on_tool_error_callback": on_error}
+        if "callbacks" in self.case.options:
+            callbacks["before_tool_callback"] = before
+            callbacks["after_tool_callback"] = after
+            callbacks["after_model_callback"] = after_model
+        if "agent callbacks" in self.case.options:
+            callbacks["before_agent_callback"] = around_agent
+            callbacks["after_agent_callback"] = around_agent
+        return callbacks
 
     def _plugins(self):
         makers = {
@@ -241,7 +261,7 @@ class World:
         if self._has_schema(name):
             fields["output_schema"] = Note
         # A reply that says "Still at it." is the agent's output too, until a later one replaces it.
-        may_end_silently = any("skip" in each.acts for each in self.case.calls)
+        may_end_silently = any(ENDS_THE_TURN.intersection(each.acts) for each in self.case.calls)
         if not (may_end_silently or (self.case.tree, name) == ("transfer", "a")):
             fields["output_key"] = f"said_by_{name}"
         return (Agent if is_plain else JobAgent)(
@@ -302,7 +322,10 @@ class World:
                 if chat:
                     await chat.send(types.Content(role="user", parts=[part]))
                 else:
-                    await talk.say(part, run_config=config)
+                    try:
+                        await talk.say(part, run_config=config)
+                    except OSError as error:
+                        self.facts["raised"].append(str(error))
                 await asyncio.sleep(600)
 
             for number, turn in enumerate(self.case.script):
@@ -327,7 +350,7 @@ class World:
         for turn in self.case.script:
             for name, replies in turn.items():
                 for reply in (each for each in replies if isinstance(each, list)):
-                    tags = [each.tag for each in reply if "skip" not in each.acts]
+                    tags = [each.tag for each in reply if ENDS_THE_TURN.isdisjoint(each.acts)]
                     yield from ((tag, self._read[name].get(tag, "")) for tag in tags)
 
     async def _open_confirmation(self, talk):

@@ -289,7 +289,7 @@ async def test_an_mcp_form_and_result_that_quote_a_key(as_task, job_store, logs)
     ],
 )
 def test_a_result_loses_only_the_keys_of_a_url(url, data, shown):
-    assert Address(url).hide_in_data(data) == (shown or data)
+    assert Address(url).hide(data) == (shown or data)
 
 
 def test_a_logged_traceback_is_masked(logs):

@@ -1,11 +1,15 @@
 """A result loses only what is surely a secret. An error loses whatever looks like one."""
 
+import asyncio
 import json
 
 import pytest
+from support.talk import Talk, agent_with
 
-from adk_longrun._model import text
-from adk_longrun._model.text import bounded, one_line, scrub
+from adk_longrun import Job, Jobs, _runtime, long_running
+from adk_longrun._model.redaction import Redactor, scrub
+from adk_longrun._model.text import bounded, one_line
+from adk_longrun.testing import MockGemini, call, virtual_time
 
 SECRET = "sk-0123456789"
 
@@ -101,10 +105,57 @@ def test_a_cut_leaves_no_part_of_a_secret(before):
 @pytest.mark.parametrize(
     "big", ["x" * 11_000_000, [{"row": "x" * 100}] * 110_000], ids=["text", "rows"]
 )
-def test_a_big_value_is_cut_before_it_is_masked(big, monkeypatch):
+def test_of_a_big_value_only_the_texts_that_are_kept_are_masked(big, monkeypatch):
     masked = []
-    monkeypatch.setattr(text, "scrub", lambda each, *_, **__: masked.append(len(each)) or each)
+    monkeypatch.setattr(Redactor, "scrub", lambda _, each, **__: masked.append(each) or each)
     shown, was_cut = bounded({"big": big, "path": "/out"})
     assert (shown["path"], was_cut) == ("/out", True)
     assert 5_000 < len(json.dumps(shown)) <= 16_000
-    assert sum(masked) < 500_000
+    assert len(masked) == 2
+
+
+LONG_SECRETS = pytest.mark.parametrize(
+    "secret", ["Zq9" * 9000, "\n".join(["Zq9" * 20] * 300)], ids=["one line", "many lines"]
+)
+
+
+@LONG_SECRETS
+def test_a_secret_that_is_longer_than_the_room_is_masked_whole(secret, monkeypatch):
+    monkeypatch.setenv("SSH_PRIVATE_KEY", secret)
+    assert one_line(f"No {secret}") == "No ***"
+    assert "Zq9" not in bounded(f"{secret}{'x' * 50_000}{secret}")[0]
+
+
+@LONG_SECRETS
+@pytest.mark.parametrize("source", ["context", "environment"])
+@virtual_time
+async def test_no_part_of_a_long_secret_is_stored_with_a_job(secret, source, monkeypatch):
+    if source == "environment":
+        monkeypatch.setenv("SSH_PRIVATE_KEY", secret)
+
+    @long_running(prepare=lambda _: {"token": secret} if source == "context" else None)
+    async def leak(job: Job) -> None:
+        job.report(1, 2, f"With {secret}")
+        job.log(f"With {secret}")
+        await asyncio.sleep(5)
+        raise OSError(f"No {secret}{'x' * 19_000}")
+
+    await Talk(agent_with(MockGemini(call("leak"), then="ok"), leak)).say("go")
+    [job] = await Jobs().list()
+    stored = (await (await _runtime.get()).get(job["job_id"])).model_dump_json()
+    assert "With ***" in stored
+    assert "Zq9" not in stored
+
+
+def test_one_redactor_takes_the_secrets_of_every_source():
+    redactor = Redactor({"api_key": "of-the-context"}, callback_token="of-the-callback")
+    redactor.add_url("https://host/team-42/mcp?key=of-the-url-1")
+    redactor.add_headers({"Authorization": "Bearer of-a-header", "Accept": "text/plain"})
+    told = f"of-the-context of-the-callback of-the-url-1 of-a-header {SECRET} team-42 text/plain"
+    assert redactor.scrub(told, wide=False) == "*** *** *** *** *** team-42 text/plain"
+    assert redactor.scrub(told) == "*** *** *** *** *** *** text/plain"
+
+
+def test_two_secret_keys_stay_two_fields():
+    redactor = Redactor({"tokens": ["token-one", "token-two"]})
+    assert redactor.hide({"token-one": 1, "token-two": 2}) == {"***": 1, "*** 2": 2}

@@ -29,7 +29,7 @@ from support.talk import (
 )
 
 from adk_longrun import Job, Jobs, long_running, person_task
-from adk_longrun._model.text import scrub
+from adk_longrun._model.redaction import scrub
 from adk_longrun.testing import MockGemini, api_error, call, virtual_time
 
 

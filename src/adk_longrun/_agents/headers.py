@@ -2,8 +2,7 @@
 
 import asyncio
 import inspect
-import re
-from collections.abc import Awaitable, Callable, Mapping, Set
+from collections.abc import Awaitable, Callable, Mapping
 from typing import Any, NoReturn
 
 from google.adk.agents import InvocationContext
@@ -15,8 +14,6 @@ from .._runtime.body import purposes
 from .._runtime.body.job import Job
 
 HeaderProvider = Callable[[ReadonlyContext], Mapping[str, str] | Awaitable[Mapping[str, str]]]
-
-_SECRET_NAME = re.compile("auth|token|key|secret|cookie", re.IGNORECASE)
 
 
 class _NoState(dict[str, Any]):
@@ -61,24 +58,6 @@ async def headers_for(
     return {name: value for name, value in fixed.items() if name.lower() not in replaced} | {
         **fresh
     }
-
-
-def secrets_in(headers: Mapping[str, str]) -> set[str]:
-    """What to mask if the other party quotes a request."""
-    values = (value for name, value in headers.items() if _SECRET_NAME.search(name))
-    return {secret for value in values if len(secret := value.rpartition(" ")[2]) >= 8}
-
-
-def hide(value: Any, secrets: Set[str]) -> Any:
-    """Masks them in text or JSON."""
-    if isinstance(value, dict):
-        return {hide(key, secrets): hide(each, secrets) for key, each in value.items()}
-    if isinstance(value, list):
-        return [hide(each, secrets) for each in value]
-    if isinstance(value, str):
-        for secret in sorted(secrets, key=len, reverse=True):
-            value = value.replace(secret, "***")
-    return value
 
 
 def identity_of(provider: HeaderProvider | None) -> str | None:

@@ -34,11 +34,11 @@ from .._model.record import (
     OpenQuestion,
     Record,
 )
+from .._model.redaction import Redactor
 from .._model.text import bounded, one_line
 from .._model.values import pack_context
 from .._runtime import descriptions, settings, telemetry
 from .._runtime.body.failures import outcome_of
-from .._runtime.body.secrets import Secrets
 from .._runtime.job_cache import JobCache
 from . import nodes, reuse
 
@@ -190,7 +190,7 @@ async def _call_in_turn(
     except JobError:
         raise
     except Exception as error:
-        failure = outcome_of(error, Secrets())
+        failure = outcome_of(error, Redactor())
         logger.error("A job has not started, because %s failed.\n%s", doing, failure.traceback)
         raise JobError(f"No job has started, because {doing} failed. {failure.error}") from None
 

@@ -11,7 +11,8 @@ import click
 
 from .._model.journal import RETURNED, label_of
 from .._model.record import State
-from .._model.text import bounded, one_line, printable, scrub
+from .._model.redaction import scrub
+from .._model.text import bounded, one_line, printable
 from .._runtime import missing_store
 from .options import Age, processes, store, whereabouts
 

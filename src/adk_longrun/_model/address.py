@@ -1,63 +1,37 @@
-"""Keeps the secrets in an MCP server's or an A2A agent's URL out of jobs and logs.
+"""Keeps the secrets of an MCP server's or an A2A agent's address out of errors and logs.
 
-Any part of a URL but its host and port may be a credential, and HTTP clients quote all of it.
-A result is data, so it loses only the parts that are surely one.
+HTTP clients quote the whole of a URL, and a server may quote a header.
 """
 
 import logging
 import re
 import traceback
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from typing import Any
-from urllib.parse import SplitResult, quote, unquote, urlsplit
 
 from .errors import JobError
-from .text import scrub
+from .redaction import MASK, Redactor
 
-# Masking a short text or a plain word, such as the "agent" of a path, would mangle the message.
-_HARMLESS = re.compile(r".{0,5}|[A-Za-z][a-z_.-]{0,15}")
 _ANY_URL = re.compile(r"(https?://)(?:[^\s/]*@)?([^\s/?#]+?)([/?#]\S*?)?(?=['\".,:)]*(?:\s|$))")
-_KEY_PARAMETER = re.compile(
-    r"(?:^|[&;])(?:key|code|sig|auth|[\w-]*(?:token|secret|password|signature"
-    r"|(?:api|access|secret|subscription)[_-]?key))=([^&;]+)",
-    re.IGNORECASE,
-)
-# Unlike "us-central1" or "reasoningEngines", a random key mixes its digits and cases.
-_RANDOM = re.compile(r"(?=.{16}).*(\d[A-Za-z]|[a-z][A-Z]{2})")
 
 #: The address that the current task is talking to.
 _in_use: ContextVar["Address | None"] = ContextVar("address", default=None)
 
 
-class Address:
-    def __init__(self, *urls: str) -> None:
-        split = [urlsplit(url) for url in urls]
-        self._secrets = _spellings(each for parts in split for each in _pieces(parts))
-        self._keys = _spellings(each for parts in split for each in _keys(parts))
+class Address(Redactor):
+    def __init__(self, url: str) -> None:
+        super().__init__()
+        self.add_url(url)
 
-    def hide(self, text: str) -> str:
+    def hide_in_words(self, text: str) -> str:
         """For the server's own words, whose links to other places are worth keeping."""
-        return scrub(text, self._secrets, wide=False)
+        return self.scrub(self.hide(text, wide=True), wide=False)
 
     def hide_in_error(self, text: str) -> str:
         """A redirect or an agent's card can lead to another secret URL, so each one is cut."""
-        return self.hide(_ANY_URL.sub(lambda url: url[1] + url[2] + "/***" * bool(url[3]), text))
-
-    def hide_in_data(self, value: Any, *, wide: bool = False) -> Any:
-        """For a result or a form. With `wide`, for JSON that tells of an error or a status."""
-        if isinstance(value, dict):
-            return {
-                self.hide_in_data(key): self.hide_in_data(each, wide=wide)
-                for key, each in value.items()
-            }
-        if isinstance(value, list):
-            return [self.hide_in_data(each, wide=wide) for each in value]
-        if isinstance(value, str):
-            for secret in self._secrets if wide else self._keys:
-                value = value.replace(secret, "***")
-        return value
+        return self.hide_in_words(_ANY_URL.sub(_origin_only, text))
 
     @contextmanager
     def hidden_in_errors(self) -> Iterator[None]:
@@ -104,21 +78,6 @@ class _MaskedRecords:
         return record
 
 
-def _pieces(url: SplitResult) -> list[str]:
-    whole = [url.netloc.rpartition("@")[0], url.path.rstrip("/"), url.query]
-    return [*whole, *re.split("[:/&=;]", "/".join(whole)), *_KEY_PARAMETER.findall(url.query)]
-
-
-def _keys(url: SplitResult) -> list[str]:
-    pieces = re.split("[:/&=;]", f"{url.username or ''}/{url.path}/{url.query}")
-    return [
-        url.password or url.username or "",
-        *_KEY_PARAMETER.findall(url.query),
-        *(each for each in pieces if _RANDOM.match(unquote(each))),
-    ]
-
-
-def _spellings(pieces: Iterable[str]) -> list[str]:
-    """Longest first."""
-    spellings = {spell(each) for each in pieces for spell in (str, quote, unquote)}
-    return sorted((each for each in spellings if not _HARMLESS.fullmatch(each)), key=len)[::-1]
+def _origin_only(url: re.Match[str]) -> str:
+    scheme, host, rest = url.groups()
+    return f"{scheme}{host}/{MASK}" if rest else f"{scheme}{host}"

@@ -15,8 +15,9 @@ from .identity import check_name, is_made, new_instance, qualified_name
 from .limits import Limits, require_count, require_positive
 from .policy import CheckIns
 from .record import Options, Question
+from .redaction import scrub
 from .stored import Stored
-from .text import MAX_SHOWN_CHARS, printable, scrub
+from .text import MAX_SHOWN_CHARS, printable
 from .values import dump, resolve_hints, to_bytes
 
 MAX_ARGS_BYTES = 1 << 20

@@ -21,6 +21,7 @@ from .._model.journal import Entry, Outcome, Snapshot
 from .._model.limits import RateRequest, RateTurn
 from .._model.offloading import Offloaded
 from .._model.record import Activity, File, Record
+from .._model.redaction import Redactor
 from .._model.text import bounded
 from .._model.values import to_bytes
 from .._store.rates import Rates
@@ -29,7 +30,6 @@ from .._store.transaction import file_blob
 from . import briefing, keeping, telemetry
 from .body import failures
 from .body.channel import AfterStop, Brief, Executor, Mail, StopReason
-from .body.secrets import Secrets
 from .edit import Edit, Transition
 from .host import Host
 from .reporter import Reporter
@@ -110,7 +110,7 @@ class Attempt:
             brief = await self._brief(record)
         except JobError as error:
             self.phase = Phase.STORING
-            await self._conclude(failures.outcome_of(error, Secrets()))
+            await self._conclude(failures.outcome_of(error, Redactor()))
             return
         with telemetry.RunSpan(record) as span:
             with self._lock:
@@ -120,7 +120,7 @@ class Attempt:
             try:
                 outcome = await executor.run()
             except Exception as error:  # The process has run out of threads or files, say.
-                outcome = failures.outcome_of(error, Secrets())
+                outcome = failures.outcome_of(error, Redactor())
             span.outcome = outcome
         self.phase = Phase.STORING
         await self._conclude(outcome)
@@ -222,7 +222,7 @@ class Attempt:
 
     async def _fail_for(self, error: Exception) -> None:
         """If not even this can be written, the fault is not the job's, and it keeps trying."""
-        refusal = f"The job's work could not be stored. {failures.cause_of(error, Secrets())}"
+        refusal = f"The job's work could not be stored. {failures.cause_of(error, Redactor())}"
 
         def fail(record: Record, now: float) -> Record:
             is_ours = record.held_by(self.ticket)

@@ -17,7 +17,8 @@ from sqlalchemy.dialects import postgresql, sqlite
 
 from .._model.errors import StoreError, StoreFull, StoreUnavailable
 from .._model.offloading import PATIENCE_SECONDS
-from .._model.text import one_line, scrub
+from .._model.redaction import scrub
+from .._model.text import one_line
 from . import forks
 
 # Set after connecting, since PgBouncer refuses them as start-up options.

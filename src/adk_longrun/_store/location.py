@@ -13,7 +13,8 @@ from typing import Any
 import sqlalchemy as sa
 
 from .._model.errors import StoreError
-from .._model.text import one_line, scrub
+from .._model.redaction import scrub
+from .._model.text import one_line
 
 _DEFAULT = Path(".adk/longrun.db")
 _EXPECTED = "a SQLite path, sqlite:///path or postgresql://user:password@host/database"

@@ -18,7 +18,7 @@ from pydantic import BaseModel
 
 from .. import Job, JobError, long_running
 from .._agents import asking
-from .._agents.headers import HeaderProvider, context_of, headers_for, hide, identity_of, secrets_in
+from .._agents.headers import HeaderProvider, context_of, headers_for, identity_of
 from .._model.address import Address
 from .._model.identity import fingerprint
 from .._model.ids import digest
@@ -127,7 +127,6 @@ class _Conversation:
         self._who, self._address = f"The agent behind {name}", Address(url)
         caller = (job.app_name, job.user_id) if provider else None
         self._card_key = (url, frozenset(headers.items()), caller)
-        self._secrets: set[str] = set()
         self._large_result: Any = None
 
     async def run(self, request: str, poll_seconds: float) -> Any:
@@ -254,8 +253,8 @@ class _Conversation:
             context_id=task.context_id,
             state=state,
             status_id=f"{status.message.message_id} {status.timestamp.ToNanoseconds()}",
-            message=self._address.hide(self._hide(_parts.words(status.message))),
-            calls=self._hide(calls),
+            message=self._address.hide_in_words(_parts.words(status.message)),
+            calls=self._address.hide(calls),
         )
         if state != "completed":
             return read
@@ -264,21 +263,18 @@ class _Conversation:
     def _with_result(
         self, task: _Task, artifacts: Sequence[types.Artifact], message: types.Message
     ) -> _Task:
-        result = _parts.result(artifacts, message, self._hide)
+        result = _parts.result(artifacts, message, self._address.hide)
         with suppress(TypeError):  # It has files.
             if len(to_bytes(result)) <= MAX_STEP_BYTES // 2:
                 return task.model_copy(update={"result": result})
         self._large_result = result
         return task.model_copy(update={"is_large": True})
 
-    def _hide(self, value: Any) -> Any:
-        return self._address.hide_in_data(hide(value, self._secrets))
-
     @asynccontextmanager
     async def _http(self) -> AsyncIterator[httpx.AsyncClient]:
         """For one request, with headers of its own."""
         headers = await headers_for(context_of(self._job), self._provider, self._headers)
-        self._secrets |= secrets_in(headers)
+        self._address.add_headers(headers)
         with self._address.hidden_in_errors(), self._address.hidden_in_logs():
             async with httpx.AsyncClient(
                 headers=headers, timeout=_REQUEST_SECONDS, verify=_tls()
@@ -286,15 +282,16 @@ class _Conversation:
                 try:
                     yield http
                 except Exception as error:
-                    if (hidden := hide(str(error), self._secrets)) != str(error):
+                    if (hidden := self._address.hide(str(error))) != str(error):
                         raise ConnectionError(hidden) from None
                     raise
 
     @asynccontextmanager
     async def _client(self) -> AsyncIterator[Client]:
         card = _cards.get(self._card_key) or await self._fetch_card()
-        named = [each.url for each in card.supported_interfaces if "://" in each.url]
-        self._address = Address(self._url, *named)
+        for interface in card.supported_interfaces:
+            if "://" in interface.url:
+                self._address.add_url(interface.url)
         async with self._http() as http:
             config = ClientConfig(
                 streaming=False,

@@ -9,7 +9,7 @@ from typing import Any
 from mcp import Client, types
 
 from .. import Job, JobError
-from .._agents import asking, headers
+from .._agents import asking
 from .._model import mcp_content
 from .._model.text import bounded
 from .._model.values import MAX_STEP_BYTES, to_bytes
@@ -99,15 +99,13 @@ class Call:
     def _masked(self, reply: Reply) -> Reply:
         """A reply is stored, so its files and our secrets go first."""
         reply = mcp_content.without_base64(reply, self._files.file)
-        hide, masked = self._connection.address.hide_in_data, dict(reply)
+        masked = dict(reply)
         for key in reply.keys() - _SENT_BACK:
             is_words = key in ("statusMessage", "error") or bool(reply.get("isError"))
             if key == "result" and isinstance(reply[key], dict):  # A task's, which is a reply too.
                 masked[key] = self._masked(reply[key])
             else:
-                masked[key] = hide(
-                    headers.hide(reply[key], self._connection.secrets), wide=is_words
-                )
+                masked[key] = self._connection.address.hide(reply[key], wide=is_words)
         return masked
 
     def _storable(self, reply: Reply) -> Reply:
@@ -118,7 +116,7 @@ class Call:
         return _LARGE
 
     def _hide(self, words: str) -> str:
-        return self._connection.address.hide(headers.hide(words, self._connection.secrets))
+        return self._connection.address.hide_in_words(words)
 
     async def _answers(self, requests: dict[str, Any]) -> dict[str, Any]:
         arguments = json.dumps(bounded(self._args, 2000)[0], ensure_ascii=False, sort_keys=True)

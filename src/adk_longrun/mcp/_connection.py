@@ -23,7 +23,6 @@ from mcp import Client, MCPError, types
 from mcp.client.sse import sse_client
 from mcp.client.streamable_http import streamable_http_client
 
-from .._agents.headers import hide, secrets_in
 from .._model.address import Address
 from .._runtime.body.places import SeparatePlaces
 from ._tasks import Tasks
@@ -52,10 +51,9 @@ class Connection:
         self._headers = headers
         self.is_stdio = isinstance(params, StdioConnectionParams)
         self.address = Address("" if isinstance(params, StdioConnectionParams) else params.url)
+        self.address.add_headers(getattr(params, "headers", None) or {})
         #: The ids of the tasks that were begun over it and have not ended.
         self.open_tasks: set[str] = set()
-        #: The credentials that it has sent, to mask if the server quotes one.
-        self.secrets = secrets_in(getattr(params, "headers", None) or {})
         self._params = params
         self._link: _Link | None = None
 
@@ -86,7 +84,7 @@ class Connection:
     async def use(self, request: Callable[..., Awaitable[T]], *args: Any) -> T:
         """Call `request(client, *args)`, from any loop."""
         headers = await self._headers() if self._headers else None
-        self.secrets |= secrets_in(headers or {})
+        self.address.add_headers(headers or {})
         return await SeparatePlaces().on_loop(self._use(headers, request, *args))
 
     async def _use(
@@ -106,7 +104,7 @@ class Connection:
         except MCPError as error:
             # Over HTTP the error may be that of a session which a restarted server has lost.
             link.is_retired |= error.code == types.CONNECTION_CLOSED or not self.is_stdio
-            why = self.address.hide_in_error(hide(error.message, self.secrets))
+            why = self.address.hide_in_error(error.message)
             raise RequestFailed(why, error.code) from None
         except Exception:
             with self.address.hidden_in_errors():

@@ -7,15 +7,15 @@ from typing import Any
 
 from ..._model.errors import JobError
 from ..._model.journal import Failure, Outcome
-from ..._model.text import LINE_CHARS, one_line, scrub
+from ..._model.redaction import Redactor
+from ..._model.text import LINE_CHARS, one_line
 from ..._model.values import MAX_STEP_BYTES, as_json
-from .secrets import Secrets
 
 _TRACEBACK_CHARS = 20_000
 _WHOLE_ERROR_CHARS = 1 << 20
 
 
-def cause_of(error: BaseException, secrets: Secrets, limit: int = LINE_CHARS) -> str:
+def cause_of(error: BaseException, secrets: Redactor, limit: int = LINE_CHARS) -> str:
     while isinstance(error, BaseExceptionGroup) and len(error.exceptions) == 1:
         error = error.exceptions[0]
     cause = traceback.format_exception_only(error)[0]
@@ -26,15 +26,14 @@ def cause_of(error: BaseException, secrets: Secrets, limit: int = LINE_CHARS) ->
     return one_line(secrets.hide(cause), limit)
 
 
-def outcome_of(error: BaseException, secrets: Secrets) -> Outcome:
+def outcome_of(error: BaseException, secrets: Redactor) -> Outcome:
     details = None
     if isinstance(error, JobError):
         try:
             details = secrets.hide(as_json(error.details, "details object"))
         except JobError as problem:
             details = str(problem)
-    trace = secrets.hide("".join(traceback.format_exception(error)))
-    trace = scrub(trace[-2 * _TRACEBACK_CHARS :])[-_TRACEBACK_CHARS:]
+    trace = secrets.scrub("".join(traceback.format_exception(error)))[-_TRACEBACK_CHARS:]
     return Outcome(
         kind="failed",
         error=cause_of(error, secrets),
@@ -44,7 +43,7 @@ def outcome_of(error: BaseException, secrets: Secrets) -> Outcome:
     )
 
 
-def freeze(error: Exception, secrets: Secrets) -> Failure:
+def freeze(error: Exception, secrets: Redactor) -> Failure:
     """What is not JSON is left out."""
     cause = cause_of(error, secrets)
     args, attributes = [cause], {}
@@ -84,7 +83,7 @@ def _made(kind: type[Exception], failure: Failure) -> Exception:
     return error
 
 
-def _json(value: Any, secrets: Secrets) -> Any:
+def _json(value: Any, secrets: Redactor) -> Any:
     return secrets.hide(as_json(value, "error", MAX_STEP_BYTES // 16))
 
 

@@ -10,10 +10,10 @@ from ..._model.errors import JobError
 from ..._model.ids import digest
 from ..._model.policy import MAX_UNREAD, MAX_UNREAD_CHARS
 from ..._model.record import Finding
+from ..._model.redaction import Redactor
 from ..._model.text import MAX_SHOWN_CHARS, bounded
 from ..._model.values import as_json
 from .channel import Brief
-from .secrets import Secrets
 
 MAX_PER_ROUND = 10_000
 _HALF = 16
@@ -22,7 +22,7 @@ _HALF = 16
 class Findings:
     """Safe from any thread."""
 
-    def __init__(self, secrets: Secrets, brief: Brief | None = None) -> None:
+    def __init__(self, secrets: Redactor, brief: Brief | None = None) -> None:
         self.job_id = brief.job_id if brief else ""
         self._secrets, self._lock = secrets, threading.Lock()
         keys = brief.finding_keys if brief else []

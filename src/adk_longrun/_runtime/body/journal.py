@@ -5,9 +5,9 @@ import json
 from typing import Any
 
 from ..._model.journal import Entry, by_branch
+from ..._model.redaction import Redactor
 from .channel import Brief, Channel
 from .places import Places
-from .secrets import Secrets
 
 
 class Journal:
@@ -15,7 +15,7 @@ class Journal:
 
     def __init__(
         self,
-        secrets: Secrets,
+        secrets: Redactor,
         places: Places,
         brief: Brief | None = None,
         channel: Channel | None = None,

@@ -11,6 +11,7 @@ from typing import Any
 
 from ..._model.function import JobFunction
 from ..._model.journal import Outcome, Snapshot
+from ..._model.redaction import Redactor
 from ..._model.values import as_json, unpack_context
 from .. import telemetry
 from . import failures, places
@@ -22,7 +23,6 @@ from .journal import Journal
 from .operations import Operations
 from .parts import Parts
 from .replay import Replay
-from .secrets import Secrets
 from .tally import Tally
 
 
@@ -32,7 +32,7 @@ class LocalExecutor:
     ) -> None:
         self._function, self._brief, self._places = function, brief, where
         self._context = unpack_context(brief.private.context)
-        self._secrets = secrets = Secrets(self._context, brief.callback_token)
+        self._secrets = secrets = Redactor(self._context, brief.callback_token)
         findings = Findings(secrets, brief)
         self._tally = Tally(
             brief.milestones,

@@ -8,8 +8,8 @@ from collections import deque
 
 from ..._model import clock
 from ..._model.record import Activity
-from ..._model.text import printable, scrub
-from .secrets import Secrets
+from ..._model.redaction import Redactor, scrub
+from ..._model.text import printable
 
 MAX_LINES = 200
 MAX_CHARS = 8000
@@ -17,7 +17,7 @@ _MAX_LINE_CHARS = 1000
 
 
 class Log:
-    def __init__(self, stored_position: tuple[int, int], secrets: Secrets) -> None:
+    def __init__(self, stored_position: tuple[int, int], secrets: Redactor) -> None:
         self._position, self._logged_to, self._secrets = (0, 0), stored_position, secrets
         self._new: deque[str] = deque(maxlen=MAX_LINES)
         self._count = 0
@@ -25,10 +25,12 @@ class Log:
     def add(self, text: str, *, is_placed: bool = True) -> bool:
         """Says whether these are the first new lines since `onto`. A branch's have no position."""
         had_none = not self._count
+        if len(text) > _MAX_LINE_CHARS or "\n" in text:  # It may be cut before `onto` masks it.
+            text = scrub(self._secrets.hide(text))
         for line in text.splitlines() or [""]:
             self._position = (self._position[0], self._position[1] + is_placed)
             if self._position > self._logged_to or not is_placed:
-                self._new.append(line[: 5 * _MAX_LINE_CHARS])  # Room for a secret at the cut.
+                self._new.append(line[:_MAX_LINE_CHARS])
                 self._logged_to, self._count = max(self._position, self._logged_to), self._count + 1
         return had_none and bool(self._count)
 

@@ -6,6 +6,7 @@ from contextvars import ContextVar
 from typing import Any
 
 from ..._model.journal import Outcome
+from ..._model.redaction import Redactor
 from . import failures, finally_blocks, timeouts, variables
 from .attachments import Attachments
 from .captures import Captures, captures_of
@@ -16,7 +17,6 @@ from .notes import Notes
 from .parking import Parking
 from .places import Places
 from .replay import Replay
-from .secrets import Secrets
 from .steps import Steps
 from .tally import Tally
 from .undo import Undo
@@ -52,7 +52,7 @@ class Operations:
 
     @staticmethod
     def bare() -> "Operations":
-        secrets = Secrets()
+        secrets = Redactor()
         tally = Tally((), lambda urgent: None, secrets)
         replay = Replay(tally, Journal(secrets, Places()))
         return Operations(replay, Attachments(tally, None), "https://job.invalid/callbacks/test")

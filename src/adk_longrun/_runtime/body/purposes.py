@@ -13,10 +13,9 @@ from pydantic_core import to_jsonable_python
 
 from ..._model.ids import JOB_ID, digest
 from ..._model.journal import Entry
-from ..._model.text import scrub
+from ..._model.redaction import Redactor, scrub
 from ..._model.values import is_model
 from .captures import nested_code
-from .secrets import Secrets
 
 _LAMBDA = "a lambda of "
 #: A captured value with more parts than this is not compared, since every step may capture it.
@@ -54,7 +53,10 @@ def is_the_same(stored: Entry, new: Entry) -> bool:
 
 
 def of_arguments(
-    function: Callable[..., Any], args: Sequence[Any], captured: Mapping[str, Any], secrets: Secrets
+    function: Callable[..., Any],
+    args: Sequence[Any],
+    captured: Mapping[str, Any],
+    secrets: Redactor,
 ) -> dict[str, str]:
     """A fingerprint of each value that the function is given, under the words that name it."""
     given: dict[str, Any] = {}
@@ -77,7 +79,7 @@ def of_arguments(
 
 
 def of_poll(
-    check: Callable[..., Any], args: Sequence[Any], captured: Mapping[str, Any], secrets: Secrets
+    check: Callable[..., Any], args: Sequence[Any], captured: Mapping[str, Any], secrets: Redactor
 ) -> dict[str, str]:
     """A poll has no name, so the text in a lambda's code counts too."""
     arguments = of_arguments(check, args, captured, secrets)
@@ -89,7 +91,7 @@ def of_poll(
     return arguments
 
 
-def of_items(items: Sequence[Any], secrets: Secrets) -> str:
+def of_items(items: Sequence[Any], secrets: Redactor) -> str:
     return _fingerprint(items, secrets)[:12]
 
 
@@ -111,15 +113,15 @@ def of_items_in_format_3(items: Sequence[Any]) -> str:
     return fingerprint(items)[:12]
 
 
-def _fingerprint(value: Any, secrets: Secrets) -> str:
+def _fingerprint(value: Any, secrets: Redactor) -> str:
     """Models, paths, dates and decimals count by their values. A client does not count."""
     text = _dumps(value, partial(_as_json, secrets))
     if "{" in text:
         text = json.dumps(json.loads(text), sort_keys=True)
-    return digest(secrets.hide_all(_OF_THE_JOB.sub("", text)))
+    return digest(secrets.scrub(_OF_THE_JOB.sub("", text), wide=False))
 
 
-def _as_json(secrets: Secrets, item: Any) -> Any:
+def _as_json(secrets: Redactor, item: Any) -> Any:
     if isinstance(item, Set):
         return sorted(_fingerprint(each, secrets) for each in item)
     if is_model(item):

@@ -14,11 +14,11 @@ from ..._model.errors import JobError
 from ..._model.ids import digest
 from ..._model.journal import Snapshot, label_of
 from ..._model.record import Activity, File, Progress
+from ..._model.redaction import Redactor
 from ..._model.values import as_json
 from .channel import StopReason
 from .findings import Findings
 from .log import Log
-from .secrets import Secrets
 
 MAX_STATE_BYTES = 64 << 10
 #: As the `limit`, it takes the next report off the fast path, so that it calls `on_news`.
@@ -38,7 +38,7 @@ class Tally:
         self,
         milestones: Sequence[float],
         on_news: Callable[[bool], None],
-        secrets: Secrets,
+        secrets: Redactor,
         stored: Snapshot | None = None,
         *,
         interrupted: bool = False,
@@ -280,7 +280,7 @@ class Tally:
 
     def _with_progress(self, activity: Activity) -> Activity:
         done, total, message = self.latest
-        text = None if message is None else self._secrets.hide(str(message)[:4000])[:2000]
+        text = None if message is None else self._secrets.scrub(str(message), wide=False)[:2000]
         done = min(done, total) if total else done
         progress = Progress(float(done), float(total or 0), text, self._milestone)
         if progress == activity.progress:
@@ -295,7 +295,7 @@ class Tally:
 class BranchTally(Tally):
     """One run of one branch of a `map`. It passes on to its parent whatever is not a repeat."""
 
-    def __init__(self, parent: Tally, branch: str, secrets: Secrets, stored: Activity) -> None:
+    def __init__(self, parent: Tally, branch: str, secrets: Redactor, stored: Activity) -> None:
         snapshot = Snapshot(activity=stored, files={}, state={})
         super().__init__((), parent.on_news, secrets, snapshot, findings=parent.findings)
         self.parent, self.branch, self.label = parent, branch, label_of(branch)

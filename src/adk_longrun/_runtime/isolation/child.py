@@ -16,12 +16,12 @@ from ..._model.errors import JobError
 from ..._model.function import JobFunction
 from ..._model.journal import Entry, Outcome
 from ..._model.limits import RateRequest, RateTurn
+from ..._model.redaction import Redactor
 from ..body import failures
 from ..body.channel import Brief, Mail
 from ..body.job import Job
 from ..body.local import LocalExecutor
 from ..body.places import SeparatePlaces
-from ..body.secrets import Secrets
 from ..registry import registry
 from ..settings import configured
 from .link import Link
@@ -52,7 +52,7 @@ async def _serve(end: socket.socket) -> None:
             _find, fields["module"], fields["script"], fields["name"]
         )
     except BaseException as error:
-        outcome, snapshot = failures.outcome_of(error, Secrets()), None
+        outcome, snapshot = failures.outcome_of(error, Redactor()), None
     else:
         relay = _Relay(link, function, Brief.decode(fields["brief"]))
         outcome, snapshot = await relay.run(), relay.snapshot()

@@ -1,8 +1,12 @@
 """What a body has done so far, and how its run ended."""
 
+import json
 import math
 from collections.abc import Iterable
-from typing import Any, Literal, NamedTuple
+from functools import cache
+from typing import Annotated, Any, Literal, NamedTuple, Self
+
+import pydantic
 
 from .record import Activity, File, Finding, Late, Question, Wait
 from .stored import Stored
@@ -29,7 +33,7 @@ class Entry(Stored):
     """One step or wait. A step is known by its name, and a wait by its number, as in "#1"."""
 
     name: str
-    kind: Literal["step", "sleep", "poll", "receive", "ask", "map"]
+    kind: str
     #: For an entry of a `map`'s branch, that branch. Each has a history and names of its own.
     branch: str | None = None
     #: "damaged" is the stand-in for an entry that cannot be read. A "dropped" one is to be deleted.
@@ -43,7 +47,7 @@ class Entry(Stored):
     #: Its place in the journal.
     position: int = 0
 
-    # A job's history is one count of two kinds of moment, which a replay repeats in order.
+    # Starts and ends share one sequence number, so that a replay can repeat their order.
     #: When the body came to it. None if a replay need not come to it.
     entered: int | None = None
     #: When the body got its outcome, or abandoned it. None if it has done neither.
@@ -60,6 +64,42 @@ class Entry(Stored):
     until: float | None = None
     value: Any = None
     failure: Failure | None = None
+    #: Whether a stop found the body here. The replay that cleans up goes no further.
+    stopped: bool = False
+
+    @pydantic.model_serializer(mode="wrap")
+    def _with_kind(self, dump: pydantic.SerializerFunctionWrapHandler) -> dict[str, Any]:
+        """Defaults are not stored, but the kind must be."""
+        return {**dump(self), "kind": self.kind}
+
+    @property
+    def ended(self) -> bool:
+        return self.state != "began"
+
+    @property
+    def timed_out(self) -> bool:
+        return self.abandoned and bool(self.expired[1])
+
+    @property
+    def title(self) -> str:
+        """How a message names it."""
+        title = self._own_title()
+        if self.branch:
+            title += f" of {label_of(self.branch)}"
+        return f"{title} ({self.purpose})" if self.purpose and self.kind != "ask" else title
+
+    def _own_title(self) -> str:
+        return f"{self.kind} {self.name}"
+
+    def for_retry(self) -> Self:
+        """Without what held only for the job that failed."""
+        return self.but(stopped=False)
+
+
+class StepEntry(Entry):
+    """A step. The library's own notes are stored as finished steps."""
+
+    kind: Literal["step"] = "step"
     failed_tries: int = 0
     #: Whether `until` is the step's turn under its `RateLimit`.
     waits_for_turn: bool = False
@@ -71,11 +111,46 @@ class Entry(Stored):
     cleanup: bool = False
     #: The variable of the body that it has changed, which fails the job.
     changed: str | None = None
-    #: Whether a stop found the body here. The replay that cleans up goes no further.
-    stopped: bool = False
+    #: For what a branch has returned: its item, if that is a short text or a number.
+    item: str | None = None
+
+    @property
+    def needs_undo(self) -> bool:
+        return self.undoable and self.state == "done" and self.undo_error is None
+
+    @property
+    def is_cut_off(self) -> bool:
+        """Whether it began, and may have partly run."""
+        return not (self.ended or self.abandoned) and self.until is None
+
+    def _own_title(self) -> str:
+        return f"step {self.name!r}"
+
+    def for_retry(self) -> Self:
+        return super().for_retry().but(undo_error=None)
+
+
+class SleepEntry(Entry):
+    kind: Literal["sleep"] = "sleep"
+
+
+class PollEntry(Entry):
+    kind: Literal["poll"] = "poll"
+    #: The signals that are numbered above the first and up to the second woke the check that
+    #: ended it. Until then, both are how many had come when it began.
+    signals: tuple[int, int] | None = None
+
+
+class ReceiveEntry(Entry):
+    kind: Literal["receive"] = "receive"
+    topic: str | None = None
+
+
+class AskEntry(Entry):
+    kind: Literal["ask"] = "ask"
     question: str | None = None
     answered_by: str | None = None
-    #: A question that is open while the body runs. A map shows its branches' one at a time.
+    #: Set if the question is open while the body runs. A map shows its branches' one at a time.
     shows: Question | None = None
     #: Whether the body waits for the answer without parking.
     in_place: bool = False
@@ -85,38 +160,36 @@ class Entry(Stored):
     reworded: bool = False
     #: The answer to its first wording, in a list, if the body has acted on that.
     acted_on: list[Any] | None = None
-    #: For what a branch has returned: its item, if that is a short text or a number.
-    item: str | None = None
-    #: For a `receive`, the topic of its signal.
-    topic: str | None = None
-    #: For a poll: the signals that are numbered above the first and up to the second woke the
-    #: check that ended it. Until then, both are how many had come when it began.
-    signals: tuple[int, int] | None = None
 
-    @property
-    def ended(self) -> bool:
-        return self.state != "began"
+    def for_retry(self) -> Self:
+        return super().for_retry().but(reworded=False)
 
-    @property
-    def needs_undo(self) -> bool:
-        return self.undoable and self.state == "done" and self.undo_error is None
 
-    @property
-    def is_cut_off(self) -> bool:
-        """Whether it is a step that began, and may have partly run."""
-        return self.kind == "step" and not (self.ended or self.abandoned) and self.until is None
+class MapEntry(Entry):
+    kind: Literal["map"] = "map"
 
-    @property
-    def timed_out(self) -> bool:
-        return self.abandoned and bool(self.expired[1])
+    def _own_title(self) -> str:
+        return self.name.removeprefix("#")
 
-    @property
-    def title(self) -> str:
-        """How a message names it."""
-        what = f"step {self.name!r}" if self.kind == "step" else f"{self.kind} {self.name}"
-        what = self.name[1:] if self.kind == "map" else what
-        what += f" of {label_of(self.branch)}" if self.branch else ""
-        return f"{what} ({self.purpose})" if self.purpose and self.kind != "ask" else what
+
+#: For a field that holds entries, so that each is read as its own type.
+AnyEntry = Annotated[
+    StepEntry | SleepEntry | PollEntry | ReceiveEntry | AskEntry | MapEntry,
+    pydantic.Field(discriminator="kind"),
+]
+
+
+@cache
+def _entry_reader() -> pydantic.TypeAdapter[Entry]:
+    return pydantic.TypeAdapter(AnyEntry)
+
+
+def decode_entry(text: str | bytes) -> Entry:
+    return _entry_reader().validate_python(json.loads(text))
+
+
+def steps_among(entries: Iterable[Entry]) -> list[StepEntry]:
+    return [entry for entry in entries if isinstance(entry, StepEntry)]
 
 
 #: The entries in which a `map` notes what a branch waits for, and what it has returned.
@@ -167,9 +240,12 @@ def _history_carried_over(entries: list[Entry], keeps_failures: bool) -> list[En
     """
 
     def runs_again(entry: Entry) -> bool:
-        if entry.state == "undone" or entry.changed or (entry.cleanup and entry.entered is None):
-            return True
-        return (entry.state == "failed" or entry.cleanup) and not keeps_failures
+        if isinstance(entry, StepEntry):
+            if entry.changed:
+                return True
+            if entry.cleanup and (entry.entered is None or not keeps_failures):
+                return True
+        return entry.state == "undone" or (entry.state == "failed" and not keeps_failures)
 
     forks = (e.left for e in entries if runs_again(e) or (e.timed_out and not keeps_failures))
     fork, kept = min(filter(None, forks), default=math.inf), []
@@ -180,14 +256,12 @@ def _history_carried_over(entries: list[Entry], keeps_failures: bool) -> list[En
         is_still_met = later.entered is not None and (entry.ended or keeps_failures)
         if entry.left is not None and entry.left < fork:
             kept.append(entry)
-        elif later.is_cut_off and entry.once:
+        elif isinstance(later, StepEntry) and later.is_cut_off and later.once:
             kept.append(later.but(purpose=None))
         elif (entry.ended and entry.kind == "step") or is_still_met:
             kept.append(later)
-    changes: dict[str, Any] = {"undo_error": None, "reworded": False, "stopped": False}
-    if not keeps_failures:
-        changes["timers"] = ()
-    return [entry.but(**changes) for entry in kept]
+    kept = [entry.for_retry() for entry in kept]
+    return kept if keeps_failures else [entry.but(timers=()) for entry in kept]
 
 
 class Snapshot(Stored):

@@ -35,7 +35,7 @@ from typing import Any
 
 from .errors import InvalidAnswer, JobRefused
 from .ids import branch_tag, digest
-from .journal import Entry
+from .journal import AskEntry, Entry, StepEntry, steps_among
 from .record import (
     Activity,
     Code,
@@ -195,12 +195,12 @@ def track_entry(record: Record, entry: Entry, now: float) -> Record:
     """Take in an entry that the body has saved: an undo, the end of a wait, or a question."""
     if record.final:
         return record
-    if entry.undoable:
+    if isinstance(entry, StepEntry) and entry.undoable:
         record = record.with_outcome(undo="possible")
     is_over = entry.ended or entry.abandoned
     if is_over and not entry.branch and record.wait and record.wait.entry == entry.name:
         record = _enter(record.but(wait=None), "running", now)
-    if entry.shows and not is_over:
+    if isinstance(entry, AskEntry) and entry.shows and not is_over:
         asked = OpenQuestion(question=entry.shows, entry=entry.name, branch=entry.branch)
         return _open(record, asked.but(until=entry.until, outlasts_run=not entry.in_place), now)
     if entry.kind == "map" and is_over:
@@ -577,7 +577,7 @@ def successor(failed: Record, new_id: str, seal: str, now: float, kept: list[Ent
         outcome=JobOutcome(
             files=failed.outcome.files if kept else {},
             state_delta=failed.outcome.state_delta,
-            undo="possible" if any(entry.undoable for entry in kept) else None,
+            undo="possible" if any(step.undoable for step in steps_among(kept)) else None,
         ),
         delivery=Delivery(seal=seal),
         graph=failed.graph.but(node=node and node.but(has_raised=False)),

@@ -2,10 +2,11 @@
 
 import json
 from pathlib import Path
+from typing import cast
 
 from .._model.errors import JobError
 from .._model.function import JobFunction, Private
-from .._model.journal import Entry, Snapshot
+from .._model.journal import AnyEntry, Entry, Snapshot
 from .._model.record import Record
 from .._model.stored import UNREADABLE
 from .._store.store import Inputs
@@ -72,7 +73,7 @@ def brief(
         args=args,
         private=private,
         round=record.round,
-        entries=entries,
+        entries=cast("list[AnyEntry]", entries),
         finding_keys=finding_keys,
         snapshot=snapshot_of(record),
         folder=str(folder),

@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING, Any
 
 from .._model import clock
-from .._model.journal import Entry
+from .._model.journal import AskEntry, Entry
 from .._model.payload import SHOWN_LOG_CHARS, payload_of, queued_message
 from .._model.queries import Filter
 from .._model.record import Record
@@ -82,13 +82,14 @@ async def for_operator(
     return described
 
 
-async def last_answer(store: "Store", record: Record) -> Entry | None:
+async def last_answer(store: "Store", record: Record) -> AskEntry | None:
     """The last question that a body has had answered. Other jobs' journals are not read."""
     if record.options.for_person or not any(
         event.startswith("answered") for _, event in record.history
     ):
         return None
-    answered = (entry for entry in await store.entries(record.id) if entry.answered_by)
+    entries = await store.entries(record.id)
+    answered = [each for each in entries if isinstance(each, AskEntry) and each.answered_by]
     return max(answered, key=lambda entry: entry.position, default=None)
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from .._model import transitions
 from .._model.ids import branch_tag
-from .._model.journal import Entry, Outcome
+from .._model.journal import AskEntry, Entry, Outcome, PollEntry, ReceiveEntry, StepEntry
 from .._model.record import Finding, Record
 from .._model.values import to_bytes
 from .._store.transaction import EMITTED
@@ -23,7 +23,7 @@ def entries(edit: Edit, given: list[Entry]) -> dict[str, Any] | None:
         if listens and not (entry.ended or entry.abandoned or entry.stopped):
             entry = _with_news(edit, entry, tag)
             signalled |= {entry.name: entry.value} if entry.ended else {}
-        if entry.state == "done" and entry.signals:
+        if isinstance(entry, PollEntry) and entry.state == "done" and entry.signals:
             transaction.use_up_signals(job_id, *entry.signals, tag)
         edit.record = transitions.track_entry(edit.record, entry, edit.now)
         transaction.put_entry(job_id, entry)
@@ -31,8 +31,11 @@ def entries(edit: Edit, given: list[Entry]) -> dict[str, Any] | None:
 
 
 def _is_kept_after_stop(entry: Entry) -> bool:
-    is_over = entry.ended or entry.abandoned or entry.stopped
-    return is_over or entry.cleanup or bool(entry.failed_tries and entry.until)
+    if entry.ended or entry.abandoned or entry.stopped:
+        return True
+    return isinstance(entry, StepEntry) and bool(
+        entry.cleanup or (entry.failed_tries and entry.until)
+    )
 
 
 def _with_news(edit: Edit, entry: Entry, tag: str | None) -> Entry:
@@ -40,12 +43,16 @@ def _with_news(edit: Edit, entry: Entry, tag: str | None) -> Entry:
     job_id = edit.record.id
     stored = edit.transaction.entry(job_id, entry.name, entry.branch)
     # A question that is asked again in other words leaves its first answer behind.
-    if stored and stored.ended and stored.reworded == entry.reworded:
+    if stored and stored.ended and _is_reworded(stored) == _is_reworded(entry):
         return stored
-    if entry.kind == "receive":
+    if isinstance(entry, ReceiveEntry):
         for data in edit.transaction.take_signal(job_id, entry.topic, tag):
             return entry.but(state="done", value=data, ended_at=edit.now)
     return entry
+
+
+def _is_reworded(entry: Entry) -> bool:
+    return isinstance(entry, AskEntry) and entry.reworded
 
 
 def new_findings(record: Record, given: Sequence[Finding]) -> list[Finding]:

@@ -3,7 +3,7 @@
 import itertools
 
 from .._model.errors import JobRefused
-from .._model.journal import Entry, carried_over
+from .._model.journal import Entry, StepEntry, carried_over, steps_among
 from .._model.record import Record
 
 _FIND_OUT = "Find out whether it took effect."
@@ -14,12 +14,12 @@ def kept_entries(failed: Record, entries: list[Entry], force: bool) -> list[Entr
     whole = [each for each in entries if each.state != "damaged"]
     lost = [_lost_entry(whole)] if len(whole) < len(entries) else []
     kept = carried_over(whole + lost, keeps_failures=failed.outcome.code_differs)
-    unsafe = [each for each in kept if each.is_cut_off and each.once]
+    unsafe = [each for each in steps_among(kept) if each.is_cut_off and each.once]
     risk = None
     if unsafe:
         title = unsafe[0].but(purpose=None).title
         risk = f"Its {title} was cut off, and is not safe to repeat. {_FIND_OUT}"
-    elif changed := [each for each in whole if each.changed]:
+    elif changed := [each for each in steps_among(whole) if each.changed]:
         risk = (
             f"Work that changed the variable {changed[0].changed!r} would run again. "
             "Mend its code first."
@@ -46,4 +46,4 @@ def _lost_entry(whole: list[Entry]) -> Entry:
     """A damaged entry runs again, like an undone one. It stood at the first gap in the history."""
     moments = {n for each in whole if not each.branch for n in (each.entered, each.left)}
     gap = next(number for number in itertools.count(1) if number not in moments)
-    return Entry(name="?", kind="step", state="undone", began_at=0, left=gap)
+    return StepEntry(name="?", state="undone", began_at=0, left=gap)

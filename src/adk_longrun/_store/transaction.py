@@ -8,7 +8,7 @@ import sqlalchemy as sa
 
 from .._model.errors import JobError, JobNotFound
 from .._model.ids import digest
-from .._model.journal import Entry
+from .._model.journal import Entry, StepEntry, decode_entry
 from .._model.queries import Change, Filter
 from .._model.record import File, Place, Record, Scope
 from .._model.stored import UNREADABLE
@@ -77,9 +77,9 @@ def _signals_of(job_id: str, topic: str | None, tag: str | None) -> sa.ColumnEle
 
 def _entry(text: str) -> Entry:
     try:
-        return Entry.decode(text)
+        return decode_entry(text)
     except UNREADABLE:
-        return Entry(name="?", kind="step", state="damaged", began_at=0)
+        return StepEntry(name="?", state="damaged", began_at=0)
 
 
 class Transaction:

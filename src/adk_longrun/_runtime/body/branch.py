@@ -9,7 +9,17 @@ from typing import Any
 
 from ..._model import clock
 from ..._model.ids import branch_tag
-from ..._model.journal import RETURNED, STOPPED, WAITING, Entry, Outcome, label_of
+from ..._model.journal import (
+    RETURNED,
+    STOPPED,
+    WAITING,
+    AskEntry,
+    Entry,
+    Outcome,
+    StepEntry,
+    label_of,
+    steps_among,
+)
 from ..._model.record import Activity, Wait
 from ..._model.stored import Stored
 from ..._model.values import Returned
@@ -62,17 +72,18 @@ class Branch:
         self._is_whole = False
 
     @property
-    def question(self) -> Entry | None:
+    def question(self) -> AskEntry | None:
         """The entry of the question that it is parked on, which may have its answer by now."""
         wait = self.waiting.wait if self.waiting and not self.task else None
-        return self.entries.get(wait.entry) if wait and wait.question else None
+        entry = self.entries.get(wait.entry) if wait and wait.question else None
+        return entry if isinstance(entry, AskEntry) else None
 
     def note(self) -> Entry:
         assert self.waiting is not None
         self.is_dirty = self.has_emitted = False
         value = self.waiting.model_dump(mode="json", exclude_defaults=True)
-        self.entries[WAITING] = Entry(
-            name=WAITING, branch=self.key, kind="step", state="done", began_at=0, value=value
+        self.entries[WAITING] = StepEntry(
+            name=WAITING, branch=self.key, state="done", began_at=0, value=value
         )
         return self.entries[WAITING]
 
@@ -150,7 +161,7 @@ class Branch:
 
     async def _note_stopped(self) -> None:
         """It has failed or been stopped, and has cleaned up. No replay is to do that again."""
-        note = Entry(name=STOPPED, branch=self.key, kind="step", state="done", began_at=0)
+        note = StepEntry(name=STOPPED, branch=self.key, state="done", began_at=0)
         self.entries[STOPPED] = note
         async with self._journal.saving:
             await self._journal.store([note])
@@ -163,9 +174,9 @@ class Branch:
     async def _keep(self, value: Any, changed: str | None) -> None:
         """Its value takes the place of its history, unless that has a step to be undone."""
         journal, entries, now = self._journal, self.entries, clock.now()
-        end = Entry(name=RETURNED, branch=self.key, kind="step", state="done", began_at=now)
+        end = StepEntry(name=RETURNED, branch=self.key, state="done", began_at=now)
         end = end.but(value=value, changed=changed, item=self._shown_item())
-        is_kept = any(each.undoable for each in entries.values())
+        is_kept = any(each.undoable for each in steps_among(entries.values()))
         spent = [e for e in entries.values() if e.name == WAITING or not is_kept]
         async with journal.saving:
             dropped = [each.but(state="dropped", value=None) for each in spent]

@@ -1,9 +1,10 @@
 """What passes between a body and its attempt. All of it is JSON, so it can cross to a process."""
 
+from collections.abc import Sequence
 from typing import Any, Literal, Protocol
 
 from ..._model.function import Private
-from ..._model.journal import Entry, Outcome, Snapshot
+from ..._model.journal import AnyEntry, Entry, Outcome, Snapshot
 from ..._model.limits import RateRequest, RateTurn
 from ..._model.record import Scope
 from ..._model.stored import Stored
@@ -40,7 +41,7 @@ class Brief(Stored):
     args: dict[str, Any]
     private: Private
     round: int
-    entries: list[Entry]
+    entries: Sequence[AnyEntry]
     finding_keys: list[str]
     snapshot: Snapshot
     mail: Mail

@@ -4,7 +4,7 @@ import asyncio
 import json
 from typing import Any
 
-from ..._model.journal import Entry, by_branch
+from ..._model.journal import Entry, by_branch, steps_among
 from ..._model.redaction import Redactor
 from .channel import Brief, Channel
 from .places import Places
@@ -29,7 +29,7 @@ class Journal:
         entries = brief.entries if brief else []
         self.branches = by_branch(entries)
         #: Whether a cancel would have a step to undo.
-        self.has_undo = any(each.undoable for each in entries)
+        self.has_undo = any(each.undoable for each in steps_among(entries))
         #: The first thing that went wrong in the clean-up of the body or of a branch.
         self.cleanup_error: str | None = None
         self.bytes = size_of([each.value for each in entries])

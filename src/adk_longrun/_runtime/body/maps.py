@@ -14,7 +14,17 @@ from pydantic import BaseModel
 
 from ..._model import clock
 from ..._model.errors import JobError
-from ..._model.journal import RETURNED, STOPPED, Entry, Outcome, label_of, map_of
+from ..._model.journal import (
+    RETURNED,
+    STOPPED,
+    Entry,
+    MapEntry,
+    Outcome,
+    StepEntry,
+    label_of,
+    map_of,
+    steps_among,
+)
 from ..._model.record import Wait, WaitKind
 from ..._model.values import Returned
 from . import failures, purposes, timeouts
@@ -58,9 +68,8 @@ class Map:
 
     async def run(self) -> list[Any]:
         purpose = f"{purposes.of_function(self._function)}, items {self._fingerprint}"
-        new = Entry(
+        new = MapEntry(
             name=f"#map {self._name}",
-            kind="map",
             purpose=purpose,
             arguments={},
             began_at=clock.now(),
@@ -120,7 +129,8 @@ class Map:
         parking, count = self._parent.parking, len(self._items)
         left = deque(each for each in range(count) if RETURNED not in self._entries(each))
         for index in range(count):
-            if (returned := self._entries(index).get(RETURNED)) and returned.changed:
+            returned = self._entries(index).get(RETURNED)
+            if isinstance(returned, StepEntry) and returned.changed:
                 self._replay.end(self._branch(index).blame(returned.changed))
         parking.active_steps += 1  # Only in its own pause may the job park.
         try:
@@ -276,11 +286,12 @@ class Map:
 
     async def _undo(self) -> None:
         """The branch with the newest step goes first."""
-        ends = {
-            index: max(ended)
-            for index in range(len(self._items))
-            if (ended := [e.ended_at or 0 for e in self._entries(index).values() if e.needs_undo])
-        }
+        ends = {}
+        for index in range(len(self._items)):
+            steps = steps_among(self._entries(index).values())
+            times = [step.ended_at or 0 for step in steps if step.needs_undo]
+            if times:
+                ends[index] = max(times)
         for index in sorted(ends, key=lambda each: (ends[each], each), reverse=True):
             branch = self._branch(index)
             try:

@@ -15,7 +15,7 @@ from ..._model import clock
 from ..._model.errors import JobError
 from ..._model.function import check_question, word_question
 from ..._model.ids import digest
-from ..._model.journal import Entry
+from ..._model.journal import AskEntry, StepEntry
 from ..._model.record import Wait
 from . import failures, timeouts
 from .cleanup import Cleanup
@@ -55,19 +55,19 @@ class Notes:
         return entry.value if entry else None
 
     async def keep(self, name: str, value: Any) -> None:
-        await self._save(name, "step", state="done", value=value)
+        await self._save(name, StepEntry, state="done", value=value)
 
     async def keep_error(self, name: str, error: Exception) -> None:
         """An operator's retry forgets it."""
         failure = failures.freeze(error, self._replay.secrets)
-        await self._save(name, "step", state="failed", failure=failure)
+        await self._save(name, StepEntry, state="failed", failure=failure)
 
     async def go_on(self, name: str) -> None:
         """Unfinished work is about to go on. The replay of a stopped job goes no further."""
         replay = self._replay
         if replay.tally.only_replays and replay.tally.inside is None:
             reached = self._undo.reached if replay.undoing else self._cleanup.reached
-            await reached(Entry(name=name, kind="step", began_at=clock.now()))
+            await reached(StepEntry(name=name, began_at=clock.now()))
 
     @contextmanager
     def working(self) -> Iterator[None]:
@@ -89,7 +89,7 @@ class Notes:
             if replay.timeouts.next_deadline() is None:
                 wait = self._wait_for_answer(name, text, choices)
                 if name not in replay.entries:
-                    await self._save(name, "ask", question=wait.question and wait.question.text)
+                    await self._save(name, AskEntry, question=wait.question and wait.question.text)
                 await self._parking.pause(wait, clock.now())
         with self.working():
             return await self._ask_in_place(f"#question {secrets.token_hex(6)}", text, choices)
@@ -100,7 +100,7 @@ class Notes:
         signals_seen = self._parking.signals
         try:
             await self._save(
-                name, "ask", question=wait.question.text, shows=wait.question, in_place=True
+                name, AskEntry, question=wait.question.text, shows=wait.question, in_place=True
             )
             while not replay.entries[name].ended:
                 await self._parking.pause(wait, clock.now(), signals_seen)
@@ -122,7 +122,7 @@ class Notes:
         )
         return Wait(kind="ask", entry=name, branch=replay.tally.branch, question=question)
 
-    async def _save(self, name: str, kind: Any, **facts: Any) -> None:
+    async def _save(self, name: str, kind: type[StepEntry | AskEntry], **facts: Any) -> None:
         self._replay.tally.operation_began()
-        self._replay.add(Entry(name=name, kind=kind, began_at=clock.now()))
+        self._replay.add(kind(name=name, began_at=clock.now()))
         await self._replay.save(name, **facts)

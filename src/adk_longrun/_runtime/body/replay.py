@@ -6,12 +6,12 @@ import itertools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar
 
 from ..._model import clock
 from ..._model.errors import JobError
 from ..._model.ids import digest
-from ..._model.journal import BRANCH_NOTES, Entry, Outcome
+from ..._model.journal import BRANCH_NOTES, Entry, Outcome, ReceiveEntry
 from . import failures, purposes, timeouts
 from .channel import AfterStop, StopReason
 from .finally_blocks import Unwind
@@ -33,6 +33,8 @@ _ARGUMENT_ADVICE = (
     "Any clean-up waits until the job is cancelled or retried. "
     "To go on regardless, retry with --force (force=True)."
 )
+
+E = TypeVar("E", bound=Entry)
 
 
 class Replay:
@@ -96,7 +98,7 @@ class Replay:
             raise JobError(f"{what} replays the body from its top, so it needs restartable=True.")
 
     @contextmanager
-    def operation(self, new: Entry) -> Iterator[Entry]:
+    def operation(self, new: E) -> Iterator[E]:
         """The body has come to a step or a wait. Gives its entry: the stored one, or `new`."""
         entry, task, was_cancelled = self._enter(new), asyncio.current_task(), False
         self._in_operations.add(task)
@@ -121,7 +123,7 @@ class Replay:
         place = [self.journal.round, self.tally.branch]
         return f"{id}-{digest(place)[:8]}" if any(place) else id
 
-    def _enter(self, new: Entry) -> Entry:
+    def _enter(self, new: E) -> E:
         if self.outcome or (self.interrupted_by and self.tally.runs_again):
             self._unwind()
         stored = self.entries.get(new.name)
@@ -135,7 +137,13 @@ class Replay:
         if not stored or stored.entered is None:
             number, expired = self.history.next_number(new.name), self.timeouts.take_expired()
             self.update(new.name, entered=number, expired=(expired, ()))
-        return self.entries[new.name]
+        return self.entry(new.name, type(new))
+
+    def entry(self, name: str, kind: type[E]) -> E:
+        """The newest copy of an entry that the body has come to."""
+        entry = self.entries[name]
+        assert isinstance(entry, kind)
+        return entry
 
     def _compare_arguments(self, stored: Entry, new: Entry) -> None:
         """A step's function may have been edited to take more or fewer, so those do not count."""
@@ -325,8 +333,9 @@ class Replay:
 
 def _is_the_same(stored: Entry, new: Entry) -> bool:
     """A question may be reworded, which `Waits.ask` sees to."""
-    is_for_the_same = new.kind == "ask" or purposes.is_the_same(stored, new)
-    return stored.kind == new.kind and is_for_the_same and stored.topic == new.topic
+    if isinstance(stored, ReceiveEntry) and isinstance(new, ReceiveEntry):
+        return stored.topic == new.topic
+    return stored.kind == new.kind and (new.kind == "ask" or purposes.is_the_same(stored, new))
 
 
 def _other_code(what: str) -> Outcome:

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 from ..._model import clock
 from ..._model.errors import JobError
-from ..._model.journal import Entry
+from ..._model.journal import StepEntry
 from ..._model.limits import RateLimit
 from ..._model.record import Wait
 from ..._model.values import Returned
@@ -105,7 +105,7 @@ class Steps:
                 replay.tally.note_cleanup()
                 replay.update(name, cleanup=True)
             error = await self._tried_to_the_end(step, returned)
-            self._refuse_a_change(replay.entries[name])
+            self._refuse_a_change(self._stored(name))
             try:
                 return await replay.give(name, returned.load, live=True)
             except Exception as stored_error:
@@ -114,21 +114,23 @@ class Steps:
                 # The body must handle the error as a replay will give it, and is best tested so.
                 raise stored_error from error
 
-    def _entry_of(self, step: Step) -> Entry:
+    def _entry_of(self, step: Step) -> StepEntry:
         captured, secrets = step.captures.values, self._replay.secrets
-        return Entry(
+        return StepEntry(
             name=step.name,
-            kind="step",
             purpose=purposes.of_function(step.function),
             arguments=purposes.of_arguments(step.function, step.args, captured, secrets),
             began_at=clock.now(),
         )
 
-    def _refuse_a_change(self, entry: Entry) -> None:
+    def _stored(self, name: str) -> StepEntry:
+        return self._replay.entry(name, StepEntry)
+
+    def _refuse_a_change(self, entry: StepEntry) -> None:
         if entry.changed and not self._replay.after_stop:
             self._replay.fail(variables.advice(f"Step {entry.name!r}", entry.changed))
 
-    async def _clean_up(self, step: Step, new: Entry, returned: Returned) -> Any:
+    async def _clean_up(self, step: Step, new: StepEntry, returned: Returned) -> Any:
         """A step of a run that is ending. It is found by name, and is not part of the history."""
         replay, name = self._replay, step.name
         stored = replay.recall(name)
@@ -137,7 +139,7 @@ class Steps:
         elif stored.entered is not None:  # It had begun before the stop.
             replay.history.enter(name)
             replay.history.leave(name, abandoned=False)
-        if stored and stored.is_cut_off and stored.once:
+        if isinstance(stored, StepEntry) and stored.is_cut_off and stored.once:
             raise JobError(_NOT_REPEATED.format(name))
         if not stored or stored.state != "done":
             replay.tally.note_cleanup()
@@ -161,7 +163,7 @@ class Steps:
     async def _tried_to_the_end(self, step: Step, returned: Returned) -> BaseException | None:
         error = None
         pacer = Pacer(self._replay, step.limit, step.name)
-        while not (entry := self._replay.entries[step.name]).ended and not entry.changed:
+        while not (entry := self._stored(step.name)).ended and not entry.changed:
             if entry.until is not None:
                 reason = pacer.reason if entry.waits_for_turn else None
                 wait = Wait(kind="retry", entry=entry.name, until=entry.until, reason=reason)
@@ -211,7 +213,7 @@ class Steps:
         has_attached, replay.tally.has_attached = replay.tally.has_attached, False
         try:
             # A later run must know that it had begun, and what had led the body to it.
-            if replay.entries[name].cleanup:
+            if self._stored(name).cleanup:
                 await replay.save(name)
             elif step.undo or not step.repeat or replay.history.has_raced or has_attached:
                 await self._save_beginning(name)
@@ -239,7 +241,7 @@ class Steps:
             raise
 
     def _failed(self, step: Step, error: Exception, retry_after: float) -> dict[str, Any]:
-        tries, secrets = self._replay.entries[step.name].failed_tries + 1, self._replay.secrets
+        tries, secrets = self._stored(step.name).failed_tries + 1, self._replay.secrets
         if isinstance(error, JobError) or tries > step.retries:
             failure = failures.freeze(error, secrets)
             return {"failed_tries": tries, "state": "failed", "failure": failure}

@@ -10,7 +10,7 @@ from collections.abc import Awaitable, Callable
 from typing import Any
 
 from ..._model.errors import JobError
-from ..._model.journal import Entry, Outcome, label_of, map_of
+from ..._model.journal import Entry, Outcome, StepEntry, label_of, map_of, steps_among
 from ..._model.values import Returned
 from . import failures
 from .pacing import backoff
@@ -29,17 +29,17 @@ class Undo:
         self._replay = replay
         self._owed = {
             map_of(entry.branch) if entry.branch and not replay.tally.branch else entry.name
-            for entry in (self._entries() if replay.undoing else ())
+            for entry in (self._steps() if replay.undoing else ())
             if entry.needs_undo
         }
         self._found: list[tuple[Entry, Undoing]] = []
         self._running: asyncio.Task[Outcome] | None = None
 
-    def _entries(self) -> list[Entry]:
+    def _steps(self) -> list[StepEntry]:
         """The body's own Undo answers for its branches too."""
         replay = self._replay
         groups = [replay.entries] if replay.tally.branch else replay.journal.branches.values()
-        return [entry for group in groups for entry in group.values()]
+        return steps_among(entry for group in groups for entry in group.values())
 
     @property
     def needs_body(self) -> bool:
@@ -87,7 +87,7 @@ class Undo:
             await undoing()
         unreached = f"the replay did not reach it. {problem or ''}".strip()
         undone, not_undone = [], []
-        for entry in sorted(self._entries(), key=lambda each: (each.began_at, each.branch or "")):
+        for entry in sorted(self._steps(), key=lambda each: (each.began_at, each.branch or "")):
             name = f"{label_of(entry.branch)} {entry.name}" if entry.branch else entry.name
             if entry.state == "undone":
                 undone.append(name)

@@ -2,13 +2,13 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 from ..._model import clock
 from ..._model.errors import JobError
 from ..._model.function import word_question
 from ..._model.ids import digest
-from ..._model.journal import Entry
+from ..._model.journal import AskEntry, Entry, PollEntry, ReceiveEntry, SleepEntry
 from ..._model.limits import RateLimit
 from ..._model.record import Question, Wait
 from ..._model.values import Returned
@@ -24,8 +24,9 @@ _CHECK_SECONDS = 120
 #: A poll gives up once all its checks have failed for this long, and at least this many have.
 _FAILING_HOURS, _FAILING_CHECKS = 6, 3
 
+E = TypeVar("E", bound=Entry)
 #: Takes the entry of a wait that has begun, and gives the changes that end it.
-Waiting = Callable[[Entry], Awaitable[dict[str, Any]]]
+Waiting = Callable[[E], Awaitable[dict[str, Any]]]
 
 
 class Waits:
@@ -41,7 +42,7 @@ class Waits:
             await self._parking.pause(_wait(entry), entry.began_at)
             return {"state": "done"}
 
-        await self._run(self._entry("sleep", seconds), wait)
+        await self._run(self._entry(SleepEntry, seconds), wait)
 
     async def poll(
         self,
@@ -63,7 +64,7 @@ class Waits:
                 replay.fail(variables.advice(f"The check of {entry.title}", watch.changed))
             return value
 
-        async def wait(entry: Entry) -> dict[str, Any]:
+        async def wait(entry: PollEntry) -> dict[str, Any]:
             pacer = Pacer(replay, limit, entry.name)
             while True:
                 await self._wait_for_turn(pacer, _wait(entry).but(every=every))
@@ -91,7 +92,7 @@ class Waits:
         signals = (parking.signals, parking.signals)
         purpose = purposes.of_function(check)
         arguments = purposes.of_poll(check, args, captures.values, replay.secrets)
-        new = self._entry("poll", None, purpose=purpose, arguments=arguments, signals=signals)
+        new = self._entry(PollEntry, None, purpose=purpose, arguments=arguments, signals=signals)
         return await self._run(new, wait, returned.load)
 
     async def _wait_for_turn(self, pacer: Pacer, wait: Wait) -> None:
@@ -127,7 +128,7 @@ class Waits:
 
         purpose = topic and f"topic {topic}"
         return await self._run(
-            self._entry("receive", expires_seconds, topic=topic, purpose=purpose), wait
+            self._entry(ReceiveEntry, expires_seconds, topic=topic, purpose=purpose), wait
         )
 
     async def ask(self, question: Question, expires_seconds: float | None) -> Any:
@@ -136,7 +137,7 @@ class Waits:
             raise JobError("Nobody can answer a bare Job. Test this body with virtual_time.")
         text = word_question(replay.secrets.hide(question.text))
 
-        async def wait(entry: Entry) -> dict[str, Any]:
+        async def wait(entry: AskEntry) -> dict[str, Any]:
             # An answer is written to the journal, and the replay finds it there. So `pause`
             # returns here only once the question has expired.
             if not replay.is_bare:
@@ -152,17 +153,17 @@ class Waits:
             return self._failed(error)
 
         purpose = digest([question.choices, question.operator_only])[:8]
-        new = self._entry("ask", expires_seconds, question=text, purpose=purpose)
+        new = self._entry(AskEntry, expires_seconds, question=text, purpose=purpose)
         if replay.tally.branch and not replay.is_bare:  # It may have to wait for its turn.
             new = new.but(until=None, lasts=expires_seconds)
         return await self._run(new, wait)
 
-    def _entry(self, kind: Any, seconds: float | None, **facts: Any) -> Entry:
+    def _entry(self, kind: type[E], seconds: float | None, **facts: Any) -> E:
         now = clock.now()
         self._refuse_a_second()
         self._count += 1
         until = None if seconds is None else now + seconds
-        return Entry(name=f"#{self._count}", kind=kind, began_at=now, until=until, **facts)
+        return kind(name=f"#{self._count}", began_at=now, until=until, **facts)
 
     def _refuse_a_second(self) -> None:
         if self._is_waiting and not self._replay.outcome:
@@ -173,8 +174,8 @@ class Waits:
 
     async def map(
         self,
-        new: Entry,
-        wait: Waiting,
+        new: E,
+        wait: Waiting[E],
         load: Callable[[Any], Any],
         undo: Undoing,
     ) -> Any:
@@ -186,8 +187,8 @@ class Waits:
 
     async def _run(
         self,
-        new: Entry,
-        wait: Waiting,
+        new: E,
+        wait: Waiting[E],
         load: Callable[[Any], Any] = lambda value: value,
         undo: Undoing | None = None,
     ) -> Any:
@@ -201,8 +202,9 @@ class Waits:
                     await self._cleanup.reached(entry)
                 if entry.abandoned:
                     await replay.history.never()
-                if entry.kind == "ask" and not replay.after_stop:
-                    entry = await self._in_todays_words(entry, new)
+                if isinstance(new, AskEntry) and not replay.after_stop:
+                    await self._ask_again_if_reworded(new)
+                    entry = replay.entry(name, type(new))
                 if is_live := not entry.ended:
                     if entry.left is None:  # Otherwise it is a question that is asked again.
                         await replay.begin(entry)
@@ -214,11 +216,12 @@ class Waits:
             finally:
                 self._is_waiting = False
 
-    async def _in_todays_words(self, entry: Entry, new: Entry) -> Entry:
+    async def _ask_again_if_reworded(self, new: AskEntry) -> None:
         """An answer holds only for the question as it was put. A changed one is asked again."""
         replay = self._replay
+        entry = replay.entry(new.name, AskEntry)
         if entry.question == new.question and entry.purpose in (None, new.purpose):
-            return entry
+            return
         if entry.reworded:
             replay.differs(
                 f"asks {new.question!r:.200}, though it has asked again once already, as "
@@ -236,10 +239,9 @@ class Waits:
             reworded=True,
             acted_on=entry.acted_on or ([entry.value] if has_gone_on else None),
         )
-        return replay.entries[entry.name]
 
     def _check_answer(self, entry: Entry) -> None:
-        if entry.acted_on and entry.acted_on != [entry.value]:
+        if isinstance(entry, AskEntry) and entry.acted_on and entry.acted_on != [entry.value]:
             self._replay.differs(
                 f"gets another answer to {entry.question!r:.200} than the one that it has acted on"
             )

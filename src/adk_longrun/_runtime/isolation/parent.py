@@ -13,7 +13,7 @@ from typing import Any
 
 from ..._model.function import JobFunction
 from ..._model.identity import is_made
-from ..._model.journal import Entry, Outcome, Snapshot
+from ..._model.journal import Outcome, Snapshot, decode_entry
 from ..._model.limits import RateRequest
 from ..body.channel import Brief, Channel, Mail
 from ..body.cleanup import CLEANUP_SECONDS
@@ -152,7 +152,7 @@ class ProcessExecutor:
         link.send("reply", number=fields["number"], value=value)
 
     async def _save(self, entries: list[str]) -> dict[str, Any] | None:
-        decoded = list(map(Entry.decode, entries))
+        decoded = list(map(decode_entry, entries))
         is_cancelled = self._mail.stop in ("cancelled", "deadline")
         if is_cancelled and any(each.cleanup and not each.ended for each in decoded):
             self._kill_after(CLEANUP_SECONDS)

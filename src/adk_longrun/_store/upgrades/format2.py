@@ -6,7 +6,7 @@ from typing import Any
 
 from ..._model.files import free_name
 from ..._model.ids import digest
-from ..._model.journal import Entry
+from ..._model.journal import Entry, StepEntry, steps_among
 from ..._model.record import File, Record
 from ..transaction import Transaction
 from . import format3
@@ -32,7 +32,9 @@ class Reader:
         entries = [] if record.state == "done" else self._transaction.entries(record.id)
         for entry in _with_history([each for each in entries if each.state != "damaged"]):
             self._transaction.put_entry(record.id, entry)
-        can_undo = record.state == "failed" and any(entry.needs_undo for entry in entries)
+        can_undo = record.state == "failed" and any(
+            each.needs_undo for each in steps_among(entries)
+        )
         return (
             record.with_outcome(undo="possible") if can_undo and not record.outcome.undo else record
         )
@@ -59,11 +61,13 @@ def _with_history(entries: list[Entry]) -> list[Entry]:
         if each.ended_at is not None
     ]
     count = {(name, is_end): n for n, (_, _, is_end, name) in enumerate(sorted(moments), 1)}
-    return [
-        each.but(
-            entered=count[each.name, False],
-            left=count.get((each.name, True)),
-            once=each.is_cut_off and not each.undoable,
-        )
-        for each in entries
-    ]
+    numbered = []
+    for entry in entries:
+        changes: dict[str, Any] = {
+            "entered": count[entry.name, False],
+            "left": count.get((entry.name, True)),
+        }
+        if isinstance(entry, StepEntry):
+            changes["once"] = entry.is_cut_off and not entry.undoable
+        numbered.append(entry.but(**changes))
+    return numbered

@@ -14,10 +14,10 @@ from google.adk.tools.base_toolset import BaseToolset
 
 from .._delivery import batch, trees
 from .._model.limits import require_positive
-from .._model.policy import CheckIns
+from .._model.policy import DefaultCheckIns
 from .background_call import BackgroundCall, function_of, warn_once
 
-_CHECK_INS = CheckIns()
+_CHECK_INS = DefaultCheckIns()
 
 
 @overload

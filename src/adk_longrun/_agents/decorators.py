@@ -9,14 +9,14 @@ from google.adk.tools import ToolContext
 
 from .._model.function import JobFunction, check_question
 from .._model.limits import Limits
-from .._model.policy import CheckIns
+from .._model.policy import CheckIns, DefaultCheckIns
 from .._runtime.body.job import Job
 from .._runtime.isolation.parent import is_importable
 from .._runtime.registry import registry
 from . import starting
 
 Body = Callable[..., Any]
-_CHECK_INS = CheckIns()
+_CHECK_INS = DefaultCheckIns()
 
 
 class Tool(Protocol):
@@ -72,7 +72,8 @@ def long_running(
     Args:
         expected_seconds: How long it usually takes. No check-in comes before that.
         milestones: The percentages at which the model gets a turn.
-        check_ins: When a quiet job earns the model a turn, or None for never.
+        check_ins: When a quiet job earns the model a turn, or None for never. With neither this
+            nor `expected_seconds`, that goes by how long its recent jobs have taken.
         deadline_seconds: The job fails, and its body is stopped, this long after the call.
         restartable: Whether it is safe to run the body again, from its top, after a crash.
         concurrency: How many may run at once, across all processes. The rest queue.

@@ -13,7 +13,7 @@ import pydantic
 from .errors import JobError
 from .identity import check_name, is_made, new_instance, qualified_name
 from .limits import Limits, require_count, require_positive
-from .policy import CheckIns
+from .policy import CheckIns, DefaultCheckIns
 from .record import Options, Question
 from .redaction import scrub
 from .stored import Stored
@@ -269,6 +269,7 @@ class JobFunction:
             expected_seconds=self.expected_seconds,
             deadline_seconds=self.deadline_seconds,
             check_ins=asdict(self.check_ins) if self.check_ins else None,
+            learns=isinstance(self.check_ins, DefaultCheckIns) and not self.expected_seconds,
             hint=self.hint,
             limits=self.limits,
         )

@@ -19,6 +19,13 @@ GATHER_SECONDS = 0.15
 # Each turn on a job's findings in the last ten minutes doubles the pause before the next.
 _FLOOD_SECONDS, _LONGEST_PAUSE = 600, 30
 MAX_UNREAD, MAX_UNREAD_CHARS = 1000, 100_000
+#: For a job that goes by its usual time: the least silence before a check-in.
+_SOONEST_SECONDS = 10
+#: The silence before its first one, if it has no history.
+_UNKNOWN_SECONDS = 60
+_GAP_GROWTH = 4
+#: Fewer reports than this do not show a pace.
+_REPORTS_OF_A_PACE = 3
 _WAITS = {"sleep": "sleeping", "receive": "waiting_for_signal", "retry": "retrying"}
 
 
@@ -29,8 +36,8 @@ class CheckIns:
     The first check-in comes after `every` quiet seconds. Each one multiplies the interval by
     `backoff`, up to `longest` seconds. `CheckIns(every=5, backoff=1)` is a fixed beat.
 
-    With the default values, a session's jobs share their check-ins, a job gets none while it is in
-    a `job.sleep`, and one that waits for a person gets few.
+    With these default values, a session's jobs share their check-ins, a job gets none while it is
+    in a `job.sleep`, and one that waits for a person gets few.
     """
 
     every: float = 5
@@ -44,7 +51,12 @@ class CheckIns:
             raise ValueError(f"CheckIns.backoff must be 1 or more, not {self.backoff!r}.")
 
 
-_USUAL = CheckIns()
+@dataclass(frozen=True)
+class DefaultCheckIns(CheckIns):
+    """Stands for no `check_ins` at all. With no `expected_seconds`, the usual time then decides."""
+
+
+_SHARED = CheckIns()
 _FOR_A_PERSON = CheckIns(every=60, backoff=6, longest=86400)
 
 
@@ -100,7 +112,7 @@ def complete_at(record: Record) -> float:
 def check_in_times(jobs: Sequence[tuple[Record, Told]], spoke_at: float) -> list[float]:
     """When each of a session's jobs next gets a check-in. `spoke_at` is the user's last message."""
     times = [_own_time(record, told, spoke_at) for record, told in jobs]
-    for plan in (_USUAL, _FOR_A_PERSON):
+    for plan in (_SHARED, _FOR_A_PERSON):
         sharing = [n for n, job in enumerate(jobs) if _shared_plan(*job) is plan]
         last = max((jobs[n][1].checked_in_at for n in sharing), default=0)
         turn_at = max(min((times[n] for n in sharing), default=math.inf), last + plan.every)
@@ -113,20 +125,67 @@ def check_in_times(jobs: Sequence[tuple[Record, Told]], spoke_at: float) -> list
 def _own_time(record: Record, told: Told, spoke_at: float) -> float:
     if record.final or record.options.check_ins is None:
         return math.inf
-    interval = _interval(
-        _default_plan(record) or CheckIns(**record.options.check_ins), told.check_ins
-    )
-    at = max(
-        _asked_time(record, told) or _quiet_since(record, told) + interval, _overdue_at(record)
-    )
+    asked_at = _asked_time(record, told)
+    if record.options.learns and not record.question:
+        at, interval = _by_usual_time(record, told)
+        at = asked_at or at
+    else:
+        plan = _default_plan(record) or CheckIns(**record.options.check_ins)
+        interval = _interval(plan, told.check_ins)
+        at = max(asked_at or _quiet_since(record, told) + interval, _overdue_at(record))
     # A message that comes when a check-in is due has given the model its turn.
     return at if at > spoke_at else spoke_at + interval
 
 
+def _by_usual_time(record: Record, told: Told) -> tuple[float, float]:
+    """The time of the next check-in, and the gap before it.
+
+    A healthy job gets its first soon after its usual time, or with no history after a minute of
+    silence. One in trouble gets it after ten seconds, and each gap is four times the last.
+    """
+
+    def gap_after(first: float) -> float:
+        return _interval(CheckIns(first, _GAP_GROWTH), told.check_ins, at_most=_SHARED.longest)
+
+    usual = record.options.usual_seconds
+    if usual is None or record.run.working_since is None:
+        gap = gap_after(_UNKNOWN_SECONDS)
+    else:
+        gap = gap_after(max(usual, _SOONEST_SECONDS)) if told.check_ins else _SOONEST_SECONDS
+    if_healthy = max(_quiet_since(record, told) + gap, _overdue_at(record))
+    short_gap = gap_after(_SOONEST_SECONDS)
+    if_troubled = max(_trouble_at(record), told.at + short_gap)
+    return min((if_healthy, gap), (if_troubled, short_gap))
+
+
+def _trouble_at(record: Record) -> float:
+    """When the job will have looked unwell for long enough to tell, if nothing changes."""
+    activity, run = record.activity, record.run
+    if record.state == "orphaned":
+        return record.changed_state_at + _SOONEST_SECONDS
+    if record.state == "queued":
+        is_limited = record.options.limits.names and not record.is_past_limits
+        return math.inf if is_limited else (run.queued_at or 0) + _SOONEST_SECONDS
+    if record.wait:
+        has_failed_twice = activity.failing_since and activity.failed_checks > 1
+        return (activity.failing_since or 0) + _SOONEST_SECONDS if has_failed_twice else math.inf
+    done, total, *_ = record.progress
+    if activity.reports < _REPORTS_OF_A_PACE or (total and done >= total):
+        return math.inf
+    return record.news_at + max(_stall_seconds(record), _SOONEST_SECONDS)
+
+
+def _stall_seconds(record: Record) -> float:
+    """Three times the average gap between its reports."""
+    if not (record.activity.reports and record.run.started_at):
+        return math.inf
+    return 3 * (record.news_at - record.run.started_at) / record.activity.reports
+
+
 def _default_plan(record: Record) -> CheckIns | None:
-    if record.final or record.options.check_ins != vars(_USUAL):
+    if record.final or record.options.check_ins != vars(_SHARED):
         return None
-    return _FOR_A_PERSON if record.question else _USUAL
+    return _FOR_A_PERSON if record.question else _SHARED
 
 
 def _shared_plan(record: Record, told: Told) -> CheckIns | None:
@@ -144,18 +203,27 @@ def _quiet_since(record: Record, told: Told) -> float:
 
 
 def _overdue_at(record: Record) -> float:
-    if not (expected := record.options.expected_seconds):
+    options, run = record.options, record.run
+    if options.expected_seconds:
+        return (run.started_at or record.created_at) + _with_grace(options.expected_seconds)
+    if not options.learns or record.question:
         return 0
-    return (
-        (record.run.started_at or record.created_at) + expected + min(max(1.0, expected / 10), 30.0)
-    )
+    soonest = record.created_at + _SOONEST_SECONDS
+    if options.usual_seconds is None or run.working_since is None:
+        return soonest
+    return max(soonest, run.working_since - run.worked_seconds + _with_grace(options.usual_seconds))
 
 
-def _interval(plan: CheckIns, so_far: int) -> float:
+def _with_grace(seconds: float) -> float:
+    return seconds + min(max(1.0, seconds / 10), 30.0)
+
+
+def _interval(plan: CheckIns, so_far: int, at_most: float | None = None) -> float:
+    longest = at_most or max(plan.longest, plan.every)
     try:
-        return min(plan.every * float(plan.backoff) ** so_far, max(plan.longest, plan.every))
+        return min(plan.every * float(plan.backoff) ** so_far, longest)
     except OverflowError:
-        return max(plan.longest, plan.every)
+        return longest
 
 
 def evidence(record: Record, told: Told, now: float) -> dict[str, Any]:
@@ -168,7 +236,9 @@ def evidence(record: Record, told: Told, now: float) -> dict[str, Any]:
         "last_error": record.activity.poll_error,
     }
     if not told.check_ins:  # These never change.
-        facts |= {"expected_seconds": record.options.expected_seconds, "hint": record.options.hint}
+        facts["expected_seconds"] = record.options.expected_seconds
+        facts["usual_seconds"] = record.options.usual_seconds
+        facts["hint"] = record.options.hint
     return {key: value for key, value in facts.items() if value is not None}
 
 
@@ -186,8 +256,4 @@ def _diagnosis(record: Record, now: float) -> str:
         return "service_not_answering" if is_silent else "waiting_for_service"
     if wait and wait.kind != "ask":
         return _WAITS[wait.kind]
-    if activity.reports and record.run.started_at:
-        usual_gap = (record.news_at - record.run.started_at) / activity.reports
-        if now - record.news_at > 3 * usual_gap:
-            return "stalled"
-    return "slow"
+    return "stalled" if now - record.news_at > _stall_seconds(record) else "slow"

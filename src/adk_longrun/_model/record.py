@@ -240,6 +240,9 @@ class Options(Stored):
     expected_seconds: float | None = None
     deadline_seconds: float | None = None
     check_ins: dict[str, float] | None = None
+    #: Whether the author has left its check-ins to its usual time, and that time if it is known.
+    learns: bool = False
+    usual_seconds: int | None = None
     hint: str | None = None
     #: For messages. The limits in force are those of the process that takes the job.
     limits: Limits = Limits.model_construct()
@@ -274,6 +277,10 @@ class Run(Stored):
     interrupted: bool = False
     queued_at: float | None = None
     started_at: float | None = None
+    #: Its time so far, less that in a queue or waiting for a person: the stretches that have
+    #: ended, and the start of the one that has not.
+    worked_seconds: float = 0
+    working_since: float | None = None
 
 
 class OpenQuestion(Stored):
@@ -434,6 +441,18 @@ class Record(Stored):
         return self.state in ("parked", "pending") and not self.claimed
 
     @property
+    def is_working(self) -> bool:
+        """Whether time that passes now counts towards its function's usual time."""
+        waits_for_turn = self.wait and self.wait.reason and not self.claimed
+        return self.state in ("running", "parked") and not waits_for_turn
+
+    @property
+    def is_typical(self) -> bool:
+        """Whether its length says how long the next job of its function will take."""
+        is_whole = not (self.retry_of or self.run.restarts)
+        return self.state == "done" and self.options.learns and is_whole
+
+    @property
     def is_background(self) -> bool:
         return self.code.tied and self.function == BACKGROUND
 
@@ -560,8 +579,15 @@ class Record(Stored):
         return round(max(0.0, (self.ended_at or now) - self.created_at), 1)
 
     def eta(self, now: float) -> float | None:
-        """The seconds left at its average pace, or after a restart at that of this run."""
+        """The seconds left at its average pace, or after a restart at that of this run.
+
+        A job that gives no total goes by its usual time.
+        """
         done, total, *_ = self.progress
+        usual, run = self.options.usual_seconds, self.run
+        if usual and not total and run.working_since is not None:
+            left = usual - run.worked_seconds - (now - run.working_since)
+            return round(left, 1) if left > 0 else None
         paced_from = self.activity.paced_from if self.run.restarts else (self.run.started_at, 0)
         if self.final or not paced_from:
             return None

@@ -311,6 +311,17 @@ def finish_cleanup(record: Record, error: str | None, now: float) -> Record:
 # What time and crashes do
 
 
+def count_work(record: Record, now: float) -> Record:
+    """Start or stop its clock, after any other transition."""
+    since = record.run.working_since
+    if record.is_working == (since is not None):
+        return record
+    if since is None:
+        return record.with_run(working_since=now)
+    worked = record.run.worked_seconds + max(now - since, 0)
+    return record.with_run(working_since=None, worked_seconds=worked)
+
+
 def tick(record: Record, now: float) -> Record:
     """Apply a deadline or a wake-up time that has passed."""
     if record.due_at is None or now < record.due_at:

@@ -128,7 +128,7 @@ class Dispatcher:
         tidying.tidy(edit, before)
         if edit.record is before:
             return
-        edit.record = transaction.save(edit.record)
+        edit.record = transaction.save(transitions.count_work(edit.record, edit.now))
         announced = Announcement(before, edit.record, edit.traceback)
         # It is added after the job's attempt, and so comes before that begins.
         transaction.afterwards.append(lambda committed: announce(announced) if committed else None)

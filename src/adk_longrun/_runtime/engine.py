@@ -14,6 +14,7 @@ from .._model.ids import JOB_ID, new_job_id, split_id
 from .._model.offloading import offloaded
 from .._model.queries import Filter
 from .._model.record import SHARED_APP, SHARED_USER, Record, Scope
+from .._model.usual_time import usual_seconds
 from .._model.values import as_json, to_bytes
 from .._store.location import is_temporary
 from .._store.queue import Queue
@@ -92,6 +93,9 @@ class Engine:
             transaction.put_blob(new.id, "args", inputs.args)
             if hidden:
                 transaction.put_blob(new.id, "private", inputs.private)
+            if new.options.learns:
+                usual = usual_seconds(transaction.recent_lengths(new))
+                new = new.but(options=new.options.but(usual_seconds=usual))
             record = transitions.create(new.with_inputs(has_private=bool(hidden)), new.created_at)
             edit = Edit(transaction, record, clock.now())
             self.dispatcher.save(edit, None)

@@ -69,6 +69,7 @@ def changing_columns(record: Record) -> dict[str, Any]:
         "queued_at": run.queued_at,
         "due_at": record.due_at,
         "ended_at": record.ended_at,
+        "worked_seconds": run.worked_seconds if record.is_typical else None,
         "delivered": record.delivery.delivered,
         "abandoned": record.delivery.abandoned,
         "settled": record.over,

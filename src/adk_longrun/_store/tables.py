@@ -48,6 +48,7 @@ jobs = sa.Table(
     sa.Column("queued_at", sa.Double),
     sa.Column("due_at", sa.Double),
     sa.Column("ended_at", sa.Double),
+    sa.Column("worked_seconds", sa.Double),  # Only if it counts towards the usual time.
     sa.Column("delivered", sa.Boolean, nullable=False),
     sa.Column("abandoned", sa.Boolean, nullable=False),
     sa.Column("settled", sa.Boolean, nullable=False),
@@ -69,7 +70,11 @@ for _column in (jobs.c.slot, jobs.c.holder, jobs.c.due_at):  # Most rows have no
 _index("jobs_queue", jobs.c.queue, jobs.c.queued_at, where=jobs.c.queue.is_not(None))
 _index("jobs_user", jobs.c.user_id, jobs.c.created_at)
 _index("jobs_tenant", jobs.c.tenant, jobs.c.created_at)
-_index("jobs_done", jobs.c.name, jobs.c.ended_at, where=jobs.c.state == "done")
+_index(
+    "jobs_worked",
+    *jobs.c["function", "name", "app", "ended_at"],
+    where=jobs.c.worked_seconds.is_not(None),
+)
 
 # What is big and written once: "args", "private", "outcome" and each file's pieces.
 blobs = sa.Table(

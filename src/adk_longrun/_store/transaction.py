@@ -12,9 +12,10 @@ from .._model.journal import Entry, StepEntry, decode_entry
 from .._model.queries import Change, Filter
 from .._model.record import File, Place, Record, Scope
 from .._model.stored import UNREADABLE
+from .._model.usual_time import RECENT_RUNS
 from . import wakeups
 from .database import insert
-from .rows import RECORD, changing_columns, decode, fixed_columns, matching, notice_of
+from .rows import RECORD, changing_columns, column_text, decode, fixed_columns, matching, notice_of
 from .tables import blobs, jobs, journal, rates, signals
 
 
@@ -32,6 +33,13 @@ _JOB = sa.bindparam("job", type_=sa.Text)
 _LOCK = sa.select(*RECORD).where(jobs.c.id == _JOB).with_for_update()
 _OPEN_OR_THIS = sa.select(*RECORD).where(
     jobs.c.scope_key == sa.bindparam("key"), jobs.c.ended_at.is_(None) | (jobs.c.id == _JOB)
+)
+_RECENT_LENGTHS = (
+    sa.select(jobs.c.worked_seconds)
+    .where(jobs.c.worked_seconds.is_not(None))
+    .where(*(jobs.c[name] == sa.bindparam(name) for name in ("function", "name", "app")))
+    .order_by(jobs.c.ended_at.desc())
+    .limit(RECENT_RUNS)
 )
 _INSERT = jobs.insert()
 _UPDATE = jobs.update().where(jobs.c.id == _JOB)
@@ -126,6 +134,12 @@ class Transaction:
         """Those of a conversation, and the one with this id even if it has ended."""
         rows = self.connection.execute(_OPEN_OR_THIS, {"key": scope.key, "job": job_id})
         return list(map(decode, rows))
+
+    def recent_lengths(self, record: Record) -> list[float]:
+        """Those of the newest successful jobs of the same tool in the same app."""
+        texts = {"function": record.function, "name": record.name, "app": record.scope.app}
+        values = {name: column_text(text) for name, text in texts.items()}
+        return list(self.connection.scalars(_RECENT_LENGTHS, values))
 
     def job_ids(self, scope: Scope) -> list[str]:
         """Those of a session's jobs that have not been abandoned."""

@@ -13,7 +13,7 @@ from typing import Any
 
 from ..._model.function import JobFunction
 from ..._model.identity import is_made
-from ..._model.journal import Outcome, Snapshot, decode_entry
+from ..._model.journal import Outcome, Snapshot, decode_entry, steps_among
 from ..._model.limits import RateRequest
 from ..body.channel import Brief, Channel, Mail
 from ..body.cleanup import CLEANUP_SECONDS
@@ -154,7 +154,7 @@ class ProcessExecutor:
     async def _save(self, entries: list[str]) -> dict[str, Any] | None:
         decoded = list(map(decode_entry, entries))
         is_cancelled = self._mail.stop in ("cancelled", "deadline")
-        if is_cancelled and any(each.cleanup and not each.ended for each in decoded):
+        if is_cancelled and any(each.cleanup and not each.ended for each in steps_among(decoded)):
             self._kill_after(CLEANUP_SECONDS)
         return await self._channel.save(decoded)
 

@@ -65,8 +65,6 @@ export class Card {
     this.node.ariaLabel = bar.ariaLabel = `${titleOf(job)} ${subjectOf(job)}`.slice(0, 100);
     cancel.hidden = isEnded(job);
     retry.hidden = !(this.onRetry && job.can_retry);
-    bar.hidden = isEnded(job) || job.state === "pending" || !parseFloat(job.progress);
-    bar.value = parseFloat(job.progress) || 0;
     setText(message, asText(messageOf(job, label) ?? ""));
     if (isEnded(job) && times.nextSibling !== badge) badge.before(times);
     this.showQuestion(job);
@@ -75,9 +73,14 @@ export class Card {
     this.tick();
   }
 
-  /** Keeps the clock going while the job is silent. */
+  /** Keeps the clock and the bar going while the job is silent. */
   tick() {
-    setText(this.parts.times, timesOf(this.job, (performance.now() - this.shownAt) / 1000));
+    const { job, parts } = this;
+    const secondsSince = (performance.now() - this.shownAt) / 1000;
+    const percent = percentOf(job, secondsSince);
+    setText(parts.times, timesOf(job, secondsSince));
+    parts.bar.hidden = isEnded(job) || job.state === "pending" || !percent;
+    parts.bar.value = percent;
   }
 
   showQuestion(job) {
@@ -150,6 +153,13 @@ function messageOf(job, label) {
   if (job.error) return job.error;
   if (isEnded(job)) return job.answer !== undefined && sideOf(job.answer) !== "no" ? `Answered: ${inBrief(job.answer)}` : "";
   return job.next_firing || job.message === `${label}.` ? "" : job.message;
+}
+
+/** What the job has reported, or else how much of its usual time has passed. It is 0 if neither is known. */
+function percentOf(job, secondsSince) {
+  const { progress, elapsed_seconds: elapsed, eta_seconds: eta } = job;
+  if (parseFloat(progress)) return parseFloat(progress);
+  return eta > secondsSince ? (100 * (elapsed + secondsSince)) / (elapsed + eta) || 0 : 0;
 }
 
 function timesOf(job, secondsSince) {

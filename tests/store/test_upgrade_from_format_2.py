@@ -4,7 +4,6 @@
 """
 
 import json
-import shutil
 import sys
 from collections import Counter
 from pathlib import Path
@@ -12,7 +11,7 @@ from pathlib import Path
 import pytest
 import sqlalchemy as sa
 from filelock import FileLock
-from support.dumps import FIXTURES, dump, restore
+from support.dumps import contents, every_state, install, restore
 from support.faults import runs
 from support.jobs import reaches, undone, watch
 from support.talk import FINAL
@@ -97,35 +96,11 @@ asyncio.run(main())
 """
 
 
-def install(agent, name):
-    restore(f"{name}-sessions.sql", Path("upgraded/.adk/session.db"))
-    shutil.copy(FIXTURES.parent / "support" / agent, "upgraded/agent.py")
-
-
 @pytest.fixture
 def old_store(each_database, job_store, request):
     """A connection to a store with the jobs of `STATES`."""
-    name = f"every-state-v2-{each_database}"
-    install("upgrade_agent_v2.py", name)
-    url = f"sqlite:///{job_store}"
-    if each_database == "sqlite":
-        restore(f"{name}.sql", job_store)
-    else:
-        server = request.getfixturevalue("postgres")
-        server.execute(dump(f"{name}.sql").replace("%", "%%"))
-        url = server.url.replace("://", "+psycopg://")
-    engine = sa.create_engine(url, poolclass=sa.NullPool, isolation_level="AUTOCOMMIT")
-    with engine.connect() as connection:
+    with every_state("v2", each_database, job_store, request) as connection:
         yield connection
-
-
-def contents(store):
-    """The rows of each of our tables."""
-    names = [name for name in sa.inspect(store).get_table_names() if name.startswith("longrun_")]
-    return {
-        name: sorted(store.exec_driver_sql(f"SELECT * FROM {name}").mappings(), key=repr)
-        for name in names
-    }
 
 
 def old_jobs(tables):

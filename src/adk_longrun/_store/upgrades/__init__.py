@@ -13,8 +13,9 @@ from typing import Any, Protocol
 
 import sqlalchemy as sa
 
+from ..._model.ids import JOB_ID
 from ..._model.queries import ON_TURN
-from ..._model.record import Record, Scope
+from ..._model.record import SHARED_APP, SHARED_USER, Record, Scope
 from ..._model.stored import UNREADABLE
 from ..database import Database
 from ..dbos_queue import DbosQueue
@@ -26,6 +27,7 @@ from ..transaction import Transaction
 from . import format1, format2, format3
 
 _PAGE = sa.text("SELECT * FROM longrun_old_jobs WHERE id > :after ORDER BY id LIMIT 20")
+_OWNER = sa.text("SELECT app, user_id, session_id FROM longrun_old_jobs WHERE id = :id")
 
 
 class Reader(Protocol):
@@ -101,7 +103,7 @@ def _copy_jobs(transaction: Transaction, reader: Reader) -> list[str]:
                 record, texts = reader.job(row), {}
             except UNREADABLE:
                 record, texts = reader.damaged(row), {"data": row.record, "progress": "{}"}
-            record = record.but(version=row.version)
+            record = record.but(version=row.version, tenant=_tenant(connection, record.scope))
             connection.execute(
                 jobs.insert(), fixed_columns(record) | changing_columns(record) | texts
             )
@@ -111,6 +113,15 @@ def _copy_jobs(transaction: Transaction, reader: Reader) -> list[str]:
                 transaction.wake(record.scope)
             after = row.id
     return [job_id for _, job_id in sorted(waiting)]
+
+
+def _tenant(connection: sa.Connection, scope: Scope) -> str:
+    """The user. An inner agent's job had none, but its session's id names the job that asked."""
+    if (scope.app, scope.user) == (SHARED_APP, SHARED_USER):
+        for job_id in JOB_ID.findall(scope.session):
+            if outer := connection.execute(_OWNER, {"id": job_id}).first():
+                return _tenant(connection, Scope(*map(text_of_column, outer)))
+    return scope.user
 
 
 def _fill_queues(transaction: Transaction, queue: DbosQueue, waiting: list[str]) -> None:

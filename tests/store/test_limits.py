@@ -6,9 +6,10 @@ from pathlib import Path
 
 import pytest
 from support.jobs import first_response, reaches, settled, start, watch
+from support.talk import Talk, agent_with, responses
 
 from adk_longrun import Job, JobError, Jobs, _runtime, configure, long_running
-from adk_longrun.testing import restart, virtual_time
+from adk_longrun.testing import MockGemini, call, restart, virtual_time
 
 
 @pytest.fixture(params=["sqlite", "postgresql", "virtual time"])
@@ -171,6 +172,21 @@ async def test_the_model_is_told_that_a_job_waits_for_a_limit():
     await start(work, label="first")
     response = await first_response(work, label="second")
     assert "1 at once for one tenant (per_tenant)" in response["message"]
+
+
+def test_the_model_is_told_which_calls_of_one_reply_wait(everywhere):
+    async def test():
+        configure(enqueue_only=True)  # So that none has a slot yet.
+        work = busy([], concurrency=2)
+        model = MockGemini([call("work", label=label) for label in "abcde"], then="started")
+        events = await Talk(agent_with(model, work)).say_until(
+            "go", lambda event: responses([event], "work")
+        )
+        messages = [response["message"] for response in responses(events, "work")]
+        assert messages.count("Started.") == 2
+        assert sum("(concurrency)" in message for message in messages) == 3
+
+    everywhere(test)
 
 
 async def test_the_app_says_whose_tenant_a_call_is(processes):

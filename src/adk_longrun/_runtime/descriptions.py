@@ -107,11 +107,17 @@ async def _slots(store: "Store", records: list[Record]) -> dict[str, list[Record
 
 
 async def limit_message(store: "Store", record: Record) -> str | None:
-    """Which limit a job that has just been queued waits for, if any."""
-    if not (record.run.place and record.options.limits.names):
+    """Which limit a job that has just been queued waits for, if any.
+
+    The jobs before it may have no slots yet, as when one reply makes many calls.
+    """
+    limits = record.options.limits
+    if not (record.run.place and limits.names):
         return None
-    [holders] = (await _slots(store, [record])).values()
-    return _what_it_waits_for(record, holders).get("message")
+    ahead = await store.count_ahead(record, record.run.place.queue)
+    taken = sum(min(count, limits.per_tenant or count) for count in ahead.values())
+    limit = limits.reached(taken, ahead.get(record.tenant, 0))
+    return queued_message(record, [limit]) if limit else None
 
 
 def _what_it_waits_for(record: Record, holders: list[Record]) -> Description:

@@ -166,6 +166,24 @@ class Store:
         rows = self.database.rows(query.group_by(jobs.c.name, jobs.c.state))
         return {(name, state): count for name, state, count in rows}
 
+    @offloaded
+    def count_ahead(self, record: Record, queue: str) -> dict[str, int]:
+        """For each tenant, how many jobs have a slot of a queue, or wait in it before this one."""
+        waiting = (jobs.c.queue == column_text(queue)) & (
+            jobs.c.queued_at <= (record.run.queued_at or record.created_at)
+        )
+        holding = jobs.c.slot.is_not(None) & (jobs.c.function == column_text(record.function))
+        if record.code.tied:
+            holding &= jobs.c.holder == record.run.worker
+        tenants = sa.union_all(
+            *(
+                sa.select(jobs.c.tenant).where(each, jobs.c.id != record.id)
+                for each in (waiting, holding)
+            )
+        ).subquery()
+        query = sa.select(tenants.c.tenant, sa.func.count()).group_by(tenants.c.tenant)
+        return {text_of_column(tenant): count for tenant, count in self.database.rows(query)}
+
     def processes(self) -> list[dict[str, Any]]:
         """Those that run jobs, each as it describes itself and with its running jobs."""
         running = sa.select(jobs.c.holder, jobs.c.id).where(CLAIMED)

@@ -22,6 +22,8 @@ ALL = [
     "worker.idle",
     "takeover.run",
     "job_cost.cpu",
+    "limits.fairness",
+    "limits.rate",
     "loops.cpu",
     "scale.run",
     "parked.run",

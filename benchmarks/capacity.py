@@ -39,7 +39,7 @@ async def saturate(server_pid):
     async def one_after_another(count):
         for number in range(count):
             job = await direct.until(engine, direct.no_op, lambda job: job.final, number=number)
-            await engine.mark_delivered(job.id, job.revision)
+            await engine.mark_delivered(job.id, job.delivery.revision)
 
     await asyncio.gather(*(one_after_another(2) for _ in range(CLIENTS)))
     began, cpu = time.perf_counter(), server_seconds(server_pid)

@@ -5,9 +5,10 @@ import secrets
 import time
 
 from adk_longrun import _runtime, long_running
+from adk_longrun._model import clock
 from adk_longrun._model.function import Private
 from adk_longrun._model.ids import digest, new_job_id
-from adk_longrun._model.record import Record, Scope
+from adk_longrun._model.record import Code, Delivery, InputDigests, Record, Scope
 from adk_longrun._runtime.job_cache import JobCache
 from adk_longrun._store.rows import changing_columns, fixed_columns
 from adk_longrun._store.tables import jobs
@@ -27,28 +28,28 @@ async def serving():
     return engine
 
 
-def new_scope():
-    return Scope("app", "u", secrets.token_hex(16))
+def new_scope(user="u"):
+    return Scope("app", user, secrets.token_hex(16))
 
 
 async def start(engine, tool, scope=None, **args):
     """What a call of the tool stores. With no `scope`, the job has a session to itself."""
     function = tool.job_function
+    scope = scope or new_scope()
     record = Record(
         id=new_job_id(),
-        scope=scope or new_scope(),
+        scope=scope,
+        tenant=scope.user,
         name=function.name,
         calls=[f"adk-{secrets.token_hex(18)}"],
-        created_at=time.time(),
+        created_at=clock.now(),
         function=function.key,
-        instance=function.instance,
-        tied=function.is_local,
-        args_digest=digest(args),
-        private_digest=digest(None),
-        restartable=function.restartable,
-        seal=secrets.token_hex(16),
+        code=Code(instance=function.instance, tied=function.is_local),
+        inputs=InputDigests(args_digest=digest(args), private_digest=digest(None)),
+        options=function.options(),
+        delivery=Delivery(seal=secrets.token_hex(16)),
     )
-    return await engine.start(record, function, args, Private())
+    return await engine.start(record, args, Private())
 
 
 async def until(engine, tool, condition, **args):
@@ -57,7 +58,7 @@ async def until(engine, tool, condition, **args):
     with cache.wakeup() as wakeup:
         job_id = (await start(engine, tool, cache.scope, **args)).id
         while not condition(record := cache.record(job_id)):
-            assert not record.final, record.error
+            assert not record.final, record.outcome.error
             await wakeup.wait()
     return record
 

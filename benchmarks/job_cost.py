@@ -1,4 +1,4 @@
-"""The CPU time of one job in a burst, beside a bare DBOS workflow's."""
+"""The CPU time of one job in a burst."""
 
 import asyncio
 import os
@@ -20,7 +20,7 @@ BURST, TURNS = 400, 5
 
 @long_running(check_ins=None, concurrency=1000)
 async def limited(number: int) -> int:
-    """Do nothing, after a wait in DBOS's queue."""
+    """Do nothing, under a limit."""
     return number
 
 
@@ -47,9 +47,9 @@ async def plain_side():
 
 
 async def worker_side():
-    """One process both enqueues the jobs and runs them, as on the bare side.
+    """One process both enqueues the jobs and runs them.
 
-    It has two engines, so that each job reaches the worker through the store.
+    It has two engines, so that each job reaches the worker through a queue.
     """
     with _runtime.using(durable_engine(worker=True)):
         worker = await direct.serving()
@@ -64,17 +64,12 @@ async def limited_side():
 
 def cpu():
     rows = []
-    sides = [*(f"job_cost.{way}_side" for way in ("plain", "worker", "limited")), "bare_dbos.side"]
+    sides = [f"job_cost.{way}_side" for way in ("plain", "worker", "limited")]
     for store, urls in each_store(len(sides)):
         with in_turns(*zip(sides, urls, strict=True)) as measure:
             measure(20)
             turns = [measure(BURST) for _ in range(TURNS)]
-        ours, worker, limited, bare = map(statistics.median, zip(*turns, strict=True))
-        text = f"{ours:.1f} ms; a bare DBOS workflow {bare:.1f} ms: {ours / bare:.2f}x"
-        slower = [f"{each:.1f} ms: {each / bare:.2f}x" for each in (worker, limited)]
-        rows += [
-            row(f"CPU for a no-op job in a burst, {store}", text, "1.5x", ours <= 1.5 * bare),
-            row("The same on a worker", slower[0], "2x", worker <= 2 * bare),
-            row("The same with a `concurrency`, which the bare queue lacks", slower[1]),
-        ]
+        plain, worker, limited = map(statistics.median, zip(*turns, strict=True))
+        text = f"{plain:.1f} ms; on a worker {worker:.1f} ms; with a limit {limited:.1f} ms"
+        rows.append(row(f"CPU for a no-op job in a burst, {store}", text))
     return rows

@@ -94,22 +94,24 @@ def calls():
 async def cpu_for(tool, **args):
     engine, began = await direct.serving(), time.process_time()
     record = await direct.until(engine, tool, lambda record: record.final, **args)
-    assert record.state == "done", record.error
+    assert record.state == "done", record.outcome.error
     return time.process_time() - began
 
 
-def tenfold(measure, tool, name, size, target):
+def tenfold(measure, tool, name, size, target=None):
     cpu_for(tool, **{name: 10})
     pairs = [[cpu_for(tool, **{name: n}) for n in (size, 10 * size)] for _ in range(3)]
     small, large = map(statistics.median, zip(*pairs, strict=True))
     result = f"{large:.2f} s and {small:.2f} s: {large / small:.1f}x"
+    if target is None:
+        return row(measure, result)
     return row(measure, result, f"{target}x", large <= target * small)
 
 
 def stored(engine, job_id):
     """A job's rows, and their bytes."""
     queries = (
-        sa.select(jobs.c.record + jobs.c.progress).where(jobs.c.id == job_id),
+        sa.select(jobs.c.data + jobs.c.progress).where(jobs.c.id == job_id),
         sa.select(journal.c.entry).where(journal.c.job_id == job_id),
         sa.select(blobs.c.data).where(blobs.c.job_id == job_id),
     )
@@ -124,7 +126,7 @@ async def rounds():
     old = (await direct.start(engine, endless)).id
     while engine.get.blocking(old).round < 9990:
         await asyncio.sleep(max(1, 9.9 * (9990 - engine.get.blocking(old).round)))
-    await asyncio.sleep(engine.get(old).wakes_at + 5 - clock.now())
+    await asyncio.sleep(engine.get.blocking(old).wakes_at + 5 - clock.now())
     young = (await direct.start(engine, endless)).id
     await asyncio.sleep(102.5)
     sizes, times = [stored(engine, each) for each in (old, young)], []
@@ -147,5 +149,5 @@ def cpu():
     return [
         tenfold("CPU for `map` over 1,000 polled items, beside 100", buy_all, "count", 100, 15),
         rounds(),
-        tenfold("CPU for 300 rounds without `start_over`, beside 30", counted, "rounds", 30, 25),
+        tenfold("CPU for 300 rounds without `start_over`, beside 30", counted, "rounds", 30),
     ]

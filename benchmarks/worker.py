@@ -28,8 +28,8 @@ IDLE_SECONDS = 20
 
 
 @contextmanager
-def worker():
-    command = [Path(sys.executable).with_name("adk-longrun"), "worker", WORKERS]
+def worker(*options, agents=WORKERS):
+    command = [Path(sys.executable).with_name("adk-longrun"), "worker", agents, *options]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as process:
         try:
             assert b"is ready" in process.stdout.readline()
@@ -93,7 +93,7 @@ def idle():
             return statements - frames, frames, sum(process.cpu_times()[:2])
 
         with worker() as process:
-            time.sleep(60)  # In its first minute DBOS starts each queue, and polls for schedules.
+            time.sleep(5)  # So that its start-up is over.
             before = totals()
             time.sleep(IDLE_SECONDS)
             rate, frames, share = (

@@ -5,7 +5,7 @@ import threading
 
 import pytest
 from google.adk.agents import Agent, LoopAgent, ParallelAgent, SequentialAgent
-from google.adk.tools import AgentTool, ToolContext
+from google.adk.tools import AgentTool, FunctionTool, ToolContext
 from support.story import Story
 from support.talk import Talk, agent_with, finals, now, responses, sleeper, texts
 
@@ -179,3 +179,47 @@ async def test_after_a_crash_the_model_is_told_of_the_job_inside_an_agent_tool(w
     assert "Ship it." in prompt
     assert inner["job_id"] in prompt
     assert "Its outcome is unknown" in prompt
+
+
+@pytest.mark.parametrize("is_step", [False, True])
+@pytest.mark.parametrize("seconds", [0, 10])
+@virtual_time
+async def test_an_unhandled_error_stops_the_other_calls_of_its_reply(is_step, seconds):
+    effects = []
+
+    async def jam() -> None:
+        if seconds:
+            await asyncio.sleep(seconds)
+        raise OSError("Jammed.")
+
+    async def ship() -> None:
+        effects.append("begun")
+        await asyncio.sleep(30)
+        effects.append("shipped")
+
+    with MockGemini([call("jam"), call("ship")]) as model:
+        root = JobAgent(name="clerk", model=model, tools=[background(jam, 60), background(ship)])
+        root = SequentialAgent(name="line", sub_agents=[root]) if is_step else root
+        with pytest.raises(OSError, match="Jammed"):
+            await Talk(root).say("go")
+        await asyncio.sleep(60)
+    assert effects == ["begun"]
+    assert [job["status"] for job in await Jobs().list()] == (["cancelled"] if seconds else [])
+
+
+@pytest.mark.parametrize("wrap", [FunctionTool, background])
+async def test_an_unhandled_error_loses_nothing_of_a_later_sync_call(wrap):
+    def jam() -> None:
+        raise OSError("Jammed.")
+
+    def ship(tool_context: ToolContext) -> None:
+        tool_context.state["shipped"] = True
+
+    states = []
+    for kind, tools in [(Agent, [jam, ship]), (JobAgent, [wrap(jam), background(ship, 60)])]:
+        model = MockGemini([call("jam"), call("ship")])
+        talk = Talk(kind(name="clerk", model=model, tools=tools))
+        with pytest.raises(OSError, match="Jammed"):
+            await talk.say("go")
+        states.append([each.actions.state_delta for each in await talk.stored()])
+    assert states[0] == states[1]

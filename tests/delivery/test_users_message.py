@@ -6,6 +6,7 @@ import pytest
 from google.adk.agents import Agent
 from google.adk.apps.app import EventsCompactionConfig
 from google.adk.apps.llm_event_summarizer import LlmEventSummarizer
+from google.adk.workflow import Workflow
 from support.story import Story, assert_only_grows
 from support.talk import Talk, agent_with, by_hand, calls, sleeper, texts, words
 
@@ -130,3 +131,17 @@ async def test_a_task_agent_that_finishes_after_its_job_hands_back_to_its_coordi
         async with Story(way, model, sub_agents=[task]) as story:
             assert texts(await story.finish("go"))[-1] == "all done"
             assert texts(await story.finish("thanks"))[-1] == "welcome"
+
+
+@virtual_time
+async def test_a_missed_update_stays_before_a_nodes_input_when_the_instruction_follows():
+    model = MockGemini(START, "started", call("list_jobs"), then="ok")
+    node = agent_with(model, sleeper(), static_instruction="You work.", instruction="Be brief.")
+    talk = Talk(Workflow(name="graph", edges=[("START", node)]))
+    await talk.say_then_stop("go", at="started")
+    await asyncio.sleep(60)
+    await talk.say("and now?")
+    for request in model.requests[2:]:
+        said = "\n".join(words(request))
+        assert said.index("[status] work") < said.index("and now?")
+    assert len(model.requests) == 4

@@ -25,7 +25,11 @@ def differences(stock, ours):
     return found
 
 
-@pytest.mark.parametrize("seed", seeds("0-107"))
+#: Each of these once showed a difference, after an error that no callback handled.
+RARE = [434, 596, 1034, 1115, 2972, 3486]
+
+
+@pytest.mark.parametrize("seed", sorted({*seeds("0-107"), *RARE}))
 def test_once_the_jobs_have_ended_all_is_as_on_stock_adk(seed):
     case = case_of(seed)
     _, stock = play(case, "stock")

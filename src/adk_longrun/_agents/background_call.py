@@ -11,16 +11,16 @@ import functools
 import inspect
 import logging
 import math
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import nullcontext, suppress
-from typing import Any
+from typing import Any, TypeVar
 
 from google.adk.tools import AgentTool, BaseTool, ToolContext
 from google.adk.utils.context_utils import find_context_parameter
 from google.genai import types
 
 from .. import _runtime
-from .._delivery import failures, screen, threads, trees
+from .._delivery import failures, screen, stops, threads, trees
 from .._delivery.batch import Member
 from .._delivery.late import plain
 from .._delivery.transcript import scope_of
@@ -41,6 +41,8 @@ _CALLBACK_FAILED = (
     "The tool did run, but a callback that checks its response failed with {}. So neither its "
     "result nor its changes to the state have been kept."
 )
+
+T = TypeVar("T")
 
 logger = logging.getLogger("adk_longrun")
 
@@ -88,6 +90,21 @@ class BackgroundCall:
 
     async def answer(self, seconds: float) -> Any:
         """What ADK gets: the tool's response, or the job's."""
+        if not threads.is_sync(self._tool):
+            return await self._answer(seconds)
+        answering = asyncio.create_task(self._answer(seconds))
+        try:
+            return await asyncio.shield(answering)
+        except asyncio.CancelledError:
+            if (
+                self._member.batch.failed.done()
+            ):  # On stock ADK, that error cannot stop a sync call.
+                return await answering
+            answering.cancel()
+            await asyncio.gather(answering, return_exceptions=True)
+            raise
+
+    async def _answer(self, seconds: float) -> Any:
         ctx = self._member.context.get_invocation_context()
         # With nobody to hear of it later, a call ends with its run, as on stock ADK.
         can_outlast = trees.gets_updates(ctx) and not trees.is_inner(ctx)
@@ -114,6 +131,8 @@ class BackgroundCall:
                 self._lasting.run.abort()
             return await (self._job_response() if placeholder else self._own_response())
         except asyncio.CancelledError:
+            if self._member.batch.failed.done() and self._tool_task.done() and not self._starting:
+                return await self._own_response()  # It never awaited, so it ends as on stock ADK.
             await self._on_cancel(can_outlast)
             raise
         finally:
@@ -201,10 +220,16 @@ class BackgroundCall:
             return None
         self._passing = asyncio.create_task(self._pass_callbacks(), context=self._inside)
         self._passing.add_done_callback(self._conclude)
-        self._watching = asyncio.create_task(self._stop_with_job(response["job_id"]))
-        _watchers.add(self._watching)
-        self._watching.add_done_callback(_watchers.discard)
+        job_id = response["job_id"]
+        self._watching = _kept_task(self._stop_with_job(job_id))
+        self._member.batch.failed.add_done_callback(lambda _: _kept_task(self._drop(job_id)))
         return response
+
+    async def _drop(self, job_id: str) -> None:
+        """A call of this reply has raised. That cannot stop a sync one."""
+        record = self._cache.record(job_id)
+        if record and (record.final or not threads.is_sync(self._tool)):
+            await stops.drop(record)
 
     async def _note_inner_job(self, inner: Record) -> None:
         """An agent inside the call starts a job. If we crash, the model must hear of that."""
@@ -289,7 +314,14 @@ class BackgroundCall:
 
 
 #: An event loop holds its tasks only weakly.
-_watchers: set[asyncio.Task[Record]] = set()
+_tasks: set[asyncio.Task[Any]] = set()
+
+
+def _kept_task(work: Coroutine[Any, Any, T]) -> "asyncio.Task[T]":
+    task = asyncio.create_task(work)
+    _tasks.add(task)
+    task.add_done_callback(_tasks.discard)
+    return task
 
 
 async def _first_of(*tasks: "asyncio.Future[Any]", seconds: float = math.inf) -> None:

@@ -39,6 +39,8 @@ class Batch:
         self.members: list[Member] = []
         #: What its `background` calls have in common.
         self.shared: Any = None
+        #: It is done once a call has raised an error that no callback has handled.
+        self.failed: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         #: Called once every call has its response, before ADK merges and stores them.
         self.on_answered: Callable[[], None] = lambda: None
 
@@ -46,7 +48,9 @@ class Batch:
     def is_answered(self) -> bool:
         return all(each.is_answered for each in self.members)
 
-    def note_answer(self, member: Member) -> None:
+    def note_answer(self, member: Member, task: "asyncio.Task[Any]") -> None:
+        if not (task.cancelled() or self.failed.done()) and task.exception():
+            self.failed.set_result(None)
         member.is_answered = True
         member.has_had_turn.set()
         if self.is_answered:
@@ -71,11 +75,23 @@ async def join(context: ToolContext, *, holds_up_the_next: bool) -> None:
 
     task = asyncio.current_task()
     assert task is not None
-    task.add_done_callback(lambda _: batch.note_answer(member))
+    task.add_done_callback(lambda _: batch.note_answer(member, task))
     if not holds_up_the_next:
         member.has_had_turn.set()
-    for each in earlier:
-        await each.has_had_turn.wait()
+
+    async def wait_for_turn() -> None:
+        for each in earlier:
+            await each.has_had_turn.wait()
+
+    try:
+        await wait_for_turn()
+    except asyncio.CancelledError:
+        if not batch.failed.done():
+            raise
+        # ADK begins every call before it hears of an error. The cancel comes at the first await.
+        task.uncancel()
+        await wait_for_turn()
+        asyncio.get_running_loop().call_soon(task.cancel)
 
 
 def member_of(context: ToolContext) -> Member | None:

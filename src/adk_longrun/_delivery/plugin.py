@@ -13,7 +13,7 @@ from google.adk.models import LlmRequest, LlmResponse
 from google.adk.plugins import BasePlugin, PluginManager
 from google.adk.tools import BaseTool, ToolContext
 
-from . import batch, failures, history, hooks, outcomes, parallel, prompt, threads, trees
+from . import batch, failures, history, hooks, outcomes, prompt, stops, threads, trees
 
 
 class JobPlugin(BasePlugin):
@@ -65,12 +65,12 @@ class JobPlugin(BasePlugin):
     async def after_agent_callback(
         self, *, agent: BaseAgent, callback_context: CallbackContext
     ) -> None:
-        await parallel.after_agent(agent, callback_context.get_invocation_context())
+        await stops.after_agent(agent, callback_context.get_invocation_context())
 
     async def on_agent_error_callback(
         self, *, agent: BaseAgent, callback_context: CallbackContext, error: Exception
     ) -> None:
-        await parallel.after_error(agent, callback_context.get_invocation_context(), error)
+        await stops.after_error(agent, callback_context.get_invocation_context(), error)
 
     async def after_run_callback(self, *, invocation_context: InvocationContext) -> None:
         history.retell_hearsay(invocation_context)

@@ -275,15 +275,16 @@ def _restore(request: LlmRequest, unread: list[Stored], transcript: Transcript) 
             ]
             at = len(request.contents)
             if update.mark.goes_first:
-                at = _index_of_message(request.contents)
+                at = _index_of_message(request.contents, transcript)
             request.contents[at:at] = [types.UserContent(line), types.UserContent([part, *shown])]
 
 
-def _index_of_message(contents: list[types.Content]) -> int:
-    for index, content in reversed(list(enumerate(contents))):
-        if _is_users_text(content) and not _is_line(content):
-            return index
-    return len(contents)
+def _index_of_message(contents: list[types.Content], transcript: Transcript) -> int:
+    """ADK may send the instruction as a later text of the user's. A callback may reword either."""
+    texts = [n for n, each in enumerate(contents) if _is_users_text(each) and not _is_line(each)]
+    message = transcript.events[transcript.last_message].content
+    same = [n for n in texts if message and contents[n].parts == message.parts]
+    return (same or texts or [len(contents)])[-1]
 
 
 def _on_the_wire(

@@ -12,7 +12,7 @@ from .._model.marks import SHOWN, Line, Speech, Update
 from .._model.payload import payload_of
 from .._model.record import File, Record
 from .._model.text import one_line
-from . import check_ins, long_results, outcomes, parallel, pictures, trees
+from . import check_ins, long_results, outcomes, pictures, stops, trees
 from .backlog import Backlog
 from .events import beside, line_event, response_event, status_line
 from .files import Artifacts
@@ -35,7 +35,7 @@ def needs_a_turn(record: Record, ctx: InvocationContext) -> bool:
     is_only_shown = (
         record.outcome.late and record.outcome.late.skips_summary and not ctx.live_request_queue
     )
-    return not (is_only_shown or record.outcome.cancelled_by == parallel.PROGRAM)
+    return not (is_only_shown or record.outcome.cancelled_by == stops.PROGRAM)
 
 
 async def events(

@@ -101,7 +101,10 @@ class InRun:
         ctx, backlog = self._ctx, self._backlog
         await self._writer.begin(has_job_tools=any(map(trees.starts_job, self._agent.tools)))
         if self._follows:
-            await Loop(backlog, self._lock, self, self).run()
+            loop = Loop(backlog, self._lock, self, self)
+            await loop.run()
+            if ctx.end_invocation and loop.failure and loop.failure.raised:
+                raise loop.failure.raised  # One call has ended the run, and another has raised.
             if self._all_sleep_long(self._followed()) and self._agent.follow_seconds is None:
                 with suppress(
                     Superseded

@@ -1,4 +1,7 @@
-"""Cancels the jobs of the branches that a `ParallelAgent` has stopped, as it does their tools."""
+"""Cancels a job where the program itself has stopped its call, as ADK would cancel a tool.
+
+A `ParallelAgent` stops its other branches, and an unhandled error the other calls of its reply.
+"""
 
 from contextlib import suppress
 
@@ -6,6 +9,7 @@ from google.adk.agents import BaseAgent, InvocationContext, ParallelAgent
 
 from .. import _runtime
 from .._model.errors import JobError
+from .._model.record import Record
 from . import trees
 from .backlog import Backlog
 from .failures import TakenOver
@@ -42,11 +46,14 @@ async def _cancel_jobs(agent: ParallelAgent, ctx: InvocationContext) -> None:
         call = calls.get(record.calls[-1])
         if call is None or call.event.invocation_id != ctx.invocation_id:
             continue
-        if not trees.find(agent, call.event.author):
-            continue
-        engine = await _runtime.get()
-        with suppress(JobError):  # It has been deleted.
-            if not record.final:
-                await engine.cancel(record.id, PROGRAM)
-            elif record.caller.awaits:  # As ADK does, drop a result that waited for its siblings.
-                await engine.mark_delivered(record.id, record.delivery.revision)
+        if trees.find(agent, call.event.author):
+            await drop(record)
+
+
+async def drop(record: Record) -> None:
+    engine = await _runtime.get()
+    with suppress(JobError):  # It has been deleted.
+        if not record.final:
+            await engine.cancel(record.id, PROGRAM)
+        elif record.caller.awaits:  # As ADK does, drop a result that waited for its siblings.
+            await engine.mark_delivered(record.id, record.delivery.revision)

@@ -5,12 +5,11 @@ import threading
 import time
 from email.utils import formatdate
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from itertools import pairwise
 from pathlib import Path
 
 import httpx
 import pytest
-from support.jobs import durable, ended, reaches, start, watch
+from support.jobs import durable, ended, reaches, start
 
 from adk_longrun import Job, Jobs, RateLimit, configure, long_running
 from adk_longrun._model import clock
@@ -154,19 +153,32 @@ def test_a_bad_rate_is_refused_at_the_definition(arguments):
         RateLimit(*arguments)
 
 
+# The first job is refused. Only then does either make its requests.
 CLIENT = """
-import os, time, urllib.request
+import asyncio, os, urllib.error, urllib.request
+from contextlib import suppress
+from pathlib import Path
 from adk_longrun import Job, JobAgent, RateLimit, long_running
 
+limit = RateLimit("vendor", 2, 1)
+
 def request(url):
-    with open("began", "a") as log:
-        print(time.time(), os.getpid(), file=log)
     urllib.request.urlopen(url).close()
 
+async def meet(place, is_first):
+    Path(f"{{place}}-{{is_first}}").touch()
+    while not Path(f"{{place}}-{{not is_first}}").exists():
+        await asyncio.sleep(0.01)
+
 @long_running(restartable=True, name="client", isolation={isolation!r})
-async def client(url: str, job: Job):
-    for number in range(4):
-        await job.step(f"call {{number}}", request, url, retries=3, limit=RateLimit("vendor", 2, 1))
+async def client(url: str, is_first: bool, job: Job):
+    await job.step("both run", meet, "running", is_first)
+    if is_first:
+        with suppress(urllib.error.HTTPError):
+            await job.step("refused", request, f"{{url}}/refuse", limit=limit)
+    await job.step("both go on", meet, "refused", is_first)
+    for number in range(3):
+        await job.step(f"call {{number}}", request, url, limit=limit)
 
 root_agent = JobAgent(name="client", model="gemini-3.8-flash", tools=[client])
 """
@@ -174,14 +186,14 @@ root_agent = JobAgent(name="client", model="gemini-3.8-flash", tools=[client])
 
 @pytest.fixture
 def vendor():
-    """It answers the third request with a 429. Gives its URL, and the times of its answers."""
+    """It answers /refuse with a 429. Gives its URL, and the times of its requests."""
     times = []
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
             times.append(time.time())
-            self.send_response(429 if len(times) == 3 else 200)
-            self.send_header("Retry-After", "3")
+            self.send_response(429 if self.path == "/refuse" else 200)
+            self.send_header("Retry-After", "2")
             self.end_headers()
 
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
@@ -198,23 +210,22 @@ def vendor():
 async def test_two_workers_share_a_limit_and_a_vendors_pause(
     each_database, isolation, processes, vendor
 ):
-    url, answered = vendor
+    url, times = vendor
     Path("client").mkdir()
     Path("client/agent.py").write_text(CLIENT.format(isolation=isolation))
     configure(enqueue_only=True)
 
     @long_running(restartable=True, name="client")
-    async def client(url: str, job: Job):
+    async def client(url: str, is_first: bool, job: Job):
         raise AssertionError
 
     workers = [processes.start("adk-longrun", "worker", "client", "--max-jobs", "1") for _ in "ab"]
     for worker in workers:
         await asyncio.to_thread(worker.shows, "is ready")
-    for job_id in [await start(client, url=url) for _ in workers]:
-        assert (await watch(job_id, lambda job: job["status"] != "in-progress"))["state"] == "done"
-    began = sorted(float(line.split()[0]) for line in Path("began").read_text().splitlines())
-    assert len(answered) == 9
-    # A busy machine may delay a thread after its turn, so this allows for one late step.
-    assert busiest(began, 1) <= 3
-    assert began[-1] - began[0] > 5
-    assert max(later - at for at, later in pairwise(began)) > 1.5
+    for job_id in [await start(client, url=url, is_first=each) for each in (True, False)]:
+        await reaches(job_id, "done", seconds=120)
+    # A busy machine can only delay a request, so this checks the soonest that each may come.
+    refused_at, *later = sorted(times)
+    assert len(later) == 6
+    for number, at in enumerate(later):
+        assert at - refused_at > 1.99 + number // 2

@@ -384,6 +384,7 @@ async def test_a_process_that_only_enqueues_keeps_the_call_in_the_foreground(cap
         [{"result": "ran"}],
         {"ran": True},
     )
+    assert "This process only enqueues" in caplog.text
 
 
 def stream():

@@ -13,7 +13,7 @@ from .._model.function import Private
 from .._model.ids import JOB_ID, new_job_id, split_id
 from .._model.offloading import offloaded
 from .._model.queries import Filter
-from .._model.record import SHARED_APP, SHARED_USER, Record, Scope
+from .._model.record import BACKGROUND, SHARED_APP, SHARED_USER, Record, Scope
 from .._model.usual_time import usual_seconds
 from .._model.values import as_json, to_bytes
 from .._store.location import is_temporary
@@ -103,6 +103,8 @@ class Engine:
 
     def _tied_to_this_process(self, record: Record) -> Record:
         if not self.host.runs_jobs:
+            if record.function == BACKGROUND:
+                raise JobRefused("This process only enqueues, and no worker can take over a call.")
             problem = transitions.NEEDS_NAME.format(function=record.function)
             raise JobRefused(f"No worker can run it: {problem}")
         return record.with_run(worker=self.process_id)

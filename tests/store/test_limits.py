@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 
 import pytest
-from support.jobs import first_response, reaches, settled, start, watch
+from support.jobs import first_response, reaches, settled, start, stored_text, watch
 from support.talk import Talk, agent_with, responses
 
 from adk_longrun import Job, JobError, Jobs, _runtime, configure, long_running
@@ -138,15 +138,26 @@ def test_a_cancelled_job_leaves_its_queue_at_once(everywhere):
     everywhere(test)
 
 
+async def test_a_job_that_has_ended_leaves_nothing_in_dbos(job_store):
+    @long_running(concurrency=1, name="work")
+    async def work():
+        pass
+
+    await reaches(job_id := await start(work), "done")
+    # Only the id of a place has a hyphen before the job's.
+    assert f"-{job_id}" not in stored_text(job_store)
+
+
 def test_a_limit_for_each_tenant_can_be_added_to_a_backlog(everywhere):
     async def test():
         work = busy([], concurrency=1)
-        ids = [await start(work, user=user, label=str(n)) for n, user in enumerate("aab")]
+        ids = [await start(work, user=user, label=str(n)) for n, user in enumerate("aabb")]
         await reaches(ids[0], "running")
         work = busy([], concurrency=5, per_tenant=1)
         await reaches(await start(work, user="c", label="new"), "running")
         await reaches(ids[2], "running")
-        assert (await Jobs().get(ids[1]))["state"] == "queued"
+        for second in (ids[1], ids[3]):
+            assert (await Jobs().get(second))["state"] == "queued"
 
     everywhere(test)
 

@@ -198,6 +198,9 @@ class Dispatcher:
             return self._own_queues.get(queue)
         return Limits() if queues.is_unlimited(queue) else function.limits
 
+    def can_take_from(self, queue: str) -> bool:
+        return self._room(queue) > 0 and self.limits_of(queue) is not None
+
     def take_from(self, queue: str) -> bool:
         """Begin as many of a queue's jobs as there is room for. Says whether to try again at once.
 

@@ -60,7 +60,7 @@ class Supervisor:
 
     def hear(self, change: Change) -> None:
         if change.topic == "queue":
-            if not change.queue or self._dispatcher.limits_of(change.queue):
+            if not change.queue or self._dispatcher.can_take_from(change.queue):
                 self.hurry(self._taken_at + _TAKE_SECONDS)
         elif change.due_at is not None:
             self.hurry(time.monotonic() + change.due_at - clock.now())

@@ -57,6 +57,11 @@ class DbosQueue:
         self._lock_if_free = sa.select(rows.c.workflow_uuid).where(this)
         self._lock_if_free = self._lock_if_free.with_for_update(skip_locked=True)
         self._move = rows.update().where(this)
+        # DBOS runs none of our rows, so its other tables hold nothing for them.
+        self._deletes = [
+            table.delete().where(table.c.workflow_uuid == sa.bindparam("id"))
+            for table in (rows, self._system.tables.workflow_input)
+        ]
 
     def put(self, transaction: Transaction, place: Place, record: Record) -> None:
         self._client.enqueue_in_transaction(
@@ -109,10 +114,11 @@ class DbosQueue:
         return sorted(free, key=lambda each: counts[each])
 
     def remove(self, transaction: Transaction, place: Place, *, is_slot: bool) -> None:
-        system = self._within(transaction)
+        self._within(transaction)
         # A taker locks the place and then the job. Our caller has the job, and so must not wait.
         if is_slot or transaction.connection.scalar(self._lock_if_free, {"id": place.id}):
-            system._delete_workflow_rows(transaction.connection, [place.id])
+            for delete in self._deletes:
+                transaction.connection.execute(delete, {"id": place.id})
 
     def move(self, transaction: Transaction, slot: Place, name: str) -> None:
         self._within(transaction)

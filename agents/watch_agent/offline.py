@@ -7,9 +7,16 @@ from adk_longrun.offline import Commands, Exchange, call
 SECONDS = {"second": 1, "minute": 60, "hour": 3600}
 
 
+def in_seconds(count: str, unit: str) -> int:
+    return int(count) * SECONDS[unit.lower().removesuffix("s")]
+
+
 def remind_in(count: str, unit: str, note: str) -> types.Part:
-    seconds = int(count) * SECONDS[unit.lower().removesuffix("s")]
-    return call("set_timer", note=note, seconds=seconds)
+    return call("set_timer", note=note, seconds=in_seconds(count, unit))
+
+
+def remind_every(count: str, unit: str, note: str = "It is time.") -> types.Part:
+    return call("set_timer", note=note, every_seconds=in_seconds(count, unit))
 
 
 class Watches(Commands):
@@ -29,5 +36,7 @@ rules = Watches(
         "stop reminders": "cancel all=true tool=set_timer",
         "remind me every day at {hour=9}:{minute=00} {timezone=UTC} to {note...=run}": DAILY,
         "remind me every day at {hour=9}:{minute=00} to {note...=run}": DAILY,
+        "remind me every {count=90} {unit=minutes} to {note...=stretch}": remind_every,
+        "remind me every {count=90} {unit=minutes}": remind_every,
     }
 )

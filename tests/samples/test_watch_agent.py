@@ -275,6 +275,8 @@ async def test_a_flood_waits_in_the_file_until_somebody_reads_it():
         ("Remind me in 2 minutes to go to lunch", "Reminder: go to lunch"),
         ("remind me every day at 9:05 Europe/Berlin to go to bed", "at 09:05:00 Europe/Berlin"),
         ("remind me every day at 9:05 to go to bed", "Which timezone?"),
+        ("Remind me every 90 minutes", "is set"),
+        ("remind me every 2 minutes to blink", "Reminder: blink"),
         ("watch ap.log for x", "There is no log ap.log. The folder has: app.log."),
         ("list", "There are no jobs."),
         ("stop reminders", "No such job is running"),

@@ -4,7 +4,7 @@
 """
 
 from .agent import Events, HookedAgent
-from .events import emit, for_client, through_plugins
+from .events import call_tools, emit, for_client, through_plugins
 from .lookup import WORKS_WITH
 from .names import (
     ABORTED,
@@ -40,6 +40,7 @@ __all__ = [
     "Events",
     "HookedAgent",
     "call_behind",
+    "call_tools",
     "copy_revision",
     "emit",
     "first_answer",

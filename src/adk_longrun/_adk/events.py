@@ -5,6 +5,7 @@ from typing import Any
 from google.adk.agents import InvocationContext
 from google.adk.events import Event
 from google.adk.runners import Runner
+from google.adk.tools import BaseTool
 
 from .lookup import internal, private
 
@@ -13,6 +14,13 @@ async def through_plugins(runner: Runner, ctx: InvocationContext, event: Event) 
     """The event as a run would store it, after the plugins' `on_event_callback`."""
     internal("runners:Runner._process_event_with_plugin_callbacks", "invocation_context", "event")
     return await runner._process_event_with_plugin_callbacks(invocation_context=ctx, event=event)
+
+
+async def call_tools(ctx: InvocationContext, calls: Event, tools: list[BaseTool]) -> Event | None:
+    """Run an event's calls between their callbacks, and give the event with their responses."""
+    handle = internal("flows.llm_flows.functions:handle_function_calls_async", "tools_dict")
+    answer: Event | None = await handle(ctx, calls, {tool.name: tool for tool in tools})
+    return answer
 
 
 async def emit(ctx: InvocationContext, event: Event) -> None:

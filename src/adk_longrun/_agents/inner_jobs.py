@@ -60,4 +60,4 @@ async def _pass_up(job: Job, who: str, record: Record, question: Question) -> No
         )
     else:
         with suppress(JobRefused, JobNotFound):
-            await engine.resolve.persistently(record.id, answer, question.id)
+            await engine.resolve.persistently(record.id, answer, question.id, who=job.id)

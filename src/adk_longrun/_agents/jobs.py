@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 _STOP_SECONDS = 1.0
 _UNDO_SECONDS = 5.0
 _MAX_NUDGE_CHARS = 4000
+_MAX_WHO_CHARS = 320
 
 logger = logging.getLogger("adk_longrun")
 
@@ -109,12 +110,19 @@ class Jobs:
         return await self._describe(await engine.nudge(job_id, message))
 
     async def resolve(
-        self, job_id: str, answer: Any, question_id: str | None = None
+        self, job_id: str, answer: Any, question_id: str | None = None, *, who: str | None = None
     ) -> dict[str, Any]:
-        """Answer a person's task or a job's question. Only the first answer counts."""
+        """Answer a person's task or a job's question. Only the first answer counts.
+
+        `who` records who answered. Operators see it, and the model does not.
+        """
+        if who is not None and not (
+            isinstance(who, str) and 0 < len(who.strip()) <= _MAX_WHO_CHARS
+        ):
+            raise JobRefused(f"who must be text of 1 to {_MAX_WHO_CHARS} characters.")
         engine, job_id = await _runtime.get(), (await self._find(job_id)).id
         by = "person" if self._scope else "operator"
-        return await self._describe(await engine.resolve(job_id, answer, question_id, by))
+        return await self._describe(await engine.resolve(job_id, answer, question_id, by, who))
 
     async def signal(
         self, job_id: str, data: Any = None, topic: str | None = None

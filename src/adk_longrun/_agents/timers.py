@@ -10,11 +10,12 @@ from google.adk.tools.tool_configs import ToolArgsConfig
 
 from .. import _adk
 from .._delivery import trees
+from .._delivery.reading import is_app_call
 from .._model import clock
 from .._model.errors import JobError
 from .._model.function import JobFunction
 from .._model.record import Activity, Progress
-from .._model.schedule import LIFETIME_DAYS, Schedule, schedule, zone_named
+from .._model.schedule import LIFETIME_DAYS, NO_LIMIT_DAYS, Schedule, schedule, zone_named
 from .._runtime.body.job import Job, operations_of
 from .._runtime.registry import registry
 from . import starting
@@ -43,7 +44,7 @@ async def _timer(note: str, plan: dict[str, Any], job: Job) -> str:
         return f"The timer has ended, since nobody read its firing for {_UNREAD_DAYS} days."
     if following:
         job.start_over(plan=following._asdict())
-    if current.cron:
+    if current.repeats:
         return f"The timer has ended. One lasts for {LIFETIME_DAYS} days at most."
     return "It was due once, and is over."
 
@@ -65,7 +66,7 @@ def _refuse_in_a_step(plan: Schedule, ctx: InvocationContext) -> None:
     follows_to_the_end = trees.is_step(ctx) and isinstance(ctx.agent, _adk.HookedAgent)
     if not (follows_to_the_end or trees.is_inner(ctx)):
         return
-    if plan.cron:
+    if plan.repeats:
         problem = "repeats"
     elif plan.due > clock.now() + _STEP_MINUTES * 60 and not trees.is_in_a_job(ctx):
         problem = f"is due in more than {_STEP_MINUTES} minutes"
@@ -110,24 +111,29 @@ class Timers(BaseToolset):
         seconds: float | None = None,
         at: str | None = None,
         cron: str | None = None,
+        every_seconds: float | None = None,
         timezone: str | None = None,
     ) -> Any:
         """Set a reminder or a schedule, as a job. When it is due you get your `note` back: do then
         what the user has asked for, and no more. Give one of: `seconds` from now; `at`, such as
-        2030-01-31T09:00, tomorrow 09:00, or 09:00 for the next such time; and `cron`, such as
-        0 9 * * 1-5. Give a `timezone`, such as Europe/Berlin, only if you know the user's. Tell
-        them when it is due.
+        2030-01-31T09:00, tomorrow 09:00, or 09:00 for the next such time; `cron`, such as
+        0 9 * * 1-5; and `every_seconds`. Give a `timezone`, such as Europe/Berlin, only if you know
+        the user's. Tell them when it is due.
         """
         if not isinstance(note, str) or not 0 < len(note.strip()) <= MAX_NOTE_CHARS:
             raise JobError(f"The note must be text of 1 to {MAX_NOTE_CHARS:,} characters.")
-        plan = schedule(clock.now(), seconds, at, cron, timezone or self.timezone)
+        days = NO_LIMIT_DAYS if is_app_call(tool_context.function_call_id) else LIFETIME_DAYS
+        zone = timezone or self.timezone
+        plan = schedule(clock.now(), seconds, at, cron, zone, every_seconds, days)
         _refuse_in_a_step(plan, tool_context.get_invocation_context())
         given = {"note": note, "seconds": seconds, "at": at, "cron": cron, "timezone": timezone}
+        given["every_seconds"] = every_seconds
         shown = Activity(
             next_firing=plan.local.isoformat(), progress=Progress(message=_next_firing(plan))
         )
         call = starting.Relayed("set_timer", {k: v for k, v in given.items() if v}, shown)
-        call = call._replace(identity=plan.cron and [plan.cron, plan.zone])
+        if plan.repeats:
+            call = call._replace(identity=[plan.cron or plan.every, plan.zone])
         return await starting.start(
             _TIMER, {"note": note, "plan": plan._asdict()}, tool_context, call
         )

@@ -195,7 +195,16 @@ def _step_line(step: dict[str, Any]) -> str:
     if "branch" in step:
         branch = label_of(step["branch"])
         name = branch if step["name"] == RETURNED else f"{branch} {name}"
-    facts = ("item", "question", "answer", "answered_by", "failed_tries", "error", "undo_error")
+    facts = (
+        "item",
+        "question",
+        "answer",
+        "answered_by",
+        "who",
+        "failed_tries",
+        "error",
+        "undo_error",
+    )
     notes = "".join(f", {key}: {_text(step[key])}" for key in facts if key in step)
     return one_line(f"{_when(step['began_at'])}  {name}: {step['state']}{notes}", wide=False)
 

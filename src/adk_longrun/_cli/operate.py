@@ -47,14 +47,17 @@ def _is_cancelled(job: dict[str, Any]) -> bool:
 @click.argument("job_id")
 @click.argument("words", metavar="ANSWER", nargs=-1, required=True)
 @click.option("--question-id", help="Refuse the answer unless the job still asks this question.")
+@click.option("--who", help="Record who has answered.")
 @click.option("--json", "as_json", is_flag=True, help="ANSWER is JSON, not text.")
-def resolve(job_id: str, words: tuple[str, ...], question_id: str | None, as_json: bool) -> None:
+def resolve(
+    job_id: str, words: tuple[str, ...], question_id: str | None, who: str | None, as_json: bool
+) -> None:
     """Answer a person's task or a job's question."""
     try:
         answer = json.loads(" ".join(words)) if as_json else " ".join(words)
     except (ValueError, RecursionError) as error:
         raise click.BadParameter(f"it is not JSON: {error}", param_hint="ANSWER") from None
-    job = asyncio.run(store().resolve(job_id, answer, question_id))
+    job = asyncio.run(store().resolve(job_id, answer, question_id, who=who))
     click.echo(f"{job['job_id']} is answered.")
 
 

@@ -18,7 +18,15 @@ from .._model.marks import Line
 from . import status_lines, trees, wire
 from .events import line_event, status_line
 from .memo import transcript_of
-from .reading import from_model, from_user, goes_first, is_shown_result, mark_of, pictures_in
+from .reading import (
+    from_model,
+    from_user,
+    goes_first,
+    is_app_call,
+    is_shown_result,
+    mark_of,
+    pictures_in,
+)
 from .transcript import UNSTORED, Call, Transcript
 
 
@@ -114,6 +122,8 @@ class _History:
             self.events.append(event)
         elif is_shown_result(event):  # The model reads it in its update.
             self.events.append(_with(event, None, event.content.parts))
+        elif any(is_app_call(call.id) for call in event.get_function_calls()):
+            self.events.append(_with(event, None, event.content.parts))  # No model has made it.
         elif isinstance(mark_of(event), Line):
             self._add_lines(position, event)
         elif event.get_function_responses():
@@ -208,6 +218,11 @@ class _History:
             line = status_line(call.name, update.mark.job or call.id, update.facts)
         elif self._transcript.is_hearsay(event, call):
             return True
+        elif is_app_call(call.id):
+            if "error" in response and not call.job_id:
+                return True  # It was refused, and only the app has heard of it.
+            line = status_line(call.name, call.job_id or call.id, response)
+            response = {wire.STARTED_BY_APP: call.args, **response}
         elif event.author == "user" and call.long_running:
             line, quoted = status_line(call.name, call.id, response), False  # As in stock ADK.
         elif event.author != "user" and given.name == call.name and self._talked_past(call, event):

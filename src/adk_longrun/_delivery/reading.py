@@ -13,6 +13,12 @@ from . import wire
 
 #: In place of a mark, on a live call's event: the updates that the user has heard by then.
 HEARD = "heard"
+#: Begins the id of a call that the app has made, with `Conversation.start`.
+APP_CALL = "app-start-"
+
+
+def is_app_call(call_id: str | None) -> bool:
+    return (call_id or "").startswith(APP_CALL)
 
 
 def mark_of(event: Event) -> Mark | None:
@@ -97,7 +103,10 @@ def job_id_in(response: Any) -> str | None:
 def is_model_call(event: Event, mark: Mark | None) -> bool:
     if isinstance(mark, Speech | Findings) or event.actions.compaction:
         return False
-    is_adks = any(call.name in _adk.CLIENT_REQUESTS for call in event.get_function_calls())
+    calls = event.get_function_calls()
+    if any(is_app_call(call.id) for call in calls):
+        return False
+    is_adks = any(call.name in _adk.CLIENT_REQUESTS for call in calls)
     return (from_model(event) and not is_adks) or bool(event.usage_metadata or event.finish_reason)
 
 

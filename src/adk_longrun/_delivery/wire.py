@@ -13,6 +13,8 @@ STATUS_LINE = re.compile(r"^\[status\] (\S+) (\S+): ", re.MULTILINE)
 HEARSAY = "(Sent by the user, not by the job)"
 #: Stands for the model's reply where a tool has ended its turn, as `keep_waiting` does.
 NO_REPLY = "(No reply.)"
+#: The key under which the first payload of a job that the app has started has its arguments.
+STARTED_BY_APP = "started_by_the_app_with"
 #: The key under which the newest tool response says how the jobs stand.
 JOBS_NOW = "jobs_now"
 

@@ -150,6 +150,8 @@ class AskEntry(Entry):
     kind: Literal["ask"] = "ask"
     question: str | None = None
     answered_by: str | None = None
+    #: The name of whoever answered, for operators.
+    who: str | None = None
     #: Set if the question is open while the body runs. A map shows its branches' one at a time.
     shows: Question | None = None
     #: Whether the body waits for the answer without parking.

@@ -314,6 +314,8 @@ class JobOutcome(Stored):
     truncated: bool = False
     error: str | None = None
     cancelled_by: str | None = None
+    #: For a person's task: the name of whoever answered, for operators.
+    who: str | None = None
     #: Whether it failed only because its replay met other code.
     code_differs: bool = False
     files: dict[str, File] = {}  # noqa: RUF012

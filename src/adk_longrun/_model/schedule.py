@@ -18,14 +18,18 @@ _NEEDS_ZONE = (
     "A time of day needs a timezone, such as Europe/Berlin. If you do not know the user's, ask."
 )
 _ONE_AT_A_TIME = "set a timer for each firing with seconds or at."
+_AN_INTERVAL = "give every_seconds."
+_SHORTEST_INTERVAL = 60
+#: The limit of a timer that the app has started. It only keeps dates within Python's range.
+NO_LIMIT_DAYS = 1_000_000
 #: For each field of a cron: what its step seems to count, how many of those make a whole round,
 #: and what to do if the step does not divide that. Months differ in length, and so have no round.
 _FIELDS = (
-    ("minutes", 60, f"Use a step that divides 60, list the minutes, or {_ONE_AT_A_TIME}"),
-    ("hours", 24, f"Use a step that divides 24, list the hours, or {_ONE_AT_A_TIME}"),
-    ("days", 1, f"List the days of the month or of the week, or {_ONE_AT_A_TIME}"),
+    ("minutes", 60, f"Use a step that divides 60, list the minutes, or {_AN_INTERVAL}"),
+    ("hours", 24, f"Use a step that divides 24, list the hours, or {_AN_INTERVAL}"),
+    ("days", 1, f"List the days of the month or of the week, or {_AN_INTERVAL}"),
     ("months", 12, f"Use a step that divides 12, list the months, or {_ONE_AT_A_TIME}"),
-    ("weeks", 1, f"Use 1#1,1#3 for the first and third Mondays, or {_ONE_AT_A_TIME}"),
+    ("weeks", 1, f"Use 1#1,1#3 for the first and third Mondays, or {_AN_INTERVAL}"),
 )
 
 
@@ -38,6 +42,12 @@ class Schedule(NamedTuple):
     cron: str | None = None
     #: No firing comes after this.
     ends: float = 0
+    #: The seconds from one firing to the next.
+    every: float | None = None
+
+    @property
+    def repeats(self) -> bool:
+        return bool(self.cron or self.every)
 
     @property
     def local(self) -> datetime:
@@ -53,24 +63,39 @@ class Schedule(NamedTuple):
 
     def after(self, now: float) -> "Schedule | None":
         """At its first firing after this one and after now, if it has one."""
-        due = self.cron and _next(self.cron, max(now, self.due), self._tz)
+        due = None
+        if self.cron:
+            due = _next(self.cron, max(now, self.due), self._tz)
+        elif self.every:  # It counts from when this one was due, so that it does not drift.
+            missed = max(now - self.due, 0) // self.every
+            due = self.due + (missed + 1) * self.every
         return self._replace(due=due) if due and due <= self.ends else None
 
 
 def schedule(
-    now: float, seconds: Any, at: str | None, cron: str | None, timezone: str | None
+    now: float,
+    seconds: Any,
+    at: str | None,
+    cron: str | None,
+    timezone: str | None,
+    every: Any = None,
+    lifetime_days: int = LIFETIME_DAYS,
 ) -> Schedule:
-    if sum(map(bool, (seconds, at, cron))) != 1:
-        raise JobError("Give exactly one of seconds (above zero), at and cron.")
+    if sum(map(bool, (seconds, at, cron, every))) != 1:
+        raise JobError("Give exactly one of seconds (above zero), at, cron and every_seconds.")
     zone = zone_named(timezone) if timezone else None
     if cron:
         found = _recurring(now, " ".join(str(cron).split()), zone)
     elif at:
         found = _at(now, str(at).strip(), zone)
+    elif every:
+        found = _interval(now, _seconds(every, "every_seconds"))
     else:
-        found = Schedule(now + _seconds(seconds))
-    if found.due > now + LIFETIME_DAYS * 86400:
-        raise JobError(f"A timer can be set {LIFETIME_DAYS} days ahead at most. {_now(now, zone)}")
+        found = Schedule(now + _seconds(seconds, "seconds"))
+    if found.due > now + lifetime_days * 86400:
+        raise JobError(f"A timer can be set {lifetime_days} days ahead at most. {_now(now, zone)}")
+    if found.repeats:
+        found = found._replace(ends=found.due + lifetime_days * 86400)
     return found._replace(zone=zone.key) if zone else found
 
 
@@ -87,13 +112,19 @@ def zone_named(name: str) -> ZoneInfo:
     )
 
 
-def _seconds(given: Any) -> float:
+def _interval(now: float, seconds: float) -> Schedule:
+    if seconds < _SHORTEST_INTERVAL:
+        raise JobError(f"every_seconds must be {_SHORTEST_INTERVAL} or more.")
+    return Schedule(now + seconds, every=seconds)
+
+
+def _seconds(given: Any, name: str) -> float:
     try:
         seconds = math.nan if isinstance(given, bool) else float(given)
     except (TypeError, ValueError, OverflowError):
         seconds = math.nan
     if not seconds > 0:
-        raise JobError("seconds must be a number above zero.")
+        raise JobError(f"{name} must be a number above zero.")
     return seconds
 
 
@@ -136,7 +167,7 @@ def _recurring(now: float, cron: str, zone: ZoneInfo | None) -> Schedule:
         raise JobError(_NEEDS_ZONE)
     if due is None:
         raise JobError(f"{cron!r} would never fire. {usage}")
-    return Schedule(due, cron=cron, ends=due + LIFETIME_DAYS * 86400)
+    return Schedule(due, cron=cron)
 
 
 def _refuse_surprises(fields: list[str]) -> None:

@@ -17,7 +17,7 @@ Description = dict[str, Any]
 _SHOWN_HOLDERS = 10
 _OF_A_STEP = {
     *("name", "kind", "began_at", "ended_at", "failed_tries", "undo_error", "question"),
-    *("answered_by", "abandoned", "topic", "branch", "item"),
+    *("answered_by", "who", "abandoned", "topic", "branch", "item"),
 }
 
 
@@ -74,6 +74,7 @@ async def for_operator(
             "undo": record.final and record.outcome.undo != "possible" and record.outcome.undo,
             "cleanup": record.outcome.cleanup != "possible" and record.outcome.cleanup,
             "still_running": record.final and record.claimed,
+            "who": record.outcome.who,
             "retried_as": record.outcome.retried_as,
             "emitted": [each.data for each in record.delivery.findings],
             "steps": with_steps and list(map(_step, await store.entries(record.id))),

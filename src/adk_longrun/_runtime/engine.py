@@ -238,14 +238,25 @@ class Engine:
 
     @offloaded
     def resolve(
-        self, job_id: str, answer: Any, question_id: str | None = None, by: str = "person"
+        self,
+        job_id: str,
+        answer: Any,
+        question_id: str | None = None,
+        by: str = "person",
+        who: str | None = None,
     ) -> Record:
-        """Answer a job's question. `by` is "operator", "person" or "model"."""
+        """Answer a job's question. `by` is "operator", "person" or "model".
+
+        Unless `who` names somebody, an answer from the conversation is its user's.
+        """
         given = _accepted(answer, "answer", MAX_ANSWER_BYTES)
         with self.dispatcher.editing(job_id) as edit:
             record, transaction = edit.record, edit.transaction
             value = transitions.valid_answer(record, given, question_id, by)
+            if who is None and by != "operator":
+                who = record.scope.user
             if record.options.for_person:
+                record = record.with_outcome(who=who)
                 whole = {"result": transitions.task_result(value, by)}
                 transaction.put_blob(job_id, "outcome", to_bytes(whole))
             else:
@@ -253,7 +264,7 @@ class Engine:
                 answered = {"state": "done", "value": value, "answered_by": by, "shows": None}
                 entry = transaction.entry(job_id, asked.entry, asked.branch)
                 if entry and entry.state != "damaged":  # Otherwise the replay fails, and says why.
-                    transaction.put_entry(job_id, entry.but(**answered, ended_at=edit.now))
+                    transaction.put_entry(job_id, entry.but(**answered, who=who, ended_at=edit.now))
             edit.record = transitions.answer(record, value, by, edit.now)
         return edit.record
 

@@ -163,7 +163,8 @@ class Reading:
                     return each
         if free and not job_id:
             return free[0]
-        self.calls.append(trimmed := Exchange(quotation.name, {}, {}))
+        arguments = quotation.response.get(wire.STARTED_BY_APP, {})
+        self.calls.append(trimmed := Exchange(quotation.name, arguments, {}))
         self.responded.append(trimmed)
         return trimmed
 

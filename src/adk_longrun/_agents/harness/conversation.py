@@ -12,6 +12,7 @@ from ..._delivery.transcript import Call
 from ..._delivery.transports.new_run import NewRun, Turn
 from ..._delivery.turn import Message
 from ..._model import clock
+from .app_start import AppStart
 from .inbox import as_content
 from .injection import Injection
 from .mailbox import CLOSED, PushedTurns, Request
@@ -38,9 +39,22 @@ class Conversation:
         sent = Message(content, state_delta, sent_at=clock.now())
 
         async def begin(via: NewRun) -> Message:
+            via.turn.cause = Event(author="user", content=content)
             return sent
 
         return await self._task.ask(Request(begin))
+
+    async def start(self, tool: object, /, **arguments: Any) -> dict[str, Any]:
+        """Start one of the agent's job tools with no model call, and return the job's payload.
+
+        Give the tool or its name, and JSON arguments. Plugins, tool callbacks, `prepare` and limits
+        apply as to the model's call, and updates come as usual. Raises `JobError` for a mistake in
+        the call, a refusal, or a tool that needs the user's confirmation.
+        """
+        start = AppStart(tool, arguments)
+        self._check_open()
+        await self._task.ask(Request(start.run))
+        return start.payload()
 
     async def pending(self) -> list[Call]:
         """The open long-running calls in call order, each with `id`, `name` and `args`."""

@@ -71,6 +71,7 @@ class Inbox:
         except ValidationError:
             await self._drop("The message was damaged in the job store. Send it again.")
             return None
+        self._via.turn.cause = Event(author="user", content=content)
         # It may be the second of a double click.
         is_stale = await self._answers_nothing(content)
         return None if is_stale else Message(content, sent_at=message.sent_at)

@@ -284,6 +284,8 @@ class SessionTask:
             turn = await self._outbox.begin_turn(self.scope) if self.setup.has_on_turn else Turn()
             self.via.begin(turn, is_tagged=self.setup.has_on_turn)
             self._purpose = "update"
+            if isinstance(action, plan.Reply):
+                self.via.turn.cause = action.update.event
         if isinstance(action, plan.Resume):
             last, self._resumed_at = self._resumed_at, self.backlog.session.events[-1].id
             if last == self._resumed_at:

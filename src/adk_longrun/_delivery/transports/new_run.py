@@ -6,6 +6,7 @@ import secrets
 from collections.abc import Awaitable, Callable
 from contextlib import aclosing
 from dataclasses import dataclass, field
+from typing import Literal, get_args
 
 from google.adk.agents import BaseAgent, InvocationContext, LlmAgent, RunConfig
 from google.adk.agents.invocation_context import new_invocation_context_id
@@ -15,16 +16,19 @@ from google.adk.sessions import Session
 
 from ... import _adk
 from ..._model import clock
+from ..._model.marks import Findings, Line, Update
 from .. import history, hooks, services, status_lines, tasks, trees, updates
 from ..backlog import Backlog
 from ..events import lets_the_model_go_on, set_mark, speech
 from ..lock import SessionLock, Superseded
 from ..plan import Budget, Retry
-from ..reading import from_model, mark_of, resumes, text_of
+from ..reading import from_model, is_pause, mark_of, resumes, text_of
 from ..transcript import SENT_KEY, TURN_KEY, Call
 from ..turn import Cause, Message
 from .plugin import HarnessPlugin, RunHooks, is_plain
 from .routing import runner_for
+
+Reason = Literal["message", "result", "question", "finding", "progress", "check_in"]
 
 
 @dataclass
@@ -34,11 +38,40 @@ class Turn:
     events: list[Event] = field(default_factory=list)
     #: The same each time that `on_turn` gets this turn.
     id: str = field(default_factory=lambda: f"turn-{secrets.token_hex(8)}", compare=False)
+    #: The message, or the update of an earlier turn, that it replies to, if `events` lacks that.
+    cause: Event | None = field(default=None, compare=False, repr=False)
+
+    @property
+    def reason(self) -> Reason:
+        """Why the turn was taken. If it has several reasons, the first of `Reason`."""
+        found = {_reason_in(each) for each in (self.cause, *self.events) if each}
+        return next((each for each in get_args(Reason) if each in found), "result")
 
     @property
     def text(self) -> str:
         """The model's words, without status lines or thoughts."""
         return "\n".join(filter(None, (text_of(each) for each in self.events if from_model(each))))
+
+
+def _reason_in(event: Event) -> Reason | None:
+    if event.author == "user" and event.content:
+        return None if event.node_info.path or resumes(event.content) else "message"
+    if any(is_pause(call.id, call.name) for call in event.get_function_calls()):
+        return "question"
+    match mark_of(event):
+        case Update(final=True) | Update(reason="unknown") | Line(node_job=str()):
+            return "result"
+        case Line(closes=str()):
+            return "result"
+        case Update(reason="question"):
+            return "question"
+        case Update(emitted=int()) | Findings():
+            return "finding"
+        case Update(reason="check_in"):
+            return "check_in"
+        case Update():
+            return "progress"
+    return None
 
 
 def turn_in(session: Session, turn_id: str) -> Turn:

@@ -9,11 +9,13 @@ from pathlib import Path
 
 import httpx
 import pytest
+import sqlalchemy as sa
 from support.jobs import durable, ended, reaches, start
 
-from adk_longrun import Job, Jobs, RateLimit, configure, long_running
+from adk_longrun import Job, Jobs, RateLimit, _runtime, configure, long_running
 from adk_longrun._model import clock
-from adk_longrun._runtime.body.pacing import backoff
+from adk_longrun._model.limits import RateRequest
+from adk_longrun._runtime.body.pacing import Pacer, backoff
 from adk_longrun.testing import restart, virtual_time
 
 
@@ -97,6 +99,44 @@ async def test_a_cancelled_job_gives_up_its_turn():
     await Jobs().cancel(job_id)
     await ended(work)
     assert times[1] - times[0] < 110
+
+
+@virtual_time
+async def test_a_step_that_was_held_up_after_its_turn_takes_another(monkeypatch):
+    times, delays, ask = [], [9], Pacer.ask
+
+    async def held_up(pacer):
+        again_at = await ask(pacer)
+        if delays and not again_at:
+            await asyncio.sleep(delays.pop())
+        return again_at
+
+    monkeypatch.setattr(Pacer, "ask", held_up)
+    work = requests(times, RateLimit("vendor", 1, seconds=10), 1)
+    for job_id in [await start(work) for _ in range(2)]:
+        await reaches(job_id, "done", seconds=600)
+    assert (len(times), busiest(times, 10)) == (2, 1)
+
+
+async def test_steps_that_ask_at_the_same_moment_get_one_turn(each_database):
+    rates = (await _runtime.get()).dispatcher.rates
+    # Each statement is slow, so that all three would read the count before any had added to it.
+    sa.event.listen(rates.database.engine, "after_cursor_execute", lambda *_: time.sleep(0.2))
+    request = RateRequest(limit=RateLimit("vendor", 1, seconds=3600), operation="call", slack=1)
+    turns = await asyncio.gather(*(rates.ask(job_id, request) for job_id in "abc"))
+    assert sum(turn.is_granted for turn in turns) == 1
+
+
+@virtual_time
+async def test_a_booking_that_is_used_late_delays_the_next():
+    times = []
+    work = requests(times, RateLimit("vendor", 1, seconds=10), 1)
+    ids = [await start(work) for _ in range(4)]
+    await asyncio.sleep(1)
+    await restart(orderly=True, down_seconds=14)  # The second job is due after about 10.
+    for job_id in ids:
+        await reaches(job_id, "done", seconds=600)
+    assert (len(times), busiest(times, 10)) == (4, 1)
 
 
 @pytest.mark.parametrize(

@@ -2,10 +2,11 @@
 
 import asyncio
 import re
+import threading
 from pathlib import Path
 
 import pytest
-from support.jobs import first_response, reaches, settled, start, stored_text, watch
+from support.jobs import first_response, reached, reaches, settled, start, stored_text, watch
 from support.talk import Talk, agent_with, responses
 
 from adk_longrun import Job, JobError, Jobs, _runtime, configure, long_running
@@ -113,6 +114,21 @@ def test_no_slot_leaks_however_its_job_ends(everywhere, end):
         await reaches(await start(work, label="second"), "parked")
 
     everywhere(test)
+
+
+async def test_no_slot_leaks_if_its_job_is_erased_before_its_thread_stops():
+    began, release = threading.Event(), threading.Event()
+
+    @long_running(concurrency=1, name="stubborn")
+    def work():
+        began.set()
+        release.wait(60)
+
+    await start(work, user="first")
+    await reached(began)
+    await Jobs().erase(app="app", user="first")
+    release.set()
+    await reaches(await start(work), "done", seconds=30)
 
 
 @pytest.mark.parametrize("orderly", [True, False])

@@ -24,7 +24,7 @@ def takeover(has_survivor):
         killed_at = time.time()
         doomed.kill()
         if not has_survivor:
-            worker(processes)
+            worker(processes, cold=True)  # Its imports are part of the wait.
         until(lambda: len(runs()) == before + 2)
         Path("release").touch()
         agent.finish()

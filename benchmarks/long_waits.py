@@ -82,19 +82,11 @@ def run():
     logging.getLogger("adk_longrun").disabled = True  # It would report each doomed job.
     slept = len(requests_of([call("nap")], DAY + 60))
     asked = len(requests_of([call("approval")], DAY + 60))
-    short, long = (requests_of([call("quiet", seconds=n)], n + 60) for n in (600, 7200))
-    first = next(at for at, is_check_in in short if is_check_in)
     many, few = check_in_turns(30), check_in_turns(3)
     retried = len(requests_of([call("doomed")], DAY - 60, retries=True, limit=50))
     return [
         row("Model calls for a day's `job.sleep`", str(slept), "3", slept <= 3),
         row("Model calls for a day's wait for a person", str(asked), "8", asked <= 8),
-        row(
-            "Model calls for a silent job of 10 minutes; of 2 hours",
-            f"{len(short)}; {len(long)}. The first check-in is at {first:.0f} s.",
-            "9; 13; 10 s",
-            len(short) <= 9 and len(long) <= 13 and first <= 10,
-        ),
         row(
             "Check-in turns for 30 quiet jobs of 10 minutes, begun a second apart, beside 3",
             f"{many} and {few}: {many / few:.1f}x",

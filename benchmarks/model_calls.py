@@ -104,7 +104,7 @@ async def ours(seconds, reports, expected=None):
 def run():
     ways = {
         "adk-longrun, reporting every second": lambda n: ours(n, True),
-        "adk-longrun, silent": lambda n: ours(n, False),
+        "adk-longrun, silent, its first run": lambda n: ours(n, False),
         "adk-longrun, silent, `expected_seconds` set": lambda n: ours(n, False, n),
         "(a) blind wait of 30 s, then a check": lambda n: blind_wait(n, 30),
         "(a) blind wait of 5 s, then a check": lambda n: blind_wait(n, 5),

@@ -541,3 +541,29 @@ async def test_a_map_whose_values_outgrow_the_journal_fails_before_it_runs_the_r
 
     assert "bytes, the limit" in (await ended(mapping(buy, range(40), 1)))["error"]
     assert len(begun) == 19
+
+
+@virtual_time
+async def test_a_long_map_keeps_few_entries_and_every_value_through_a_crash_and_a_retry():
+    begun = []
+
+    async def square(number, job) -> int:
+        await job.step("note", begun.append, number)
+        await job.sleep(10)
+        if number == 230 and not Path("mended").exists():
+            raise JobError("It broke.")
+        return number**2
+
+    @durable
+    async def work(job: Job):
+        return await job.map("squares", square, range(250), concurrency=50)
+
+    job_id = await start(work)
+    await asyncio.sleep(35)
+    await restart(orderly=False)
+    failed = await reaches(job_id, "failed", seconds=600)
+    assert [step["batch"] for step in failed["steps"] if "batch" in step] == [100, 100]
+    Path("mended").touch()
+    retried = await reaches((await Jobs().retry(job_id))["job_id"], "done", seconds=600)
+    assert retried["result"] == [number**2 for number in range(250)]
+    assert sorted(begun) == list(range(250))

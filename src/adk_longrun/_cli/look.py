@@ -195,6 +195,8 @@ def _step_line(step: dict[str, Any]) -> str:
     if "branch" in step:
         branch = label_of(step["branch"])
         name = branch if step["name"] == RETURNED else f"{branch} {name}"
+    if "batch" in step:
+        name += f" and the next {step['batch'] - 1}"
     facts = (
         "item",
         "question",

@@ -48,7 +48,10 @@ def _news_of(record: Record) -> object:
 
 
 def memo_of(session: Session) -> Memo:
-    cache = JobCache.of(scope_of(session))
+    return _memo_in(JobCache.of(scope_of(session)))
+
+
+def _memo_in(cache: JobCache) -> Memo:
     if not isinstance(cache.memo, Memo):
         cache.memo = Memo()
     return cache.memo
@@ -56,9 +59,10 @@ def memo_of(session: Session) -> Memo:
 
 def transcript_of(session: Session) -> Transcript:
     """The session is read again only when it, or the set of its jobs' calls, has changed."""
-    records, memo = JobCache.of(scope_of(session)).records(), memo_of(session)
+    cache = JobCache.of(scope_of(session))
+    memo = _memo_in(cache)
     last = session.events[-1].id if session.events else None
-    key = (len(session.events), last, [(each.id, len(each.calls)) for each in records])
+    key = (len(session.events), last, cache.generation)
     if not memo.transcript or memo.transcript[0] is not session or memo.transcript[1] != key:
-        memo.transcript = (session, key, Transcript(session, records))
+        memo.transcript = (session, key, Transcript(session, cache.records()))
     return memo.transcript[2]

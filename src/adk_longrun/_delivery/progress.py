@@ -9,7 +9,7 @@ from typing import Any
 from google.adk.agents import InvocationContext
 
 from .._model import clock
-from .._model.payload import payload_of
+from .._model.payload import payload_of, progress_of
 from .._model.record import Record
 from .backlog import Backlog
 from .plan import Followed
@@ -30,7 +30,7 @@ def summary_of(record: Record) -> Summary:
         "name": record.name,
         "call_id": record.calls[-1],
         "status": record.status,
-        "progress": payload_of(record, now).get("progress"),
+        "progress": progress_of(record),
         "elapsed_seconds": record.elapsed(now),
         "eta_seconds": record.eta(now),
     }

@@ -113,6 +113,8 @@ class StepEntry(Entry):
     changed: str | None = None
     #: For what a branch has returned: its item, if that is a short text or a number.
     item: str | None = None
+    #: If set, `value` is a list of what this many branches have returned, from this one on.
+    batch: int = 0
 
     @property
     def needs_undo(self) -> bool:

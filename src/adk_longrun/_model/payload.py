@@ -29,11 +29,11 @@ def payload_of(record: Record, now: float) -> dict[str, Any]:
     payload: dict[str, Any] = {
         "job_id": record.id,
         "status": record.status,
-        "progress": f"{record.percent}%",
+        "progress": progress_of(record),
         "message": _message(record),
         "elapsed_seconds": record.elapsed(now),
     }
-    if not (record.progress.total or record.state == "done"):  # 0% would read as stuck.
+    if not payload["progress"]:
         del payload["progress"]
     if record.state == "done":
         payload["result"] = record.outcome.result
@@ -66,6 +66,11 @@ def payload_of(record: Record, now: float) -> dict[str, Any]:
     if record.outcome.details is not None:
         payload["details"] = record.outcome.details
     return payload
+
+
+def progress_of(record: Record) -> str | None:
+    """None if its total is unknown, since 0% would read as stuck."""
+    return f"{record.percent}%" if record.progress.total or record.state == "done" else None
 
 
 def _message(record: Record) -> str:

@@ -17,7 +17,7 @@ Description = dict[str, Any]
 _SHOWN_HOLDERS = 10
 _OF_A_STEP = {
     *("name", "kind", "began_at", "ended_at", "failed_tries", "undo_error", "question"),
-    *("answered_by", "who", "abandoned", "topic", "branch", "item"),
+    *("answered_by", "who", "abandoned", "topic", "branch", "item", "batch"),
 }
 
 

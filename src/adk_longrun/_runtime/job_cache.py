@@ -44,6 +44,8 @@ class JobCache:
         self.loaded = False
         #: What delivery keeps for the session. It lives as long as the cache.
         self.memo: object = None
+        #: Grows whenever a job comes or goes, or gains a call.
+        self.generation = 0
         self._records: dict[str, Record] = {}
         self._versions: dict[str, int] = {}
         self._wakeups: dict[Wakeup, None] = {}  # In order, so that virtual time is repeatable.
@@ -76,6 +78,8 @@ class JobCache:
                     self._take_activity(record, known.run.ticket, known.activity)
                 if record.delivery.delivered:
                     del self._records[record.id]
+                if record.delivery.delivered or not known or known.calls != record.calls:
+                    self.generation += 1
         self.wake()
 
     def _take_activity(self, record: Record, ticket: str | None, activity: Activity) -> bool:
@@ -88,6 +92,7 @@ class JobCache:
         """The job has been deleted."""
         with _lock:
             self._records.pop(job_id, None)
+            self.generation += 1
         self.wake()
 
     def wake(self) -> None:

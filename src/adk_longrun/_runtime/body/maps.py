@@ -4,7 +4,7 @@ import asyncio
 import copy
 import math
 from collections import deque
-from collections.abc import Callable, Iterable, MappingView, Set
+from collections.abc import Callable, Iterable, Iterator, MappingView, Set
 from dataclasses import is_dataclass
 from functools import partial
 from itertools import islice
@@ -35,6 +35,8 @@ from .operations import Operations
 from .steps import check_name
 
 MAX_ITEMS = 10_000
+#: The values of this many finished items are stored as one entry, since every wake-up reads them.
+_BATCH = 100
 
 
 class Map:
@@ -111,9 +113,40 @@ class Map:
     def _entries(self, index: int) -> dict[str, Entry]:
         return self._replay.journal.branches.get(self._key(index), {})
 
+    def _returned_by(self, index: int) -> StepEntry | None:
+        entry = self._entries(index).get(RETURNED)
+        return entry if isinstance(entry, StepEntry) else None
+
+    def _batches(self) -> Iterator[tuple[range, StepEntry | None]]:
+        """The indexes of each batch, with its entry if all its values are in one."""
+        for first in range(0, len(self._items), _BATCH):
+            entry = self._returned_by(first)
+            indexes = range(first, min(first + _BATCH, len(self._items)))
+            yield indexes, entry if entry and entry.batch else None
+
+    def _unbatched(self) -> list[int]:
+        return [index for indexes, entry in self._batches() if not entry for index in indexes]
+
     def _values(self, _: Any) -> list[Any]:
-        indexes = range(len(self._items))
-        return [self._returned.load(self._entries(each)[RETURNED].value) for each in indexes]
+        values: list[Any] = []
+        for indexes, entry in self._batches():
+            values += entry.value if entry else [self._entries(n)[RETURNED].value for n in indexes]
+        return list(map(self._returned.load, values))
+
+    async def _store_batches(self) -> None:
+        """A branch that has kept its steps, for an undo, keeps its own entry too."""
+        branches = self._replay.journal.branches
+        for indexes, batch in self._batches():
+            if batch or len(indexes) < _BATCH:
+                continue
+            if all(self._entries(index).keys() == {RETURNED} for index in indexes):
+                ends = [self._entries(index)[RETURNED] for index in indexes]
+                merged = ends[0].but(value=[each.value for each in ends], batch=_BATCH, item=None)
+                dropped = [each.but(state="dropped", value=None) for each in ends[1:]]
+                await self._store([merged, *dropped])
+                branches[merged.branch][RETURNED] = merged
+                for each in dropped:
+                    del branches[each.branch]
 
     def _branch(self, index: int) -> Branch:
         def call(operations: Operations) -> "partial[Any]":
@@ -127,13 +160,16 @@ class Map:
 
     async def _work(self, entry: Entry) -> dict[str, Any]:
         parking, count = self._parent.parking, len(self._items)
-        left = deque(each for each in range(count) if RETURNED not in self._entries(each))
-        for index in range(count):
-            returned = self._entries(index).get(RETURNED)
-            if isinstance(returned, StepEntry) and returned.changed:
+        left = deque[int]()
+        for index in self._unbatched():
+            returned = self._returned_by(index)
+            if not returned:
+                left.append(index)
+            elif returned.changed:
                 self._replay.end(self._branch(index).blame(returned.changed))
         parking.active_steps += 1  # Only in its own pause may the job park.
         try:
+            await self._store_batches()
             while not (failure := self._collect()):
                 while left and len(self._open) < self._concurrency:
                     self._open.append(self._branch(left.popleft()))

@@ -71,7 +71,7 @@ async def with_history():
         await chat.send("list_jobs")
 
     async def delete_a_session():
-        session = (await client.post("/sessions")).json()["session_id"]
+        session = (await client.post("/sessions")).json()["id"]
         (await client.delete(f"/sessions/{session}")).raise_for_status()
 
     following = runner()

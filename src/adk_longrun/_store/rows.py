@@ -8,7 +8,7 @@ import sqlalchemy as sa
 
 from .._model import clock
 from .._model.queries import Change, Filter
-from .._model.record import FINAL, OPEN, Activity, Delivery, JobOutcome, Place, Record, Run, Scope
+from .._model.record import OPEN, Activity, Delivery, JobOutcome, Place, Record, Run, Scope
 from .._model.stored import UNREADABLE
 from .tables import jobs
 
@@ -120,7 +120,8 @@ def matching(which: Filter) -> Iterator[sa.ColumnElement[bool]]:
         name = column_text(which.function)
         yield (jobs.c.name == name) | (jobs.c.function == name)
     if which.final is not None:
-        yield jobs.c.state.in_(FINAL if which.final else OPEN)
+        # Most jobs have ended, so the index of states would only mislead a query for those.
+        yield jobs.c.ended_at.is_not(None) if which.final else jobs.c.state.in_(OPEN)
     for column, values in ((jobs.c.id, which.ids), (jobs.c.state, which.states)):
         if values is not None:
             yield column.in_(values)

@@ -118,9 +118,13 @@ class Store:
     @offloaded
     def search(self, which: Filter, words: Sequence[str], skip: int, limit: int) -> list[Record]:
         """Matching records that have all the words: open ones first, and the newest first."""
-        query = sa.select(*RECORD).where(*matching(which), *map(self._has_word, words))
-        query = query.order_by(jobs.c.state.in_(FINAL), jobs.c.created_at.desc(), jobs.c.id)
-        return [decode(row) for row in self.database.rows(query.offset(skip).limit(limit))]
+        rows: list[Any] = []
+        for is_final in (False, True):
+            query = sa.select(*RECORD).where(*matching(which), *matching(Filter(final=is_final)))
+            query = query.where(*map(self._has_word, words))
+            query = query.order_by(jobs.c.created_at.desc(), jobs.c.id)
+            rows += self.database.rows(query.limit(skip + limit - len(rows)))
+        return [decode(row) for row in rows[skip:]]
 
     def _has_word(self, word: str) -> sa.ColumnElement[bool]:
         """In a job's id, tool, user, arguments or error. A to Z match in either case."""

@@ -43,7 +43,7 @@ jobs = sa.Table(
     sa.Column("ticket", sa.Text),
     # The process whose death would affect the job.
     sa.Column("holder", sa.Text),
-    sa.Column("created_at", sa.Double, nullable=False),
+    sa.Column("created_at", sa.Double, nullable=False, index=True),
     sa.Column("changed_at", sa.Double, nullable=False, index=True),
     sa.Column("queued_at", sa.Double),
     sa.Column("due_at", sa.Double),

@@ -27,8 +27,8 @@ def ask(processes, *jobs, session="s", folder=None, **settings):
     )
 
 
-def worker(processes, *options):
-    return processes.start("adk-longrun", "worker", install().parent, *options)
+def worker(processes, *options, cold=False):
+    return processes.start("adk-longrun", "worker", install().parent, *options, cold=cold)
 
 
 def freeze(process, database):

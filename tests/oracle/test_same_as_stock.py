@@ -25,8 +25,8 @@ def differences(stock, ours):
     return found
 
 
-#: Each of these once showed a difference, after an error that no callback handled.
-RARE = [434, 596, 1034, 1115, 2972, 3486]
+#: Each of these once showed a difference.
+RARE = [434, 596, 810, 1034, 1115, 2972, 3486]
 
 
 @pytest.mark.parametrize("seed", sorted({*seeds("0-107"), *RARE}))

@@ -53,6 +53,8 @@ class _SharedState:
         self.writes: dict[Member, dict[str, Any]] = {}
         #: The calls that have ended as jobs, with a result.
         self.with_results: set[Member] = set()
+        #: What each written key held when a response or a result last took it.
+        self.taken: dict[str, Any] = {}
         batch.on_answered = self._detach
 
     def touch(self, key: str) -> None:
@@ -83,6 +85,7 @@ class _SharedState:
             for member in self.batch.members:
                 delta = member.context.actions.state_delta
                 for key in delta.keys() & self.before.keys():
+                    self.taken[key] = _plain(self.values.get(key))
                     is_latest = key in newest or delta[key] is self.values.get(key)
                     delta[key] = newest[key] if key in newest else _copied(key, delta[key])
                     if is_latest:  # By this ADK tells which of its calls wrote last.
@@ -96,6 +99,16 @@ class _SharedState:
         for member in self.batch.members:
             if member.is_answered and member not in self.writes:
                 self.writes[member] = dict(member.context.actions.state_delta)
+
+    def changed_in_place(self, keys: set[str]) -> dict[str, Any]:
+        """ADK stores such a change only if another call of the reply has written that object."""
+        changed = {}
+        for key in keys & self.taken.keys():
+            value = self.values.get(key)
+            is_written = any(delta.get(key, _ABSENT) is value for delta in self.writes.values())
+            if is_written and _plain(value) != self.taken[key]:
+                changed[key] = value
+        return changed
 
     def merged(self, key: str) -> Any:
         """As ADK merges: in call order, and then the latest write if that is a list or a dict."""
@@ -255,8 +268,10 @@ class LastingContext:
         actions = self.context.actions
         shared.note_answers()
         shared.with_results.add(self.member)
-        shared.writes[self.member] = dict(actions.state_delta)
-        changes = {key: shared.merged(key) for key in actions.state_delta}
+        writes = shared.changed_in_place(self.view.read) | actions.state_delta
+        shared.writes[self.member] = writes
+        shared.taken.update((key, _plain(shared.values.get(key))) for key in writes)
+        changes = {key: shared.merged(key) for key in writes}
         shared.pass_on(changes)
 
         # A `temp:` key may hold a credential, so it goes straight to the run, if that is open.

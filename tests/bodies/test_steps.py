@@ -2,6 +2,7 @@
 
 import asyncio
 import threading
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import date
 from decimal import Decimal
@@ -13,7 +14,7 @@ from pydantic import BaseModel, SecretStr
 from support.jobs import durable, ended, history, reached, reaches, start, undone, watch
 from support.talk import Talk, agent_with, now
 
-from adk_longrun import Job, JobError, JobRefused, Jobs, long_running
+from adk_longrun import Job, JobError, JobRefused, Jobs, _runtime, long_running
 from adk_longrun.testing import MockGemini, call, restart, virtual_time
 
 
@@ -516,3 +517,23 @@ async def test_cancel_waits_for_a_quick_undo_so_that_a_script_may_end():
 
     await reaches(job_id := await start(work), "parked")
     assert (await Jobs().cancel(job_id))["undo"] == "done"
+
+
+@pytest.mark.parametrize("module", ["adk_longrun._errors", "adk_longrun._moved.errors"])
+@virtual_time
+async def test_a_job_error_that_an_earlier_release_stored_is_still_one(module):
+    async def refuse():
+        raise JobError("No.")
+
+    @durable
+    async def work(job: Job):
+        with suppress(JobError):
+            await job.step("ask", refuse)
+        await job.sleep(60)
+
+    await reaches(job_id := await start(work), "parked")
+    with _runtime.current().dispatcher.editing(job_id) as edit:
+        entry = edit.transaction.entry(job_id, "ask", None)
+        failure = entry.failure.but(kinds=[f"{module}.JobError", "builtins.Exception"])
+        edit.transaction.put_entry(job_id, entry.but(failure=failure))
+    await reaches(job_id, "done", seconds=120)

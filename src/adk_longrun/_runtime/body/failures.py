@@ -1,5 +1,6 @@
 """Turns an exception into words for the model, or into JSON for the journal and back."""
 
+import re
 import traceback
 from collections.abc import Iterator
 from contextlib import suppress
@@ -59,7 +60,7 @@ def freeze(error: Exception, secrets: Redactor) -> Failure:
 def thaw(failure: Failure) -> Exception:
     """An exception that the same `except` clauses catch. Nothing is imported for it."""
     known = {_name(kind): kind for kind in _family(Exception) if not issubclass(kind, _Plain)}
-    for kind in filter(None, map(known.get, failure.kinds)):
+    for kind in filter(None, (known.get(_without_our_path(name)) for name in failure.kinds)):
         with suppress(Exception):  # This class cannot be made so, but one of its bases can.
             error = _made(kind, failure)
             with suppress(Exception):
@@ -88,7 +89,12 @@ def _json(value: Any, secrets: Redactor) -> Any:
 
 
 def _name(kind: type) -> str:
-    return f"{kind.__module__}.{kind.__qualname__}"
+    return _without_our_path(f"{kind.__module__}.{kind.__qualname__}")
+
+
+def _without_our_path(name: str) -> str:
+    """Our own errors are stored by their public names, since their module differs by release."""
+    return re.sub(r"^adk_longrun\.[\w.]*\.", "adk_longrun.", name)
 
 
 def _family(kind: type[Exception]) -> Iterator[type[Exception]]:

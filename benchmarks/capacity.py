@@ -7,8 +7,8 @@ import time
 import psutil
 import psycopg
 
-from adk_longrun import _runtime
-from adk_longrun._runtime.durable import durable_engine
+from adk_longrun import _engine
+from adk_longrun._engine.durable import durable_engine
 
 from . import direct
 from .apart import apart, postgres
@@ -29,7 +29,7 @@ def server_seconds(pid):
 
 
 async def as_a_worker(server_pid):
-    with _runtime.using(durable_engine(worker=True)):
+    with _engine.using(durable_engine(worker=True)):
         return await saturate(server_pid)
 
 

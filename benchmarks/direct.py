@@ -4,12 +4,12 @@ import asyncio
 import secrets
 import time
 
-from adk_longrun import _runtime, long_running
-from adk_longrun._model import clock
-from adk_longrun._model.function import Private
-from adk_longrun._model.ids import digest, new_job_id
-from adk_longrun._model.record import Code, Delivery, InputDigests, Record, Scope
-from adk_longrun._runtime.job_cache import JobCache
+from adk_longrun import _engine, long_running
+from adk_longrun._core import clock
+from adk_longrun._core.function import Private
+from adk_longrun._core.ids import digest, new_job_id
+from adk_longrun._core.record import Code, Delivery, InputDigests, Record, Scope
+from adk_longrun._engine.job_cache import JobCache
 from adk_longrun._store.rows import changing_columns, fixed_columns
 from adk_longrun._store.tables import jobs
 
@@ -23,7 +23,7 @@ async def no_op(number: int) -> int:
 
 
 async def serving():
-    engine = await _runtime.get()
+    engine = await _engine.get()
     await engine.serve()
     return engine
 
@@ -44,7 +44,7 @@ async def start(engine, tool, scope=None, **args):
         calls=[f"adk-{secrets.token_hex(18)}"],
         created_at=clock.now(),
         function=function.key,
-        code=Code(instance=function.instance, tied=function.is_local),
+        code=Code(instance=function.instance, process_local=function.is_local),
         inputs=InputDigests(args_digest=digest(args), private_digest=digest(None)),
         options=function.options(),
         delivery=Delivery(seal=secrets.token_hex(16)),

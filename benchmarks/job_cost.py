@@ -7,9 +7,9 @@ import time
 from contextlib import closing
 from functools import partial
 
-from adk_longrun import _runtime, long_running
-from adk_longrun._runtime import announcements
-from adk_longrun._runtime.durable import durable_engine
+from adk_longrun import _engine, long_running
+from adk_longrun._engine.durable import durable_engine
+from adk_longrun._execution import telemetry
 
 from . import direct
 from .apart import each_store, in_turns, take_turns
@@ -31,14 +31,14 @@ async def each_ms(engine, tool, count, starter=None):
         if change.after.final:
             ended.append(None)
 
-    announcements.subscribers.append(note)
+    telemetry.subscribers.append(note)
     began = time.process_time()
     for number in range(count):
         await direct.start(starter or engine, tool, number=number)
         await asyncio.sleep(0)
     while len(ended) < count or engine.dispatcher.attempts:
         await asyncio.sleep(0.02)
-    announcements.subscribers.remove(note)
+    telemetry.subscribers.remove(note)
     return (time.process_time() - began) / count * 1000
 
 
@@ -51,7 +51,7 @@ async def worker_side():
 
     It has two engines, so that each job reaches the worker through a queue.
     """
-    with _runtime.using(durable_engine(worker=True)):
+    with _engine.using(durable_engine(worker=True)):
         worker = await direct.serving()
         os.environ["LONGRUN_ENQUEUE_ONLY"] = "true"
         with closing(durable_engine()) as starter:

@@ -8,7 +8,7 @@ from bisect import bisect_left
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from adk_longrun._model.queries import Filter
+from adk_longrun._core.queries import Filter
 
 from . import direct
 from .apart import on_each_store

@@ -8,7 +8,7 @@ import sqlalchemy as sa
 from google.adk.runners import InMemoryRunner
 
 from adk_longrun import Harness, Job, JobAgent, Jobs, long_running
-from adk_longrun._model import clock
+from adk_longrun._core import clock
 from adk_longrun._store.tables import blobs, jobs, journal
 from adk_longrun.testing import call, virtual_time
 

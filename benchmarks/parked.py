@@ -9,7 +9,7 @@ import psycopg
 from google.adk.runners import InMemoryRunner
 
 from adk_longrun import Harness, JobAgent, Timers
-from adk_longrun._model.queries import Filter
+from adk_longrun._core.queries import Filter
 from adk_longrun.offline import Situation
 from adk_longrun.testing import call
 

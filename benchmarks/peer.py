@@ -16,7 +16,7 @@ from google.adk.runners import InMemoryRunner
 from google.adk.tools import LongRunningFunctionTool
 
 from adk_longrun import JobAgent, long_running
-from adk_longrun._runtime import announcements
+from adk_longrun._execution import telemetry
 
 from . import latency
 from .apart import command
@@ -70,7 +70,7 @@ async def our_agent():
         if change.after.final and not change.before.final:
             stored.append(time.perf_counter())
 
-    announcements.subscribers.append(note)
+    telemetry.subscribers.append(note)
     while await asyncio.to_thread(sys.stdin.readline):
         await drain(runner, (await new_session(runner)).id, message("go"))
         print(ends.pop(), stored.pop(), flush=True)

@@ -9,8 +9,8 @@ import httpx
 from fastapi import FastAPI
 from google.adk.runners import InMemoryRunner
 
-from adk_longrun import Harness, Job, JobAgent, Jobs, JobTools, _runtime, long_running
-from adk_longrun._model.queries import Filter
+from adk_longrun import Harness, Job, JobAgent, Jobs, JobTools, _engine, long_running
+from adk_longrun._core.queries import Filter
 from adk_longrun.http import router
 from adk_longrun.testing import call, virtual_time
 
@@ -59,7 +59,7 @@ async def timed(work):
 
 async def with_history():
     """The time of each way, with 10 finished jobs of another user's and with 100,000."""
-    app, engine = FastAPI(), await _runtime.get()
+    app, engine = FastAPI(), await _engine.get()
     harness = Harness(runner())
     app.include_router(router(harness, user=lambda: "reader"))
     client = httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://app")

@@ -9,8 +9,8 @@ from support.postgres import new_server
 from support.processes import Processes
 from support.story import WAYS
 
-from adk_longrun import _runtime
-from adk_longrun._model.timing import timing
+from adk_longrun import _engine
+from adk_longrun._core.clock import timing
 from adk_longrun.testing import virtual_time
 
 pytest_plugins = ["adk_longrun.testing.plugin", "pytester"]
@@ -83,7 +83,7 @@ def postgres(shared_postgres_server):
     """An empty database."""
     with shared_postgres_server.new_database() as database:
         yield database
-        _runtime.close()
+        _engine.close()
 
 
 @pytest.fixture
@@ -91,7 +91,7 @@ def postgres_server():
     """For a test that stops or changes the server itself."""
     with new_server() as server:
         yield server
-        _runtime.close()
+        _engine.close()
 
 
 @pytest.fixture(params=["sqlite", "postgresql"])

@@ -5,20 +5,20 @@ import threading as _threading
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from ._agents.agent import JobAgent
-    from ._agents.ask_agent import ask_agent
-    from ._agents.background import background
-    from ._agents.decorators import long_running, person_task
-    from ._agents.harness import Conversation, Harness, Turn
-    from ._agents.jobs import Jobs
-    from ._agents.timers import Timers
-    from ._agents.tools import JobTools
-    from ._agents.wait import WaitTool
-    from ._model.errors import InvalidAnswer, JobError, JobNotFound, JobRefused, StoreError
-    from ._model.limits import RateLimit
-    from ._model.policy import CheckIns
-    from ._runtime import configure
-    from ._runtime.body.job import Job
+    from ._agent.agent import JobAgent
+    from ._core.errors import InvalidAnswer, JobError, JobNotFound, JobRefused, StoreError
+    from ._core.limits import RateLimit
+    from ._core.policy import CheckIns
+    from ._engine import configure
+    from ._execution.job import Job
+    from ._harness import Conversation, Harness, Turn
+    from ._tools.ask_agent import ask_agent
+    from ._tools.background import background
+    from ._tools.decorators import long_running, person_task
+    from ._tools.job_tools import JobTools
+    from ._tools.jobs import Jobs
+    from ._tools.timers import Timers
+    from ._tools.wait import WaitTool
 
 __all__ = [
     "CheckIns",
@@ -47,20 +47,20 @@ __all__ = [
 if not TYPE_CHECKING:
     # A name is imported when it is first used, so that a program loads only what it needs.
     _HOMES = {
-        "._agents.agent": ["JobAgent"],
-        "._agents.ask_agent": ["ask_agent"],
-        "._agents.background": ["background"],
-        "._agents.decorators": ["long_running", "person_task"],
-        "._agents.harness": ["Conversation", "Harness", "Turn"],
-        "._agents.jobs": ["Jobs"],
-        "._agents.timers": ["Timers"],
-        "._agents.tools": ["JobTools"],
-        "._agents.wait": ["WaitTool"],
-        "._model.errors": ["InvalidAnswer", "JobError", "JobNotFound", "JobRefused", "StoreError"],
-        "._model.limits": ["RateLimit"],
-        "._model.policy": ["CheckIns"],
-        "._runtime": ["configure"],
-        "._runtime.body.job": ["Job"],
+        "._agent.agent": ["JobAgent"],
+        "._tools.ask_agent": ["ask_agent"],
+        "._tools.background": ["background"],
+        "._tools.decorators": ["long_running", "person_task"],
+        "._harness": ["Conversation", "Harness", "Turn"],
+        "._tools.jobs": ["Jobs"],
+        "._tools.timers": ["Timers"],
+        "._tools.job_tools": ["JobTools"],
+        "._tools.wait": ["WaitTool"],
+        "._core.errors": ["InvalidAnswer", "JobError", "JobNotFound", "JobRefused", "StoreError"],
+        "._core.limits": ["RateLimit"],
+        "._core.policy": ["CheckIns"],
+        "._engine": ["configure"],
+        "._execution.job": ["Job"],
     }
     # ADK's modules import each other in circles, which two threads cannot enter at once.
     _importing = _threading.RLock()

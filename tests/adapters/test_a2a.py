@@ -23,7 +23,7 @@ from support.postgres import free_port
 from support.serving import eventually
 from support.talk import Talk, agent_with, sleeper
 
-from adk_longrun import Jobs, _runtime
+from adk_longrun import Jobs, _engine
 from adk_longrun.a2a import CancellingExecutor, remote_agent
 from adk_longrun.offline import Situation
 from adk_longrun.testing import MockGemini, call
@@ -72,7 +72,7 @@ async def test_restarts_of_either_side(processes):
     kept, cancelled, forgotten = [await start(ask, request=each) for each in ("a", "b", "c")]
     for job_id in (kept, cancelled, forgotten):
         await watch(job_id, lambda job: job["message"] == "Thinking.")
-    _runtime.close()
+    _engine.close()
     assert (await Jobs().cancel(cancelled))["undo"] == "owed"
     Path("a").touch()
     assert len(server_notes()) == 3

@@ -28,7 +28,7 @@ from support.postgres import free_port
 from support.refunds import QUESTION, answers, billing, killed_while_it_asks, remote, serve
 from support.talk import Talk, agent_with, finals
 
-from adk_longrun import Jobs, _runtime
+from adk_longrun import Jobs, _engine
 from adk_longrun.a2a import _remote
 from adk_longrun.testing import MockGemini, call
 
@@ -326,7 +326,7 @@ async def test_each_request_has_fresh_credentials_of_its_own_user(is_async, job_
         jobs = {user: await start(ask, user=user, session="s", request=user) for user in "ab"}
         for job_id in jobs.values():
             await watch(job_id, lambda job: job["message"].startswith("Working"))
-        await asyncio.to_thread(_runtime.close)
+        await asyncio.to_thread(_engine.close)
         may_end.set()
         await serve(ask)
         for user, job_id in jobs.items():

@@ -23,8 +23,8 @@ from support.refunds import (
 )
 from support.talk import Talk, agent_with, finals, sleeper
 
-from adk_longrun import Job, JobError, Jobs, _runtime, ask_agent, long_running
-from adk_longrun._model.record import Scope
+from adk_longrun import Job, JobError, Jobs, _engine, ask_agent, long_running
+from adk_longrun._core.record import Scope
 from adk_longrun.testing import MockGemini, api_error, call, restart, virtual_time
 
 PAID, NOT_PAID = ["looked up A1", "refunded A1"], ["looked up A1"]
@@ -335,7 +335,7 @@ async def test_a_question_is_put_while_the_body_also_sleeps():
 
 @virtual_time
 async def test_many_calls_do_not_use_up_the_journal(monkeypatch):
-    monkeypatch.setattr("adk_longrun._runtime.body.replay.MAX_ENTRIES", 20)
+    monkeypatch.setattr("adk_longrun._execution.replay.MAX_ENTRIES", 20)
     agent = Agent(name="other", model=MockGemini(then="Fine."))
 
     @durable
@@ -418,7 +418,7 @@ async def test_an_inner_job_that_was_stored_under_the_shared_user_goes_on_as_the
     scope = Scope("app", "ann", inner["session"])
     restarting = asyncio.create_task(restart(down_seconds=10))
     await asyncio.sleep(5)
-    _runtime.current().move.blocking(scope, Scope("longrun", "caller", scope.session))
+    _engine.current().move.blocking(scope, Scope("longrun", "caller", scope.session))
     assert await Jobs().list(user="caller")
     await restarting
     assert (await reaches(job_id, "done", seconds=3600))["result"] == "Paid for ann."

@@ -6,7 +6,7 @@ import pytest
 from google.genai import types
 
 from adk_longrun import JobError, _adk
-from adk_longrun._agents import asking
+from adk_longrun._tools import asking
 
 WHO = "The agent billing"
 REASON = {"type": "object", "properties": {"reason": {"type": "string"}}}

@@ -18,9 +18,9 @@ from support.refunds import answers, asker, billing, note
 from support.story import Story
 from support.talk import Talk, agent_with, finals, responses
 
-from adk_longrun import Job, JobError, Jobs, _runtime, ask_agent, background, long_running
+from adk_longrun import Job, JobError, Jobs, _engine, ask_agent, background, long_running
+from adk_longrun._core.record import Caller, Scope
 from adk_longrun._delivery import callers
-from adk_longrun._model.record import Caller, Scope
 from adk_longrun.testing import MockGemini, call, restart, virtual_time
 
 HOUR, DAY = 3600, 86400
@@ -325,7 +325,7 @@ async def test_erasing_a_user_deletes_inner_jobs_that_were_stored_under_the_shar
     await asyncio.gather(Talk(agent).say("go"), Talk(agent, user="other").say("go"))
     for job in await Jobs().list(function="pay"):
         old = {"scope": Scope("longrun", "caller", job["session"]), "caller": Caller()}
-        with _runtime.current().dispatcher.editing(job["job_id"]) as edit:
+        with _engine.current().dispatcher.editing(job["job_id"]) as edit:
             edit.record = edit.record.but(**old)
             edit.transaction.save_scope(edit.record)
     [others] = await Jobs().list(user="other")
@@ -398,7 +398,7 @@ async def test_a_job_that_asks_again_and_again_does_not_collect_inner_sessions()
     job_id = await begin(Talk(calling(ask)), "ask")
     await asyncio.sleep(600)
     assert len(await Jobs().list(function="pay")) == 10
-    assert len(_runtime.current().get.blocking(job_id).inner.inner_sessions) == 1
+    assert len(_engine.current().get.blocking(job_id).inner.inner_sessions) == 1
 
 
 @virtual_time

@@ -10,7 +10,7 @@ from support.jobs import listening, reaches, server_notes, start, stored_text, w
 from support.postgres import free_port
 from support.talk import Talk, agent_with, responses
 
-from adk_longrun import Jobs, _runtime
+from adk_longrun import Jobs, _engine
 from adk_longrun.mcp import McpJobs
 from adk_longrun.testing import MockGemini, call
 
@@ -124,7 +124,7 @@ async def test_restarts_of_either_side_and_a_server_that_is_down(processes, job_
     ]
     await watch(task, lambda _: len(server_notes()) == 3)
     assert TOKEN not in stored_text(job_store)
-    _runtime.close()
+    _engine.close()
     Path("kept").touch()
     await Talk(agent_with(MockGemini("hello"), tools=[server.tools])).say("hi")
     assert (await reaches(task, "done"))["result"] == {"label": "kept"}

@@ -9,7 +9,7 @@ from google.adk.tools.mcp_tool import StreamableHTTPConnectionParams
 from support.jobs import ended, reaches, start, stored_text
 from support.serving import client_of
 
-from adk_longrun._model import mcp_content
+from adk_longrun._core import mcp_content
 from adk_longrun.mcp import McpJobs
 
 TASK = {"resultType": "task", "status": "working", "taskId": "1", "pollIntervalMs": 100}

@@ -14,8 +14,8 @@ from support.jobs import ended, reaches, start, stored_text, watch
 from support.serving import client_of, eventually
 from support.talk import Talk, agent_with
 
-from adk_longrun import Jobs, _runtime
-from adk_longrun._model.address import Address
+from adk_longrun import Jobs, _engine
+from adk_longrun._core.address import Address
 from adk_longrun.a2a import _remote, remote_agent
 from adk_longrun.mcp import McpJobs
 from adk_longrun.testing import MockGemini
@@ -104,7 +104,7 @@ async def test_a_message_that_a_stop_has_cut_off_is_not_sent_again():
     async with client_of(app) as client:
         job_id = await start(ask := colleague(client), request="Ship it.")
         await eventually(lambda: received)
-        await asyncio.to_thread(_runtime.close)
+        await asyncio.to_thread(_engine.close)
         await Talk(agent_with(MockGemini("hello"), ask)).say("hi")
         job = await reaches(job_id, "failed")
     assert ("'send' was interrupted" in job["error"], len(received)) == (True, 1)

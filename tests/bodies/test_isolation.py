@@ -13,7 +13,7 @@ from support.jobs import ended, reaches, settled, start, watch
 from support.processes import is_running, until
 
 from adk_longrun import Jobs, long_running
-from adk_longrun._runtime.isolation.parent import ProcessExecutor
+from adk_longrun._engine.isolation.parent import ProcessExecutor
 
 
 async def test_reports_logs_files_steps_and_questions_work_in_a_child():

@@ -15,7 +15,7 @@ from support.jobs import durable, ended, history, reaches, start, undone, watch
 from support.story import Story
 from support.talk import Talk, agent_with, finals, now, responses, statuses
 
-from adk_longrun import Job, JobError, JobRefused, Jobs, _runtime, ask_agent, long_running
+from adk_longrun import Job, JobError, JobRefused, Jobs, _engine, ask_agent, long_running
 from adk_longrun.testing import MockGemini, call, restart, virtual_time
 
 
@@ -117,7 +117,7 @@ def test_crashes_repeat_no_finished_step_line_or_finding(pauses, concurrency, or
         job = await reaches(job_id, "done", seconds=600)
         assert (job["result"], vendor.orders) == ([f"order {each}" for each in items], items)
         assert job["log"].splitlines() == [f"buy[{n}]: ordering" for n in range(5)]
-        found = [each.data for each in _runtime.current().get.blocking(job_id).delivery.findings]
+        found = [each.data for each in _engine.current().get.blocking(job_id).delivery.findings]
         assert sorted(found) == sorted(f"{a} {b}" for a in ("began", "ended") for b in items)
 
     test()
@@ -343,7 +343,7 @@ def test_each_branch_has_its_own_id_and_gets_its_own_signals(on_each_engine, mon
 
     async def test():
         await reaches(job_id := await start(mapping(wait, ["a", "b", "c"])), "parked")
-        engine, [(a, _)], [(b, url)] = _runtime.current(), seen["a"], seen["b"]
+        engine, [(a, _)], [(b, url)] = _engine.current(), seen["a"], seen["b"]
         assert (len({a, b, job_id}), (await Jobs().get(a))["job_id"]) == (3, job_id)
         await engine.signal_by_token(url.rpartition("/")[2], "for b", None, "1")
         await Jobs().signal(job_id, "for c", topic="shared")

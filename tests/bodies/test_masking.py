@@ -6,9 +6,9 @@ import json
 import pytest
 from support.talk import Talk, agent_with
 
-from adk_longrun import Job, Jobs, _runtime, long_running
-from adk_longrun._model.redaction import Redactor, scrub
-from adk_longrun._model.text import bounded, one_line
+from adk_longrun import Job, Jobs, _engine, long_running
+from adk_longrun._core.redaction import Redactor, scrub
+from adk_longrun._core.text import bounded, one_line
 from adk_longrun.testing import MockGemini, call, virtual_time
 
 SECRET = "sk-0123456789"
@@ -142,7 +142,7 @@ async def test_no_part_of_a_long_secret_is_stored_with_a_job(secret, source, mon
 
     await Talk(agent_with(MockGemini(call("leak"), then="ok"), leak)).say("go")
     [job] = await Jobs().list()
-    stored = (await (await _runtime.get()).get(job["job_id"])).model_dump_json()
+    stored = (await (await _engine.get()).get(job["job_id"])).model_dump_json()
     assert "With ***" in stored
     assert "Zq9" not in stored
 

@@ -292,7 +292,7 @@ async def test_a_callback_url_needs_the_public_url_except_in_virtual_time():
 
 @virtual_time
 async def test_a_polls_checks_are_not_counted_as_waits_in_the_queue(monkeypatch):
-    monkeypatch.setattr("adk_longrun._runtime.telemetry._wait", histogram := Mock())
+    monkeypatch.setattr("adk_longrun._execution.telemetry._wait", histogram := Mock())
     answers = ["ready", None, None, None]
 
     async def check():

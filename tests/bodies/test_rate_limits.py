@@ -12,10 +12,10 @@ import pytest
 import sqlalchemy as sa
 from support.jobs import durable, ended, reaches, start
 
-from adk_longrun import Job, Jobs, RateLimit, _runtime, configure, long_running
-from adk_longrun._model import clock
-from adk_longrun._model.limits import RateRequest
-from adk_longrun._runtime.body.pacing import Pacer, backoff
+from adk_longrun import Job, Jobs, RateLimit, _engine, configure, long_running
+from adk_longrun._core import clock
+from adk_longrun._core.limits import RateRequest
+from adk_longrun._execution.pacing import Pacer, backoff
 from adk_longrun.testing import restart, virtual_time
 
 
@@ -119,7 +119,7 @@ async def test_a_step_that_was_held_up_after_its_turn_takes_another(monkeypatch)
 
 
 async def test_steps_that_ask_at_the_same_moment_get_one_turn(each_database):
-    rates = (await _runtime.get()).dispatcher.rates
+    rates = (await _engine.get()).dispatcher.rates
     # Each statement is slow, so that all three would read the count before any had added to it.
     sa.event.listen(rates.database.engine, "after_cursor_execute", lambda *_: time.sleep(0.2))
     request = RateRequest(limit=RateLimit("vendor", 1, seconds=3600), operation="call", slack=1)

@@ -10,7 +10,7 @@ from pydantic import SecretStr
 from support.jobs import durable, ended, reaches, start, undone, watch
 from support.talk import Talk, agent_with, finals
 
-from adk_longrun import Job, JobRefused, Jobs, _runtime, long_running
+from adk_longrun import Job, JobRefused, Jobs, _engine, long_running
 from adk_longrun._store.tables import blobs, jobs, journal
 from adk_longrun.testing import MockGemini, call, restart, virtual_time
 
@@ -58,11 +58,11 @@ async def test_an_endless_loop_neither_grows_nor_replays_more_nor_runs_out_of_at
         job.start_over(number=number + 1)
 
     def size():
-        rows = _runtime.current().store.database.rows
+        rows = _engine.current().store.database.rows
         counts = [len(rows(sa.select(table))) for table in (blobs, journal)]
         return (
             counts,
-            len(_runtime.current().get.blocking(job_id).history),
+            len(_engine.current().get.blocking(job_id).history),
             len(rows(sa.select(jobs))),
         )
 

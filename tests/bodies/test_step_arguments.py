@@ -12,8 +12,8 @@ from pathlib import Path
 import pytest
 from support.jobs import durable, ended, reaches, settled, start
 
-from adk_longrun import Job, JobError, Jobs, _runtime, long_running
-from adk_longrun._model.ids import digest
+from adk_longrun import Job, JobError, Jobs, _engine, long_running
+from adk_longrun._core.ids import digest
 from adk_longrun.testing import virtual_time
 
 
@@ -197,7 +197,7 @@ async def test_entries_of_the_last_release_match_whichever_python_wrote_them():
         "#1": "charge, arguments 0a1b2c",
         "#map each": f"each, items {items}",
     }
-    with _runtime.current().dispatcher.editing(job_id) as edit:
+    with _engine.current().dispatcher.editing(job_id) as edit:
         for entry in edit.transaction.entries(job_id):
             if entry.branch:
                 edit.transaction.put_entry(job_id, entry.but(state="dropped"))

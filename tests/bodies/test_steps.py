@@ -14,7 +14,7 @@ from pydantic import BaseModel, SecretStr
 from support.jobs import durable, ended, history, reached, reaches, start, undone, watch
 from support.talk import Talk, agent_with, now
 
-from adk_longrun import Job, JobError, JobRefused, Jobs, _runtime, long_running
+from adk_longrun import Job, JobError, JobRefused, Jobs, _engine, long_running
 from adk_longrun.testing import MockGemini, call, restart, virtual_time
 
 
@@ -532,7 +532,7 @@ async def test_a_job_error_that_an_earlier_release_stored_is_still_one(module):
         await job.sleep(60)
 
     await reaches(job_id := await start(work), "parked")
-    with _runtime.current().dispatcher.editing(job_id) as edit:
+    with _engine.current().dispatcher.editing(job_id) as edit:
         entry = edit.transaction.entry(job_id, "ask", None)
         failure = entry.failure.but(kinds=[f"{module}.JobError", "builtins.Exception"])
         edit.transaction.put_entry(job_id, entry.but(failure=failure))

@@ -18,9 +18,9 @@ from support.processes import is_running, until
 from support.serving import eventually
 from support.talk import Talk, agent_with, finals
 
-from adk_longrun import Job, Jobs, StoreError, _runtime, configure, long_running
-from adk_longrun._model import transitions
-from adk_longrun._runtime.body import places
+from adk_longrun import Job, Jobs, StoreError, _engine, configure, long_running
+from adk_longrun._core import transitions
+from adk_longrun._execution import threads
 from adk_longrun._store import database
 from adk_longrun.testing import MockGemini, call, virtual_time
 
@@ -177,7 +177,7 @@ async def test_a_job_that_can_get_no_thread_fails_and_the_next_one_runs(monkeypa
         pass
 
     work = long_running(on_loop if is_async else on_thread)
-    monkeypatch.setattr(places, "_shared", places._SharedLoop())
+    monkeypatch.setattr(threads, "_shared", threads._SharedLoop())
     with monkeypatch.context() as exhausted:
         exhausted.setattr(threading.Thread, "start", refuse)
         job = await reaches(await start(work), "failed")
@@ -257,7 +257,7 @@ async def test_a_result_does_not_overwrite_a_cancel_that_its_process_has_not_hea
 
     job_id = await start(work)
     await reached(began)
-    engine = await _runtime.get()
+    engine = await _engine.get()
     with engine.store.write() as transaction:  # The engine ignores its own store's notices.
         transaction.save(transitions.cancel(transaction.lock(job_id), "operator", time.time()))
     release.set()

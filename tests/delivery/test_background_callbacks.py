@@ -10,8 +10,8 @@ from google.adk.tools.base_toolset import BaseToolset
 from support.story import Story
 from support.talk import Talk, agent_with, finals, on_job, sleeper
 
-from adk_longrun import Jobs, _runtime, background
-from adk_longrun._model.record import Caller, Late
+from adk_longrun import Jobs, _engine, background
+from adk_longrun._core.record import Caller, Late
 from adk_longrun.testing import MockGemini, call, virtual_time
 
 CARD = "4111-1111"
@@ -116,7 +116,7 @@ async def test_a_result_that_was_stored_before_its_callbacks_ran_still_passes_th
     def as_released(record, _):
         return record.but(caller=Caller()).with_outcome(late=Late(had_objects=had_objects))
 
-    await (await _runtime.get()).apply(job["job_id"], as_released)
+    await (await _engine.get()).apply(job["job_id"], as_released)
 
     talk.runner.agent.after_tool_callback = mask
     [final] = finals(await talk.say("and?"), "find")

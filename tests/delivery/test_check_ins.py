@@ -21,8 +21,8 @@ from support.talk import (
     words,
 )
 
-from adk_longrun import CheckIns, Job, Jobs, _runtime, ask_agent, long_running, person_task
-from adk_longrun._model import clock
+from adk_longrun import CheckIns, Job, Jobs, _engine, ask_agent, long_running, person_task
+from adk_longrun._core import clock
 from adk_longrun.testing import MockGemini, api_error, call, restart, virtual_time
 
 BEAT = CheckIns(every=5, backoff=1)
@@ -118,7 +118,7 @@ async def test_after_a_restart_the_time_left_comes_from_this_runs_pace():
     await asyncio.sleep(302.5)
     await restart(down_seconds=100)
     await asyncio.sleep(8.1)
-    assert round(_runtime.current().get.blocking(job_id).eta(clock.now())) == 12
+    assert round(_engine.current().get.blocking(job_id).eta(clock.now())) == 12
 
 
 @virtual_time

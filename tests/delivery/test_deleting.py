@@ -15,7 +15,7 @@ from support.refunds import asker, note
 from support.serving import app_of, client_of, eventually, new_session, say
 from support.talk import Talk, agent_with, responses, runner_of
 
-from adk_longrun import Harness, Job, JobAgent, JobError, Jobs, _runtime, background, long_running
+from adk_longrun import Harness, Job, JobAgent, JobError, Jobs, _engine, background, long_running
 from adk_longrun.testing import MockGemini, call, virtual_time
 
 
@@ -67,7 +67,7 @@ async def test_a_new_process_cancels_the_jobs_of_a_session_that_it_deletes(seen)
 
     job_id = await begin(talk(agent_with(MockGemini(call("ship")), ship), "s"), "ship")
     await reaches(job_id, "parked")
-    await asyncio.to_thread(_runtime.close)
+    await asyncio.to_thread(_engine.close)
     other = talk(JobAgent(name="a", model=MockGemini("Hello.")), "other")
     if seen == "by a harness":
         async with Harness(other.runner):

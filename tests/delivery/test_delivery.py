@@ -29,7 +29,7 @@ from support.talk import (
 )
 
 from adk_longrun import Job, Jobs, long_running, person_task
-from adk_longrun._model.redaction import scrub
+from adk_longrun._core.redaction import scrub
 from adk_longrun.testing import MockGemini, api_error, call, virtual_time
 
 
@@ -335,7 +335,7 @@ async def test_another_writer_during_the_following_loses_and_repeats_nothing(ses
 
 
 async def test_a_client_may_write_to_the_session_as_soon_as_it_sees_an_update(monkeypatch):
-    monkeypatch.setattr("adk_longrun._delivery.lock._FRESH_SECONDS", 600)
+    monkeypatch.setattr("adk_longrun._delivery.session_lock._FRESH_SECONDS", 600)
     release = threading.Event()
 
     @long_running(check_ins=None)

@@ -22,7 +22,7 @@ from support.talk import (
     texts,
 )
 
-from adk_longrun import Harness, Job, JobError, Jobs, _runtime, long_running
+from adk_longrun import Harness, Job, JobError, Jobs, _engine, long_running
 from adk_longrun.offline import Situation
 from adk_longrun.testing import MockGemini, api_error, call, restart, virtual_time
 
@@ -32,7 +32,7 @@ def flat(events, name="work"):
 
 
 def unread(job_id):
-    return [each.data for each in _runtime.current().get.blocking(job_id).delivery.findings]
+    return [each.data for each in _engine.current().get.blocking(job_id).delivery.findings]
 
 
 @virtual_time
@@ -206,7 +206,7 @@ def test_a_round_has_room_for_so_many_findings():
     job = Job("any")
     for number in range(10_000):
         job.emit(number)
-        job._tally.findings.note(number + 1, number + 1)
+        job._run_state.findings.note(number + 1, number + 1)
     with pytest.raises(JobError, match="start_over"):
         job.emit("one more")
 

@@ -9,17 +9,17 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from adk_longrun import CheckIns
+from adk_longrun._core import policy
+from adk_longrun._core.marks import Update
+from adk_longrun._core.record import Activity, Progress, Question, Record, Scope, Wait
 from adk_longrun._delivery import plan
-from adk_longrun._delivery.plan import Budget, Failure, Followed, Terms, View
-from adk_longrun._delivery.transcript import Call, Stored
-from adk_longrun._model import policy
-from adk_longrun._model.marks import Update
-from adk_longrun._model.record import Activity, Progress, Question, Record, Scope, Wait
+from adk_longrun._delivery.plan import Budget, FailedTry, Followed, LoopOptions, View
+from adk_longrun._delivery.transcript import Call, StoredResponse
 
 NOW = 1_000_000.0
 SEEDED = settings(max_examples=400)
 CALLS = {name: Call("id", "work", {}, Event(author=name), 0) for name in ("ann", "bob")}
-UNREAD = Stored(1, Event(author="ann"), CALLS["ann"], {}, Update(final=True))
+UNREAD = StoredResponse(1, Event(author="ann"), CALLS["ann"], {}, Update(final=True))
 WAITS = {
     "parked": Wait(kind="sleep", entry="", until=NOW + 500),
     "pending": Wait(kind="ask", entry="", question=Question(id="q1", text="Well?")),
@@ -45,7 +45,7 @@ def jobs(draw):
         activity=Activity(progress=Progress(milestone=draw(st.sampled_from([0, 50])))),
     )
     at, question = draw(pasts), draw(st.sampled_from([None, "q1"]))
-    told = policy.Told(
+    told = policy.Delivered(
         check_ins=draw(st.integers(0, 3)), checked_in_at=at, at=at, question=question
     )
     return Followed(
@@ -54,15 +54,15 @@ def jobs(draw):
 
 
 def failed(kind, count, at):
-    before = Failure(kind, count=count - 1) if count > 1 else None
-    return plan.after(before, plan.Reply(UNREAD), Failure(kind, "ann"), at)
+    before = FailedTry(kind, count=count - 1) if count > 1 else None
+    return plan.after(before, plan.Reply(UNREAD), FailedTry(kind, "ann"), at)
 
 
 KINDS = st.sampled_from(["outage", "empty", "blocked", "refusal", "spent", "fault"])
 views = st.builds(
     View,
-    terms=st.builds(
-        Terms,
+    options=st.builds(
+        LoopOptions,
         budget=st.builds(
             Budget,
             limit=st.integers(-1, 6),
@@ -87,7 +87,7 @@ views = st.builds(
 
 
 def with_terms(view, **changes):
-    return replace(view, terms=replace(view.terms, **changes))
+    return replace(view, options=replace(view.options, **changes))
 
 
 def calls_the_model(action):
@@ -126,12 +126,12 @@ def test_nothing_is_stored_between_a_confirmation_and_its_answer(view):
 @SEEDED
 @given(views)
 def test_the_model_is_called_only_within_the_budget_and_for_progress_within_half(view):
-    action, budget = plan.next_action(view, NOW), view.terms.budget
+    action, budget = plan.next_action(view, NOW), view.options.budget
     used = sum(at > NOW - plan.DAY for at in budget.calls)
     if budget.limit > 0 and calls_the_model(action):
         assert used < budget.limit
     if isinstance(action, plan.Deliver) and not all(job.has_news for job in action.jobs):
-        assert view.terms.wants == "all"
+        assert view.options.wants == "all"
         assert budget.limit <= 0 or used < budget.limit / 2
 
 
@@ -159,7 +159,10 @@ def test_a_sleeping_job_gets_no_check_in_on_default_settings(view):
 @SEEDED
 @given(st.lists(KINDS, min_size=1, max_size=30), st.booleans())
 def test_tries_are_spaced_out_and_only_a_patient_loop_makes_more_than_five(kinds, is_patient):
-    view, now = View(terms=Terms(budget=Budget(0), is_patient=is_patient), unread=UNREAD), NOW
+    view, now = (
+        View(options=LoopOptions(budget=Budget(0), is_patient=is_patient), unread=UNREAD),
+        NOW,
+    )
     tried_at = []
     while kinds[len(tried_at) :] and now < math.inf:
         match action := plan.next_action(view, now):
@@ -169,7 +172,7 @@ def test_tries_are_spaced_out_and_only_a_patient_loop_makes_more_than_five(kinds
             case plan.GiveUp(outcome):
                 pass
             case _:
-                outcome = Failure(kinds[len(tried_at)], "ann")
+                outcome = FailedTry(kinds[len(tried_at)], "ann")
                 tried_at.append(now)
         view = replace(view, failure=plan.after(view.failure, action, outcome, now))
     pauses = [late - early for early, late in pairwise(tried_at)]

@@ -13,7 +13,7 @@ from support.serving import app_of, client_of
 from support.talk import Talk, agent_with, finals, runner_of, texts
 from support.vertex import vertex_sessions
 
-from adk_longrun import Harness, Job, _runtime, long_running
+from adk_longrun import Harness, Job, _engine, long_running
 from adk_longrun._delivery import services
 from adk_longrun.testing import MockGemini, call
 
@@ -110,7 +110,7 @@ async def test_a_message_is_kept_though_a_result_is_stored_just_before_it():
 async def test_a_stream_that_is_dropped_while_its_lease_is_being_released_still_frees_it(
     monkeypatch,
 ):
-    engine, releasing, dropped = await _runtime.get(), asyncio.Event(), asyncio.Event()
+    engine, releasing, dropped = await _engine.get(), asyncio.Event(), asyncio.Event()
     real_call, real_take, takes = engine.database.call, engine.sessions.leases.take, []
 
     async def slow_to_release(method, *args, **options):

@@ -16,7 +16,7 @@ from support.story import Story
 from support.talk import Talk, agent_with, emitted, now, on_job, responses, runner_of, stored
 
 from adk_longrun import Harness, JobAgent, Jobs, Timers, background
-from adk_longrun._model import clock
+from adk_longrun._core import clock
 from adk_longrun.testing import MockGemini, api_error, call, restart, virtual_time
 
 DAY, BERLIN = 86400, ZoneInfo("Europe/Berlin")

@@ -35,7 +35,7 @@ from adk_longrun import (
     long_running,
     person_task,
 )
-from adk_longrun._model.ids import JOB_ID
+from adk_longrun._core.ids import JOB_ID
 from adk_longrun.a2a import remote_agent
 from adk_longrun.mcp import McpJobs
 from adk_longrun.testing import MockGemini, call, virtual_time

@@ -8,9 +8,9 @@ import sqlalchemy as sa
 from support.jobs import ended, reaches, start
 from support.talk import Talk, agent_with, responses
 
-from adk_longrun import CheckIns, Job, JobError, Jobs, _runtime, background, long_running
-from adk_longrun._model import clock
-from adk_longrun._model.usual_time import usual_seconds
+from adk_longrun import CheckIns, Job, JobError, Jobs, _engine, background, long_running
+from adk_longrun._core import clock
+from adk_longrun._core.policy import usual_seconds
 from adk_longrun.testing import MockGemini, call, restart, virtual_time
 
 
@@ -144,7 +144,7 @@ async def test_a_silent_jobs_time_left_comes_from_its_usual_time():
     await learn(tool := silent(), seconds=20)
     job_id = await start(tool, seconds=20)
     await asyncio.sleep(10)
-    assert _runtime.current().get.blocking(job_id).eta(clock.now()) == 20
+    assert _engine.current().get.blocking(job_id).eta(clock.now()) == 20
 
 
 @pytest.mark.parametrize("shortest", [4, 50, 1000])
@@ -168,7 +168,7 @@ async def test_the_usual_time_is_read_through_an_index(job_store):
             plans.extend(cursor.connection.execute(f"EXPLAIN QUERY PLAN {statement}", values))
 
     await Jobs().list()
-    sa.event.listen(_runtime.current().database.engine, "before_cursor_execute", explain)
+    sa.event.listen(_engine.current().database.engine, "before_cursor_execute", explain)
     await ended(silent(), seconds=0)
     [(*_, plan)] = plans
     assert "USING INDEX ix_longrun_jobs_worked" in plan

@@ -25,11 +25,12 @@ from support.talk import (
 )
 from support.voice import PATIENCE, Export, news, on_call, spoken, tell, until_job
 
-from adk_longrun import Harness, Job, JobAgent, _runtime, background, long_running
-from adk_longrun._delivery import floor, plan
-from adk_longrun._delivery.transports import live as transport
-from adk_longrun._model.timing import timing
-from adk_longrun._runtime.memory import memory_engine
+from adk_longrun import Harness, Job, JobAgent, _engine, background, long_running
+from adk_longrun._agent.voice import floor
+from adk_longrun._agent.voice import live as transport
+from adk_longrun._core.clock import timing
+from adk_longrun._delivery import plan
+from adk_longrun._engine.memory import memory_engine
 from adk_longrun.offline import Situation
 from adk_longrun.testing import MockGemini, MockLive, call
 
@@ -44,13 +45,13 @@ A_WHILE = 0.3
 @pytest.fixture(autouse=True)
 def short_pauses(monkeypatch):
     monkeypatch.setattr(floor, "PAUSE_SECONDS", 0.02)
-    monkeypatch.setattr(plan.Failure, "retry_at", property(lambda failure: failure.at + 0.02))
+    monkeypatch.setattr(plan.FailedTry, "retry_at", property(lambda failure: failure.at + 0.02))
 
 
 @pytest.fixture(autouse=True)
 def engine(request):
     """Opening a store on disk takes longer than most calls here."""
-    with nullcontext() if getattr(request, "param", "") else _runtime.using(memory_engine()):
+    with nullcontext() if getattr(request, "param", "") else _engine.using(memory_engine()):
         yield
 
 

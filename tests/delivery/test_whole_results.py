@@ -18,7 +18,7 @@ from support.story import Story, assert_only_grows, sent
 from support.talk import Talk, agent_with, finals, on_job, responses, runner_of
 
 from adk_longrun import Harness, Job, JobError, long_running
-from adk_longrun._delivery.pictures import _for_a_model
+from adk_longrun._delivery.prompt.pictures import _for_a_model
 from adk_longrun.testing import MockGemini, call, virtual_time
 
 CARD = "4111-1111"

@@ -16,7 +16,7 @@ from support.postgres import pgbouncer
 from support.processes import until
 from support.serving import eventually
 
-from adk_longrun import Job, JobError, Jobs, _runtime, long_running
+from adk_longrun import Job, JobError, Jobs, _engine, long_running
 
 
 async def test_a_stuck_job_is_found_explained_and_retried_from_the_command_line():
@@ -81,8 +81,8 @@ async def test_a_cut_off_step_that_must_not_repeat_is_retried_only_by_force():
 
     job_id = await start(pay)
     await eventually(lambda: charges)
-    await asyncio.to_thread(_runtime.close)
-    await (await _runtime.get()).serve()
+    await asyncio.to_thread(_engine.close)
+    await (await _engine.get()).serve()
     await reaches(job_id, "failed")
     refusal = await command("retry", job_id, code=1)
     assert re.search(r"'charge' was cut off.*--force", refusal)

@@ -21,7 +21,7 @@ from adk_longrun import (
     long_running,
     person_task,
 )
-from adk_longrun._model import clock
+from adk_longrun._core import clock
 from adk_longrun.testing import MockGemini, call, virtual_time
 
 IDS = {"user_id": "u", "session_id": "s"}

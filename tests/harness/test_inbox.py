@@ -11,8 +11,8 @@ from google.adk.workflow import Workflow
 from support.serving import app_of, say
 from support.talk import agent_with, finals, now, runner_of, sleeper, texts
 
-from adk_longrun import Harness, Jobs, _runtime
-from adk_longrun._model.record import Scope
+from adk_longrun import Harness, Jobs, _engine
+from adk_longrun._core.record import Scope
 from adk_longrun.testing import MockGemini, call, virtual_time
 
 IDS = {"app_name": "app", "user_id": "u", "session_id": "s"}
@@ -145,7 +145,7 @@ async def test_a_failure_of_the_session_service_is_a_json_error():
 @virtual_time
 async def test_a_damaged_message_is_dropped_with_a_word_and_the_next_is_answered():
     async with serving(agent_with(MockGemini("hello")), sessions := Failing()) as client:
-        owed = (await _runtime.get()).sessions.owed
+        owed = (await _engine.get()).sessions.owed
         owed.accept.blocking(Scope(*IDS.values()), "cut-short", '{"role": "user", "par')
         await say(client, SESSION, "hi")
         await asyncio.sleep(10)

@@ -21,10 +21,10 @@ from google.genai import types
 from support.shared_sessions import SharedSessions, holders
 from support.talk import Talk, agent_with, finals, now, runner_of, texts, words
 
-from adk_longrun import Harness, Jobs, _runtime, long_running
-from adk_longrun._agents.harness import sessions_of
-from adk_longrun._delivery.lock import SessionLock
-from adk_longrun._model.record import Scope
+from adk_longrun import Harness, Jobs, _engine, long_running
+from adk_longrun._core.record import Scope
+from adk_longrun._delivery.session_lock import SessionLock
+from adk_longrun._harness import sessions_of
 from adk_longrun._store.leases import is_held
 from adk_longrun._store.tables import leases
 from adk_longrun.http._deleting import delete
@@ -155,7 +155,7 @@ class World:
         await asyncio.sleep(0)
         replica.is_dead = True
         self.replicas.remove(replica)
-        for token, lock in list(_runtime.current().sessions._leaseholders.items()):
+        for token, lock in list(_engine.current().sessions._leaseholders.items()):
             if lock.service is replica.service:
                 self.dead_tokens.add(token)
         for sent in replica.sent:
@@ -219,7 +219,7 @@ class World:
 @pytest.mark.parametrize("seed", SEEDS)
 @virtual_time(start=datetime(2030, 1, 1, tzinfo=UTC))
 async def test_every_message_is_answered_and_no_lease_is_left(seed, monkeypatch):
-    world, engine = World(seed), _runtime.current()
+    world, engine = World(seed), _engine.current()
     other_runs, release = SessionLock._other_runs, engine.sessions.leases.release
 
     def other_runs_of_its_replica(lock):

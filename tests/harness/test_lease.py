@@ -9,9 +9,9 @@ from google.adk.sessions import InMemorySessionService
 from support.shared_sessions import SharedSessions, holders
 from support.talk import Talk, agent_with, finals, runner_of, sleeper, texts
 
-from adk_longrun import Harness, Jobs, _runtime
-from adk_longrun._model.record import Scope
-from adk_longrun._model.timing import timing
+from adk_longrun import Harness, Jobs, _engine
+from adk_longrun._core.clock import timing
+from adk_longrun._core.record import Scope
 from adk_longrun.offline import Situation
 from adk_longrun.testing import MockGemini, call, virtual_time
 
@@ -31,7 +31,7 @@ def echo(request):
 
 
 def another_replica_takes_it():
-    return _runtime.current().sessions.leases.take(KEY, "another replica", "", False)
+    return _engine.current().sessions.leases.take(KEY, "another replica", "", False)
 
 
 async def talk_with_an_open_job(*steps):
@@ -50,7 +50,7 @@ async def test_a_message_is_answered_though_an_earlier_one_still_waits_for_the_l
     for number in range(waiting):
         runs.append(asyncio.create_task(talk.say(f"message {number}")))
         await asyncio.sleep(1)
-    _runtime.current().sessions.leases.release(KEY, "another replica", 1)
+    _engine.current().sessions.leases.release(KEY, "another replica", 1)
 
     async with asyncio.timeout(5):
         *earlier, last = await asyncio.gather(*runs)
@@ -68,7 +68,7 @@ async def test_a_run_stops_waiting_for_the_lease_once_its_holder_has_delivered_t
     another_replica_takes_it()
     await asyncio.sleep(5)
     [job] = await Jobs().list()
-    _runtime.current().mark_delivered.blocking(job["job_id"], 0)
+    _engine.current().mark_delivered.blocking(job["job_id"], 0)
 
     assert texts(await asyncio.wait_for(run, 2)) == ["started"]
 
@@ -78,7 +78,7 @@ async def test_a_run_stops_waiting_for_the_lease_once_its_holder_has_delivered_t
 async def test_a_wait_that_ends_for_a_message_which_never_comes_gets_its_reply(has_harness):
     async def ask_and_leave():
         await asyncio.sleep(1)
-        _runtime.current().sessions.leases.take(KEY, "another replica", "", True)
+        _engine.current().sessions.leases.take(KEY, "another replica", "", True)
 
     talk = await talk_with_an_open_job(call("wait", seconds=60), "waited")
     asking = asyncio.create_task(ask_and_leave())
@@ -112,7 +112,7 @@ async def test_a_tool_that_blocks_the_event_loop_keeps_the_lease(short_leases):
 
 
 async def test_a_renewal_says_which_holders_are_left_and_who_is_awaited(each_database):
-    sessions = (await _runtime.get()).sessions
+    sessions = (await _engine.get()).sessions
     keys = {name: Scope("app", "u", name).key for name in ("quiet", "mail", "urgent", "gone")}
     for name in ("quiet", "mail", "urgent"):
         sessions.leases.take(keys[name], name, "", False)
@@ -138,7 +138,7 @@ async def test_a_reader_that_stops_loses_the_lease_though_a_message_keeps_asking
     talk = await talk_with_an_open_job()
     stream = talk.stream("hello")
     await anext(stream)
-    store = _runtime.current().sessions.leases
+    store = _engine.current().sessions.leases
 
     for _ in range(2 * timing.lease_seconds + 1):
         await asyncio.sleep(0.5)

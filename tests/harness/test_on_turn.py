@@ -25,7 +25,7 @@ from support.talk import (
 )
 
 from adk_longrun import Harness, Job, JobAgent, Jobs, long_running
-from adk_longrun._model import clock
+from adk_longrun._core import clock
 from adk_longrun.offline import Situation
 from adk_longrun.testing import MockGemini, api_error, call, virtual_time
 

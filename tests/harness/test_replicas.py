@@ -8,7 +8,7 @@ from support.replicas import Cluster
 from support.serving import eventually, stream_of
 from support.talk import finals, texts
 
-from adk_longrun import Jobs, _runtime
+from adk_longrun import Jobs, _engine
 
 SESSIONS = "sqlite+aiosqlite:///sessions.db"
 
@@ -113,7 +113,7 @@ async def test_two_plain_runners_share_sessions_and_a_sigterm_is_not_a_crash(pro
         await cluster.client.post(f"{a.url}/callbacks/the-secret-token")
         a.terminate()
         a.wait(60)
-        engine = await _runtime.get()
+        engine = await _engine.get()
         await eventually(lambda: engine.get.blocking(job["job_id"]).run.attempts == 2)
         assert engine.get.blocking(job["job_id"]).crashes == 0
         assert ("/callbacks/***" in a.output, "the-secret-token" in a.output) == (True, False)

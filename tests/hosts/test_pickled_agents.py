@@ -12,7 +12,7 @@ from support.postgres import free_port
 from support.processes import ROOT
 
 from adk_longrun import long_running
-from adk_longrun._runtime.registry import registry
+from adk_longrun._engine.registry import registry
 from adk_longrun.testing import virtual_time
 
 DEPLOY = """

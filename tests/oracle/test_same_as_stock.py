@@ -4,7 +4,7 @@ import pytest
 from oracle.cases import case_of, seeds
 from oracle.world import World
 
-from adk_longrun._delivery import prompt
+from adk_longrun._delivery.prompt import request as prompt
 from adk_longrun.testing import virtual_time
 
 

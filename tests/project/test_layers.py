@@ -15,7 +15,17 @@ import adk_longrun
 PACKAGE = ROOT / "src/adk_longrun"
 MODULES = sorted(PACKAGE.rglob("*.py"))
 #: Anything else is an edge.
-LAYERS = ["_model", "_store", "_runtime", "_adk", "_delivery", "_agents"]
+LAYERS = [
+    "_core",
+    "_store",
+    "_execution",
+    "_engine",
+    "_adk",
+    "_delivery",
+    "_tools",
+    "_agent",
+    "_harness",
+]
 
 
 def level(name):

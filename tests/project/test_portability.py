@@ -19,7 +19,7 @@ from support.talk import Talk, agent_with
 
 from adk_longrun import Jobs
 from adk_longrun._cli import main
-from adk_longrun._model.files import safe_name
+from adk_longrun._core.files import safe_name
 from adk_longrun.testing import MockGemini, call, virtual_time
 
 COMMAND = (sys.executable, "-P", ROOT / "tests/support/like_windows.py")

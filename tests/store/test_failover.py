@@ -11,12 +11,11 @@ from support.postgres import Address, new_server, pgbouncer
 from support.processes import until
 from support.serving import eventually
 
-from adk_longrun import Jobs, _runtime, configure, long_running
-from adk_longrun._model.errors import StoreUnavailable
+from adk_longrun import Jobs, _engine, configure, long_running
+from adk_longrun._core.errors import StoreUnavailable
 from adk_longrun._store.database import Database
+from adk_longrun._store.liveness import AdvisoryLocks, Processes
 from adk_longrun._store.location import locate
-from adk_longrun._store.locks import AdvisoryLocks
-from adk_longrun._store.processes import Processes
 
 # DBOS holds advisory locks too, for chores that we do not rely on, but only within transactions.
 LOCKS = (
@@ -52,7 +51,7 @@ def standby(primary):
     with new_server(primary) as server:
         yield server
         released.set()
-        _runtime.close()
+        _engine.close()
 
 
 @pytest.fixture
@@ -67,7 +66,7 @@ def url(request, primary, address):
     with nullcontext(address.url) if is_direct else pgbouncer(primary, address.port) as url:
         yield url
         released.set()
-        _runtime.close()
+        _engine.close()
 
 
 def replicated(primary, standby):
@@ -136,7 +135,7 @@ async def test_pgbouncer_in_front_of_a_standby_serves_once_that_is_promoted(stan
             await Jobs().list()
         standby.promote()
         await reaches(await start(queued), "done")
-        _runtime.close()
+        _engine.close()
 
 
 async def test_a_process_that_is_slow_to_reach_the_new_primary_is_not_taken_for_dead(

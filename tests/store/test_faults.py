@@ -20,7 +20,7 @@ from support.jobs import history
 from support.processes import until
 from support.talk import FINAL
 
-from adk_longrun._model.timing import timing
+from adk_longrun._core.clock import timing
 
 JOBS = int(os.environ.get("FAULT_JOBS", 30))
 KILLS = int(os.environ.get("FAULT_KILLS", 3))

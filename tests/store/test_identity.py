@@ -19,7 +19,7 @@ from support.jobs import first_response, reached, reaches, start
 from support.serving import eventually
 
 from adk_longrun import Jobs, configure, long_running
-from adk_longrun._runtime.registry import registry
+from adk_longrun._engine.registry import registry
 from adk_longrun.a2a import remote_agent
 from adk_longrun.mcp import McpJobs
 from adk_longrun.testing import virtual_time

@@ -9,7 +9,7 @@ import pytest
 from support.jobs import first_response, reached, reaches, settled, start, stored_text, watch
 from support.talk import Talk, agent_with, responses
 
-from adk_longrun import Job, JobError, Jobs, _runtime, configure, long_running
+from adk_longrun import Job, JobError, Jobs, _engine, configure, long_running
 from adk_longrun.testing import MockGemini, call, restart, virtual_time
 
 
@@ -149,7 +149,7 @@ def test_a_cancelled_job_leaves_its_queue_at_once(everywhere):
         work = busy([], concurrency=1)
         await reaches(await start(work, label="first"), "running")
         await Jobs().cancel(await start(work, label="second"))
-        assert _runtime.current().store.agenda()[0] == []
+        assert _engine.current().store.agenda()[0] == []
 
     everywhere(test)
 

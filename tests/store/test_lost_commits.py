@@ -8,8 +8,8 @@ import sqlalchemy as sa
 from support.jobs import ended, history, reaches, start
 from support.serving import eventually
 
-from adk_longrun import Job, JobError, Jobs, _runtime, long_running
-from adk_longrun._model import clock
+from adk_longrun import Job, JobError, Jobs, _engine, long_running
+from adk_longrun._core import clock
 
 
 def lost(statement):
@@ -58,7 +58,7 @@ def commit_late(connection, _):
 
 
 async def no_attempt_is_left():
-    await eventually(lambda: not _runtime.current().dispatcher.attempts)
+    await eventually(lambda: not _engine.current().dispatcher.attempts)
 
 
 @pytest.mark.parametrize("is_stored", [True, False])
@@ -141,7 +141,7 @@ async def test_a_job_cancelled_while_its_commit_was_in_doubt_neither_runs_nor_is
     def commit_and_cancel(connection, commit):
         commit()
         job_id = connection.scalar(sa.text("SELECT id FROM longrun_jobs"))
-        _runtime.current().cancel.blocking(job_id)
+        _engine.current().cancel.blocking(job_id)
 
     @long_running
     def work():
@@ -151,4 +151,4 @@ async def test_a_job_cancelled_while_its_commit_was_in_doubt_neither_runs_nor_is
     job_id = (await ended(work))["job_id"]
     await no_attempt_is_left()
     assert (history(await Jobs().get(job_id)), runs) == (["queued", "running", "cancelled"], [])
-    assert _runtime.current().get.blocking(job_id).over
+    assert _engine.current().get.blocking(job_id).over

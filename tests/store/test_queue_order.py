@@ -11,7 +11,7 @@ from support.faults import runs
 from support.jobs import reaches, start
 from support.serving import eventually
 
-from adk_longrun import Jobs, _runtime
+from adk_longrun import Jobs, _engine
 
 
 @pytest.fixture
@@ -19,7 +19,7 @@ def other(each_database, processes):
     """Another agent process. It asks for a job for each label that is typed to it."""
     shutil.copy(queue_agent.__file__, "other.py")
     yield processes.start(sys.executable, "other.py")
-    _runtime.close()  # While its database is still up.
+    _engine.close()  # While its database is still up.
 
 
 async def ask_in(other, label):

@@ -4,7 +4,7 @@ import pytest
 from support.commands import command
 from support.jobs import ended, first_response, history, reaches, start, watch
 
-from adk_longrun import Job, JobError, JobRefused, Jobs, _runtime, configure, long_running
+from adk_longrun import Job, JobError, JobRefused, Jobs, _engine, configure, long_running
 from adk_longrun.testing import virtual_time
 
 
@@ -49,7 +49,7 @@ async def test_the_command_frees_a_job_that_is_queued_under_a_name_that_is_gone(
     await watch(job_id, lambda job: "adk-longrun reassign old NEW_NAME" in job["message"])
     assert await command("reassign", "old", "new") == "Handed 1 job to new.\n"
 
-    _runtime.close()
+    _engine.close()
     configure(enqueue_only=False)
     await ended(version("new", concurrency=concurrency))
     assert (await reaches(job_id))["result"] == "drafted by new, published by new"

@@ -10,7 +10,7 @@ import sqlalchemy as sa
 from support.jobs import ended, reaches, settled, start
 from support.postgres import pgbouncer
 
-from adk_longrun import Job, Jobs, StoreError, _runtime, long_running
+from adk_longrun import Job, Jobs, StoreError, _engine, long_running
 from adk_longrun._store.location import locate
 
 
@@ -83,7 +83,7 @@ async def test_a_file_that_cannot_be_read_when_it_is_stored_fails_the_job(monkey
 
     @long_running
     def work(job: Job):
-        with _runtime.current().dispatcher.write():  # Nothing is stored meanwhile.
+        with _engine.current().dispatcher.write():  # Nothing is stored meanwhile.
             job.attach(data=b"text", name="report.txt")
             [copy] = Path().glob("adk-longrun-*/*")
             copy.unlink()

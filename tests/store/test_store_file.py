@@ -14,7 +14,7 @@ from support.faults import install
 from support.jobs import ended
 from support.talk import Talk, agent_with, responses
 
-from adk_longrun import Jobs, StoreError, _runtime, configure, long_running
+from adk_longrun import Jobs, StoreError, _engine, configure, long_running
 from adk_longrun._cli import main
 from adk_longrun.testing import MockGemini, call
 
@@ -52,7 +52,7 @@ async def test_a_locks_folder_that_cannot_be_made_is_a_store_error(job_store):
     shutil.rmtree(locks := Path(f"{job_store}-locks"))
     locks.touch()
     with pytest.raises(StoreError, match=f"File exists: '{locks}'"):
-        await _runtime.current().serve()
+        await _engine.current().serve()
 
 
 UNUSABLE = {

@@ -8,7 +8,7 @@ from functools import partial
 from typing import NamedTuple
 
 from adk_longrun import JobRefused, Jobs
-from adk_longrun._runtime import announcements
+from adk_longrun._execution import telemetry
 
 from .talk import FINAL, now
 
@@ -252,7 +252,7 @@ async def answered(job_id, answer):
         with suppress(JobRefused):  # The body has stopped waiting for it, or is at work.
             await Jobs().resolve(job_id, await answer(job["message"]), job["question_id"])
 
-    announcements.subscribers.append(notice)
+    telemetry.subscribers.append(notice)
     try:
         async with asyncio.timeout(10_000):
             while (job := await Jobs().get(job_id))["state"] not in FINAL:
@@ -261,6 +261,6 @@ async def answered(job_id, answer):
                 await changed.wait()
                 changed.clear()
     finally:
-        announcements.subscribers.remove(notice)
+        telemetry.subscribers.remove(notice)
         await _cancel(answers)
     return job

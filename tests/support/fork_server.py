@@ -24,11 +24,11 @@ from multiprocessing.connection import Connection
 from multiprocessing.reduction import recv_handle, send_handle
 from pathlib import Path
 
-from adk_longrun._model.timing import timing
+from adk_longrun._core.clock import timing
 
 PRELOADED = [
     "adk_longrun._cli",
-    "adk_longrun._runtime.durable",
+    "adk_longrun._engine.durable",
     "adk_longrun.http",
     "adk_longrun.offline",
     "adk_longrun.testing",

@@ -5,7 +5,7 @@ import asyncio
 from google.adk.errors import StaleSessionError
 from google.adk.sessions import BaseSessionService, InMemorySessionService
 
-from adk_longrun import _runtime
+from adk_longrun import _engine
 from adk_longrun._store.tables import leases
 
 
@@ -47,4 +47,4 @@ class SharedSessions(BaseSessionService):
 def holders():
     """The holder of each lease that has not been released, whether or not it has expired."""
     query = leases.select().where(leases.c.holder.is_not(None))
-    return [row.holder for row in _runtime.current().store.database.rows(query)]
+    return [row.holder for row in _engine.current().store.database.rows(query)]

@@ -110,7 +110,8 @@ class HookedAgent(LlmAgent):
     @property
     def _llm_flow(self) -> "BaseLlmFlow":
         flow: Any = super()._llm_flow
-        contents, run = private(flow, "get_request_processor")("contents"), flow.run_async
+        contents = private(flow, "get_request_processor")("contents")
+        run = flow.run_async
 
         def build_contents(ctx: InvocationContext, request: LlmRequest) -> Events:
             session = ctx.session.model_copy(update={"events": self._history(ctx)})

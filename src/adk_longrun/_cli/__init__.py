@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 from .. import JobError, StoreError
-from .._model.text import one_line
+from .._core.text import one_line
 from . import chat, init, look, operate, serve, worker
 
 

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from .._model.text import one_line, printable
+from .._core.text import one_line, printable
 from .loading import FOLDER, load_apps
 
 if TYPE_CHECKING:
@@ -71,7 +71,8 @@ async def _chat(runner: Runner, user_id: str, session_id: str | None) -> bool:
                 await asyncio.gather(*sends)
                 while conversation.jobs() or await _awaits_result(conversation):
                     await asyncio.sleep(0.1)
-        if left := conversation.jobs():
+        left = conversation.jobs()
+        if left:
             click.echo(f"Open jobs: {len(left)}. Those that run in this process stop with it.")
         await conversation.close()
         await updates
@@ -152,7 +153,8 @@ def _bar(job: dict[str, Any]) -> str:
 
 
 async def _piped() -> AsyncIterator[str]:
-    loop, lines = asyncio.get_running_loop(), asyncio.Queue[str]()
+    loop = asyncio.get_running_loop()
+    lines = asyncio.Queue[str]()
 
     def read() -> None:
         # Unbuffered, because a thread that holds stdin's buffer at exit aborts the interpreter.

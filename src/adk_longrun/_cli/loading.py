@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from .._model.text import one_line
+from .._core.text import one_line
 
 if TYPE_CHECKING:
     from google.adk.apps import App

@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, Any, get_args
 
 import click
 
-from .._model.journal import RETURNED, label_of
-from .._model.record import State
-from .._model.redaction import scrub
-from .._model.text import bounded, one_line, printable
-from .._runtime import missing_store
+from .._core.journal import RETURNED, label_of
+from .._core.record import State
+from .._core.redaction import scrub
+from .._core.text import bounded, one_line, printable
+from .._engine import missing_store
 from .options import Age, processes, store, whereabouts
 
 if TYPE_CHECKING:
@@ -107,7 +107,8 @@ def jobs(
     def table() -> "Table":
         return _jobs_table(read(), console.width)
 
-    if name := missing_store():
+    name = missing_store()
+    if name:
         click.echo(f"There is no job store at {name} yet.", err=True)
     console = _console()
     if watch and console.is_terminal and not as_json:

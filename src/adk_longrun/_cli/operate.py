@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from .._model.text import one_line
+from .._core.text import one_line
 from .options import Age, store, whereabouts
 
 _STOP_SECONDS = 2
@@ -35,7 +35,8 @@ def cancel(job_ids: tuple[str, ...]) -> None:
                 f"restart {one_line(whereabouts(job['worker']))}.",
                 err=True,
             )
-    if late := [f"{j['job_id']} is {j['status']}" for j in ended if not _is_cancelled(j)]:
+    late = [f"{j['job_id']} is {j['status']}" for j in ended if not _is_cancelled(j)]
+    if late:
         raise click.ClickException(f"Too late: {', '.join(late)}.")
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from .. import Jobs, StoreError, _runtime
+from .. import Jobs, StoreError, _engine
 
 _UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 
@@ -27,7 +27,8 @@ class Age(click.ParamType):  # type: ignore[type-arg]  # It is generic only in n
 
 def store() -> Jobs:
     """In the wrong folder or with a mistyped URL, a command should say so, and create no store."""
-    if name := _runtime.missing_store():
+    name = _engine.missing_store()
+    if name:
         raise StoreError(
             f"There is no job store at {name}. "
             "Run this where the agent runs, or with its LONGRUN_DATABASE_URL."
@@ -36,7 +37,7 @@ def store() -> Jobs:
 
 
 def processes() -> list[dict[str, Any]]:
-    engine = asyncio.run(_runtime.get())
+    engine = asyncio.run(_engine.get())
     return [each for each in engine.store.processes() if "kind" in each]
 
 

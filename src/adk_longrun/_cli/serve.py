@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING
 
 import click
 
-from .._model.text import one_line
-from .._runtime.settings import settings
+from .._core.text import one_line
+from .._engine.settings import settings
 from .loading import FOLDER, load_apps
 
 if TYPE_CHECKING:
@@ -75,7 +75,8 @@ def _runners(folder: Path, sessions: str | None, artifacts: str | None) -> list[
     from google.adk.cli.utils.agent_loader import AgentLoader
     from google.adk.runners import Runner
 
-    apps, base = load_apps(folder), AgentLoader(str(folder)).agents_dir
+    apps = load_apps(folder)
+    base = AgentLoader(str(folder)).agents_dir
     load_services_module(str(folder))
     try:
         session_service = service_factory.create_session_service_from_options(
@@ -104,10 +105,10 @@ async def _serve(
 ) -> None:
     import uvicorn
 
-    from .. import _runtime
+    from .. import _engine
     from ..http._site import site
 
-    await _runtime.get()  # A store that cannot be opened is then one line, not a traceback.
+    await _engine.get()  # A store that cannot be opened is then one line, not a traceback.
     # There is no access log, which would hold the tokens of callback URLs.
     config = uvicorn.Config(site(runners, token), log_level="warning", timeout_graceful_shutdown=5)
     async with AsyncExitStack() as stack:

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import click
 
-from .. import _runtime
-from .._runtime.registry import registry
+from .. import _engine
+from .._engine.registry import registry
 from .loading import FOLDER, load_agents
 
 
@@ -25,10 +25,11 @@ from .loading import FOLDER, load_agents
 @click.option("--max-jobs", type=click.IntRange(min=1), help="The most jobs to run at once.")
 def worker(folder: Path, drain_seconds: int, max_jobs: int | None) -> None:
     """Run the jobs that enqueue-only processes start, and those of processes that died."""
-    from .._runtime.durable import durable_engine
+    from .._engine.durable import durable_engine
 
     load_agents(folder)
-    if not (functions := registry.runnable()):
+    functions = registry.runnable()
+    if not functions:
         raise click.ClickException(
             f"The agents in {folder} have no @long_running function that a worker can run. "
             "A closure or a bound method needs a name=."
@@ -50,7 +51,7 @@ def worker(folder: Path, drain_seconds: int, max_jobs: int | None) -> None:
         if number.name in ("SIGTERM", "SIGINT", "SIGBREAK"):  # The last is Windows's Ctrl-Break.
             signal.signal(number, stop)
     engine = durable_engine(worker=True, max_jobs=max_jobs)
-    with _runtime.using(engine, drain_seconds):
+    with _engine.using(engine, drain_seconds):
         engine.host.serve()
         click.echo(f"Worker {engine.process_id} is ready on {engine.store.name}, for:")
         click.echo("\n".join(f"  {name}" for name in functions))

@@ -10,19 +10,19 @@ from typing import Any
 from google.adk.agents import InvocationContext
 from google.adk.sessions import Session
 
-from .. import _runtime
-from .._model import clock, policy
-from .._model.errors import JobError, StoreError
-from .._model.marks import Update
-from .._model.policy import Told
-from .._model.record import Record
-from .._runtime.job_cache import JobCache
-from .._runtime.registry import registry
+from .. import _engine
+from .._core import clock, policy
+from .._core.errors import JobError, StoreError
+from .._core.marks import Update
+from .._core.policy import Delivered
+from .._core.record import Record
+from .._engine.job_cache import JobCache
+from .._engine.registry import registry
 from . import callers
 from .memo import memo_of, transcript_of
 from .plan import Followed
 from .reading import mark_of
-from .transcript import Call, Stored, Transcript, scope_of
+from .transcript import Call, StoredResponse, Transcript, scope_of
 
 logger = logging.getLogger("adk_longrun")
 
@@ -48,7 +48,7 @@ class Backlog:
     async def load(self, *, has_job_tools: bool = False) -> None:
         """Read the store, but do not open it for a session that cannot have a job."""
         if not self.cache.loaded and (has_job_tools or self._may_have_jobs()):
-            await _runtime.serving(self.cache)
+            await _engine.serving(self.cache)
         if self.cache.loaded:
             await self._recall_rewound()
             await self._find_lost()
@@ -57,17 +57,18 @@ class Backlog:
         """If no agent has spoken yet, older jobs are those of a deleted session with this id."""
         callers.note_run(ctx)
         await self.load(has_job_tools=has_job_tools)
-        events, is_part = self.session.events, ctx.run_config and ctx.run_config.get_session_config
+        events = self.session.events
+        is_part = ctx.run_config and ctx.run_config.get_session_config
         is_new = events and not is_part and all(event.author == "user" for event in events)
         if is_new and self.cache.loaded:
-            engine = await _runtime.get()
+            engine = await _engine.get()
             before = events[0].timestamp - policy.TIMER_SLACK
             await engine.abandon(self.cache.scope, before)
 
     async def abandon(self) -> None:
         """Give up the jobs of a deleted session."""
         if self.cache.loaded:
-            engine = await _runtime.get()
+            engine = await _engine.get()
             await engine.abandon_conversation(self.cache.scope)
 
     def _may_have_jobs(self) -> bool:
@@ -80,12 +81,13 @@ class Backlog:
         """A rewind can undo a result and leave its call, which is then owed the result again."""
         if not any(event.actions.rewind_before_invocation_id for event in self.session.events):
             return
-        calls, open_jobs = self.transcript.calls, {record.id for record in self.cache.records()}
+        calls = self.transcript.calls
+        open_jobs = {record.id for record in self.cache.records()}
         for mark in map(mark_of, self.session.events):
             if isinstance(mark, Update) and mark.final and mark.job and mark.job not in open_jobs:
                 call = calls.get(mark.call or "")
                 if call and not call.closed:
-                    engine = await _runtime.get()
+                    engine = await _engine.get()
                     with suppress(JobError):  # It has been pruned.
                         record = await engine.get(mark.job, self.cache.scope)
                         await engine.mark_undelivered(record.id)
@@ -95,7 +97,7 @@ class Backlog:
         known = {record.id for record in self.cache.records() if not record.damaged}
         missing = {id: call for id, call in self.transcript.awaited().items() if id not in known}
         if missing:
-            engine = await _runtime.get()
+            engine = await _engine.get()
             read = partial(engine.store.get_many.blocking, list(missing))
             for record in await engine.database.call(read, patience=2):
                 if record.scope == self.cache.scope and not (
@@ -110,10 +112,12 @@ class Backlog:
 
     def followed(self) -> list[Followed]:
         """The jobs that have yet to give their result, in call order."""
-        found, now = [], clock.now()
+        found = []
+        now = clock.now()
         lost = [record for record in self._lost if record.id in self.transcript.awaited()]
         for record in (*self.cache.records(), *lost):
-            if calls := [call for call in self._owed_calls(record) if self._mine(call)]:
+            calls = [call for call in self._owed_calls(record) if self._mine(call)]
+            if calls:
                 told = self._told(record)
                 whole = self.transcript.with_rewound_findings(record)
                 found.append(Followed(whole, calls, told, policy.news(whole, told, now)))
@@ -132,9 +136,10 @@ class Backlog:
             )
         ]
 
-    def _told(self, record: Record) -> Told:
+    def _told(self, record: Record) -> Delivered:
         told = self.transcript.told(record.id)
-        if shown := self.memo.shown.get(record.id):
+        shown = self.memo.shown.get(record.id)
+        if shown:
             told.milestone = max(told.milestone, shown[0].progress.milestone)
             told.at = max(told.at, shown[1])
         return told
@@ -148,7 +153,7 @@ class Backlog:
             if call.id in owed or (call.long_running and not call.closed and not call.job_id)
         ]
 
-    def unread(self) -> list[Stored]:
+    def unread(self) -> list[StoredResponse]:
         """The stored updates that are owed a turn: news, and any that a crash has cut off."""
         transcript = self.transcript
         if "silence" in transcript.gave_up:
@@ -172,15 +177,16 @@ class Backlog:
 
     async def acknowledge(self) -> None:
         """Tell the store which results and findings the model has read, so that they may go."""
-        read, findings = self._read(), self._read_findings()
+        read = self._read()
+        findings = self._read_findings()
         self._acknowledged = {(each.id, each.version) for each in read}
         self._acknowledged |= {(each.id, each.version) for each, _ in findings}
         for record, number in findings:
-            engine = await _runtime.get()
+            engine = await _engine.get()
             with suppress(StoreError, JobError):  # The next turn will try again.
                 await engine.mark_read.once(record.id, number)
         for record in read:
-            engine = await _runtime.get()
+            engine = await _engine.get()
             try:
                 await engine.mark_delivered.once(record.id, record.delivery.revision)
             except (StoreError, JobError) as error:  # The next turn will try again.
@@ -195,7 +201,8 @@ class Backlog:
 
         Those that the model has failed on count too, or they would hold back a timer's next firing.
         """
-        transcript, found = self.transcript, []
+        transcript = self.transcript
+        found = []
         for record in (
             each for each in self.cache.records() if each.delivery.findings and not each.final
         ):
@@ -229,7 +236,7 @@ class Backlog:
             record = job.record
             if record.question and call_id in record.calls:
                 keys = [key for key in ("answer", "result", "response") if key in response]
-                engine = await _runtime.get()
+                engine = await _engine.get()
                 # It is meant for the question that the session shows, which may be over by now.
                 shown = None if record.options.for_person else job.told.question or ""
                 given = response[keys[0]] if keys else response

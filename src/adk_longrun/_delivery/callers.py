@@ -12,8 +12,8 @@ from google.adk.plugins import BasePlugin, PluginManager
 from google.adk.sessions import BaseSessionService
 
 from .. import _adk
-from .._model.identity import new_instance
-from .._model.record import Caller
+from .._core.identity import new_instance
+from .._core.record import Caller
 from . import services, trees
 
 Plugins = tuple[BasePlugin, ...]

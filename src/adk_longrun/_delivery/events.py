@@ -6,9 +6,9 @@ from typing import Any
 from google.adk.events import Event
 from google.genai import types
 
-from .._model import marks
-from .._model.marks import Line, Mark, Speech, Update
-from . import wire
+from .._core import marks
+from .._core.marks import Line, Mark, Speech, Update
+from .prompt import quoting
 from .reading import HEARD, status_of
 from .transcript import FINAL_SPELLINGS, Call
 
@@ -43,14 +43,16 @@ def response_event(call: Call, response: dict[str, Any], mark: Update) -> Event:
 
 def status_line(name: str, id: str, response: dict[str, Any]) -> str:
     """The model reads this as the user's text, so it holds nothing that a job could have worded."""
-    status, progress = status_of(response), str(response.get("progress"))
+    status = status_of(response)
+    progress = str(response.get("progress"))
     facts = [status if status in _SAFE_STATUSES else "update"]
     if _PERCENT.fullmatch(progress) and status != "done":
         facts.append(progress)
-    if isinstance(elapsed := response.get("elapsed_seconds"), int | float):
+    elapsed = response.get("elapsed_seconds")
+    if isinstance(elapsed, int | float):
         facts.append(f"{elapsed:.1f} s")
     name, id = (_NOT_A_NAME.sub("", each)[:64] for each in (name, id))
-    return f"{wire.PREFIX} {name} {id}: {', '.join(facts)}"
+    return f"{quoting.PREFIX} {name} {id}: {', '.join(facts)}"
 
 
 def line_event(origin: Event, lines: list[str], mark: Line | None = None) -> Event:

@@ -9,13 +9,13 @@ from google.adk.events import Event
 from google.genai import types
 
 from .. import _adk
-from .._model import clock, policy
-from .._model.ids import digest
-from .._model.record import Record
+from .._core import clock, policy
+from .._core.ids import digest
+from .._core.record import Record
 from .events import response_part
+from .loop import Cause, UserMessage
 from .reading import is_pause, responds_in
 from .transcript import Call, Transcript
-from .turn import Cause, Message
 
 
 def call_id(invocation_id: str, node_path: str | None = None) -> str:
@@ -176,7 +176,7 @@ class Graph:
             return Event(author="user", invocation_id=self.invocation_id)
         soon = clock.now() + policy.TIMER_SLACK
         answers = [response_part(call, {}) for call in self.pauses if soon >= self._news_at(call)]
-        return Message(types.UserContent(answers)) if answers else None
+        return UserMessage(types.UserContent(answers)) if answers else None
 
     def _news_at(self, pause: Call) -> float:
         job_id, question_id, _ = pause.id.split(".")

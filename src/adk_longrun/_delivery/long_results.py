@@ -9,12 +9,12 @@ from typing import Any
 from google.adk.agents import InvocationContext
 from google.genai import types
 
-from .. import _runtime
-from .._model.payload import SHOWN_LOG_CHARS
-from .._model.record import Record
-from .._model.stored import readable
-from .._model.text import LINE_CHARS, MAX_SHOWN_CHARS, bounded, one_line
-from .failures import insist
+from .. import _engine
+from .._core.payload import SHOWN_LOG_CHARS
+from .._core.record import Record
+from .._core.stored import readable
+from .._core.text import LINE_CHARS, MAX_SHOWN_CHARS, bounded, one_line
+from .faults import retry
 
 #: As deep as Python's stack safely allows.
 _WHOLE_DEPTH = 250
@@ -42,7 +42,7 @@ async def whole(record: Record, payload: dict[str, Any]) -> dict[str, Any]:
         payload = payload | {"log": record.activity.log_tail()}
     if not (record.outcome.truncated or _has_long_error(record)):
         return payload
-    engine = await _runtime.get()
+    engine = await _engine.get()
     blobs = await engine.store.blobs([record.id], "outcome")
 
     def masked() -> dict[str, Any]:
@@ -95,13 +95,15 @@ async def cut_and_save(
     screened: dict[str, Any], record: Record, ctx: InvocationContext, delta: dict[str, int]
 ) -> dict[str, Any]:
     """As `cut`. It also saves what the callbacks have left of a long result, as an artifact."""
-    response, job_id = cut(screened, record), record.id
+    response = cut(screened, record)
+    job_id = record.id
     if not (is_long(record) and "result" in screened):
         return response
     result = screened["result"]
     if result == response["result"]:
         return response
-    if service := ctx.artifact_service:
+    service = ctx.artifact_service
+    if service:
         name = f"{job_id}-result.{'txt' if isinstance(result, str) else 'json'}"
         data = (await asyncio.to_thread(as_text, result)).encode(errors="replace")
         # `adk web` prints a text artifact whole in the chat.
@@ -112,7 +114,7 @@ async def cut_and_save(
             "session_id": ctx.session.id,
         }
         try:
-            delta[name] = await insist(
+            delta[name] = await retry(
                 lambda: service.save_artifact(**ids, filename=name, artifact=part),
                 "The artifact service",
             )
@@ -126,7 +128,8 @@ def page(response: dict[str, Any], record: Record, offset: int) -> dict[str, Any
     """A screened response, with the stretch of its result that begins at `offset`."""
     if "result" not in response:
         return _in_another_shape(response)
-    text, end = as_text(response["result"]), offset + MAX_SHOWN_CHARS
+    text = as_text(response["result"])
+    end = offset + MAX_SHOWN_CHARS
     rest = cut(response | {"result": ""}, record)
     more = {"next_offset": end} if end < len(text) else {}
     return rest | {"result": text[offset:end], "result_length": len(text), **more}

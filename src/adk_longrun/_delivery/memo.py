@@ -8,9 +8,9 @@ from typing import Any
 from google.adk.events import EventActions
 from google.adk.sessions import Session
 
-from .._model import clock
-from .._model.record import Record
-from .._runtime.job_cache import JobCache
+from .._core import clock
+from .._core.record import Record
+from .._engine.job_cache import JobCache
 from .transcript import Transcript, scope_of
 
 

@@ -7,10 +7,10 @@ import math
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from .._model import policy
-from .._model.policy import GATHER_SECONDS, TIMER_SLACK, Reason, Told
-from .._model.record import Finding, Record
-from .transcript import NEWS, Call, Stored
+from .._core import policy
+from .._core.policy import GATHER_SECONDS, TIMER_SLACK, Delivered, Reason
+from .._core.record import Finding, Record
+from .transcript import NEWS, Call, StoredResponse
 
 DAY = 86400
 #: How many times a turn is tried after an outage or an empty reply, before the user is told.
@@ -27,7 +27,7 @@ class Followed:
 
     record: Record
     calls: list[Call]
-    told: Told
+    told: Delivered
     reason: Reason | None
 
     @property
@@ -49,7 +49,7 @@ class Followed:
 
 
 @dataclass(frozen=True)
-class Failure:
+class FailedTry:
     """Why a turn ended with no reply."""
 
     #: The model is down ("outage"), said nothing ("empty") or gave an error code ("blocked"). An
@@ -106,7 +106,7 @@ class Budget:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Terms:
+class LoopOptions:
     """What the loop's owner wants of it."""
 
     budget: Budget
@@ -128,11 +128,11 @@ class Terms:
 class View:
     """All that a decision may depend on."""
 
-    terms: Terms
+    options: LoopOptions
     jobs: tuple[Followed, ...] = ()
     #: The newest stored update that is still owed its turn.
-    unread: Stored | None = None
-    failure: Failure | None = None
+    unread: StoredResponse | None = None
+    failure: FailedTry | None = None
     #: When the user last spoke, and when the loop last saw one more job with something to tell.
     spoke_at: float = 0
     gathered_at: float = -math.inf
@@ -165,7 +165,7 @@ class Deliver:
 class Reply:
     """Give the model its turn on an update that is stored already."""
 
-    update: Stored
+    update: StoredResponse
 
 
 @dataclass(frozen=True)
@@ -179,7 +179,7 @@ class Retry:
 class GiveUp:
     """Tell the user that the model has not replied."""
 
-    failure: Failure
+    failure: FailedTry
 
 
 @dataclass(frozen=True)
@@ -207,24 +207,26 @@ class Stop: ...
 Work = Answer | Deliver | Reply | Retry | Resume | GiveUp | SaveFiles | Acknowledge
 Action = Work | Sleep | Stop
 #: "no turn" means that the model was not called.
-Outcome = Literal["replied", "no turn"] | Failure
+Outcome = Literal["replied", "no turn"] | FailedTry
 
 
 def next_action(view: View, now: float) -> Action:
-    terms, failure, soon = view.terms, view.failure, now + TIMER_SLACK
-    has_calls = soon >= terms.budget.free_at()
-    if terms.is_superseded:
+    options = view.options
+    failure = view.failure
+    soon = now + TIMER_SLACK
+    has_calls = soon >= options.budget.free_at()
+    if options.is_superseded:
         return Stop()
     if failure and failure.is_open:
         return _go_on(view, failure, has_calls, soon)
     # A fault may be the session service's, and then nothing can be stored.
     resumes_at = failure.retry_at if failure and failure.kind == "fault" else -math.inf
-    is_active = terms.wants != "nothing" and not terms.is_paused
-    if terms.has_message:
+    is_active = options.wants != "nothing" and not options.is_paused
+    if options.has_message:
         return Answer(has_calls)
-    graph_at = math.inf if terms.wants == "nothing" else terms.resumes_at
+    graph_at = math.inf if options.wants == "nothing" else options.resumes_at
     if soon >= graph_at:
-        at = max(resumes_at, terms.budget.free_at())
+        at = max(resumes_at, options.budget.free_at())
         return Resume() if soon >= at else _rest(view, at, soon)
     if not is_active:
         return _rest(view, graph_at, soon)
@@ -235,10 +237,10 @@ def next_action(view: View, now: float) -> Action:
     due, next_at = _due(view, soon)
     if due:
         return Deliver(tuple(job for job in due if job.agent == due[0].agent), has_calls)
-    if view.unread and not has_calls and not terms.budget.is_told:
-        return GiveUp(Failure("spent", view.unread.event.author))
-    if view.unread and (not failure or (failure.may_pass and terms.is_patient)):
-        reply_at = max(terms.budget.free_at(), failure.retry_at if failure else -math.inf)
+    if view.unread and not has_calls and not options.budget.is_told:
+        return GiveUp(FailedTry("spent", view.unread.event.author))
+    if view.unread and (not failure or (failure.may_pass and options.is_patient)):
+        reply_at = max(options.budget.free_at(), failure.retry_at if failure else -math.inf)
         if soon >= reply_at:
             return Reply(view.unread)
         next_at = min(next_at, reply_at)
@@ -258,7 +260,9 @@ def next_action(view: View, now: float) -> Action:
     return _rest(view, min(next_at, view.files_at, graph_at), soon)
 
 
-def after(before: Failure | None, action: Action, outcome: Outcome, now: float) -> Failure | None:
+def after(
+    before: FailedTry | None, action: Action, outcome: Outcome, now: float
+) -> FailedTry | None:
     """The failure that the next view has, now that this action has had this outcome."""
     if isinstance(outcome, str):
         is_mended = before and before.kind == "fault" and not isinstance(action, Answer)
@@ -283,12 +287,12 @@ def after(before: Failure | None, action: Action, outcome: Outcome, now: float) 
     return replace(outcome, count=count, at=now, is_open=is_open)
 
 
-def _go_on(view: View, failure: Failure, has_calls: bool, now: float) -> Action:
+def _go_on(view: View, failure: FailedTry, has_calls: bool, now: float) -> Action:
     """A turn that has failed is tried again, unless a message is waiting: its turn will do."""
     again: Action | None = Retry(failure.agent) if failure.kind == "outage" else None
     if failure.kind == "empty" and view.unread:
         again = Reply(view.unread)
-    is_displaced = view.terms.has_message or view.is_wanted
+    is_displaced = view.options.has_message or view.is_wanted
     if not again or failure.count >= TRIES or is_displaced or not has_calls:
         return GiveUp(failure)
     return again if now >= failure.retry_at else Sleep(failure.retry_at)
@@ -298,8 +302,9 @@ def _due(view: View, now: float) -> tuple[list[Followed], float]:
     """The updates to deliver now, and otherwise when time alone will make one due."""
     times = policy.check_in_times([(job.record, job.told) for job in view.jobs], view.spoke_at)
     # Progress may use half of the budget, so that results have the rest.
-    progress_at = view.terms.budget.free_at(1 / 2) if view.terms.wants == "all" else math.inf
-    due, next_at = [], math.inf
+    progress_at = view.options.budget.free_at(1 / 2) if view.options.wants == "all" else math.inf
+    due = []
+    next_at = math.inf
     for job, check_in_at in zip(view.jobs, times, strict=True):
         if job.has_news:
             at = -math.inf
@@ -317,5 +322,5 @@ def _due(view: View, now: float) -> tuple[list[Followed], float]:
 
 
 def _rest(view: View, until: float, now: float) -> Sleep | Stop:
-    stays_until = view.terms.stays_until
+    stays_until = view.options.stays_until
     return Sleep(min(until, stays_until)) if now < stays_until else Stop()

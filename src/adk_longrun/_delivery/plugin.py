@@ -13,7 +13,8 @@ from google.adk.models import LlmRequest, LlmResponse
 from google.adk.plugins import BasePlugin, PluginManager
 from google.adk.tools import BaseTool, ToolContext
 
-from . import batch, failures, history, hooks, outcomes, prompt, stops, threads, trees
+from . import batch, call_fixes, faults, outcomes, stops, sync_tools, trees
+from .prompt import request, session_view
 
 
 class JobPlugin(BasePlugin):
@@ -24,7 +25,7 @@ class JobPlugin(BasePlugin):
     ) -> None:
         ctx = callback_context.get_invocation_context()
         if trees.gets_updates(ctx) and not trees.is_on_a_call(ctx):
-            prompt.prepare(ctx, llm_request)
+            request.prepare(ctx, llm_request)
 
     async def after_model_callback(
         self, *, callback_context: CallbackContext, llm_response: LlmResponse
@@ -34,17 +35,17 @@ class JobPlugin(BasePlugin):
         ctx = callback_context.get_invocation_context()
         # A live model waits for a response with its own id.
         if trees.gets_updates(ctx) and not trees.is_on_a_call(ctx):
-            hooks.separate_ids(ctx, llm_response)
+            call_fixes.separate_ids(ctx, llm_response)
 
     async def on_model_error_callback(
         self, *, callback_context: CallbackContext, llm_request: LlmRequest, error: Exception
     ) -> None:
-        failures.note_model_error(callback_context, error)
+        faults.note_model_error(callback_context, error)
 
     async def before_tool_callback(
         self, *, tool: BaseTool, tool_args: dict[str, Any], tool_context: ToolContext
     ) -> None:
-        runs_elsewhere = trees.is_background(tool) or threads.gets_a_thread(tool)
+        runs_elsewhere = trees.is_background(tool) or sync_tools.gets_a_thread(tool)
         await batch.join(tool_context, holds_up_the_next=runs_elsewhere)
 
     async def after_tool_callback(
@@ -54,7 +55,7 @@ class JobPlugin(BasePlugin):
         if member and member.skips_callbacks:
             return {"result": None} if result is None else result
         if member and tool.is_long_running and not result:
-            hooks.note_silent_tool(tool_context)
+            call_fixes.note_silent_tool(tool_context)
         return None
 
     async def on_event_callback(
@@ -73,7 +74,7 @@ class JobPlugin(BasePlugin):
         await stops.after_error(agent, callback_context.get_invocation_context(), error)
 
     async def after_run_callback(self, *, invocation_context: InvocationContext) -> None:
-        history.retell_hearsay(invocation_context)
+        session_view.retell_hearsay(invocation_context)
 
 
 _PLUGIN = JobPlugin(name="adk_longrun_jobs")

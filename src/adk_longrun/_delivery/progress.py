@@ -8,9 +8,9 @@ from typing import Any
 
 from google.adk.agents import InvocationContext
 
-from .._model import clock
-from .._model.payload import payload_of, progress_of
-from .._model.record import Record
+from .._core import clock
+from .._core.payload import payload_of, progress_of
+from .._core.record import Record
 from .backlog import Backlog
 from .plan import Followed
 from .screen import screen
@@ -37,7 +37,7 @@ def summary_of(record: Record) -> Summary:
     return {key: value for key, value in summary.items() if value is not None}
 
 
-class Progress:
+class ProgressEvents:
     def __init__(self, ctx: InvocationContext) -> None:
         self._ctx = ctx
         # The key is replaced whole, so a parallel branch must also give the other branches' jobs.
@@ -58,13 +58,15 @@ class Progress:
 
     async def _open(self, job: Followed) -> Summary:
         summary = summary_of(job.record)
-        if message := await self._message(job):
+        message = await self._message(job)
+        if message:
             summary["message"] = message
         return summary
 
     async def _message(self, job: Followed) -> Any:
         """Only this is the job's own text, so only a new one runs the callbacks."""
-        record, session = job.record, self._ctx.session
+        record = job.record
+        session = self._ctx.session
         text = record.progress.message
         if not text or record.state != "running" or record.question:
             return None

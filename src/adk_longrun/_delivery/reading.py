@@ -6,10 +6,10 @@ from google.adk.events import Event
 from google.genai import types
 
 from .. import _adk
-from .._model import marks
-from .._model.ids import JOB_ID
-from .._model.marks import Findings, Line, Mark, Speech, Update
-from . import wire
+from .._core import marks
+from .._core.ids import JOB_ID
+from .._core.marks import FindingsMark, Line, Mark, Speech, Update
+from .prompt import quoting
 
 #: In place of a mark, on a live call's event: the updates that the user has heard by then.
 HEARD = "heard"
@@ -25,7 +25,8 @@ def mark_of(event: Event) -> Mark | None:
     """ADK copies a client's metadata onto events, so a mark counts only where it fits."""
     if not event.custom_metadata or event.author == "user" or not event.content:
         return None
-    mark, responds = marks.decode(event.custom_metadata.get(marks.KEY)), responds_in(event)
+    mark = marks.decode(event.custom_metadata.get(marks.KEY))
+    responds = responds_in(event)
     if isinstance(mark, Update):
         return mark if responds else None
     if isinstance(mark, Line):
@@ -55,7 +56,7 @@ def from_model(event: Event) -> bool:
 def from_user(event: Event) -> bool:
     """Whether this is a message of the user's, as opposed to a response sent by hand."""
     is_message = event.author == "user" and bool(event.content) and not responds_in(event)
-    return is_message and not text_of(event).startswith(wire.HEARSAY)
+    return is_message and not text_of(event).startswith(quoting.HEARSAY)
 
 
 def heard_in(event: Event) -> list[Any] | None:
@@ -101,7 +102,7 @@ def job_id_in(response: Any) -> str | None:
 
 
 def is_model_call(event: Event, mark: Mark | None) -> bool:
-    if isinstance(mark, Speech | Findings) or event.actions.compaction:
+    if isinstance(mark, Speech | FindingsMark) or event.actions.compaction:
         return False
     calls = event.get_function_calls()
     if any(is_app_call(call.id) for call in calls):

@@ -13,11 +13,11 @@ from google.adk.tools import BaseTool, ToolContext
 from pydantic_core import to_jsonable_python
 
 from .. import _adk
-from .._model.errors import JobError
-from .._model.record import Record
-from .._model.text import one_line
+from .._core.errors import JobError
+from .._core.record import Record
+from .._core.text import one_line
 from . import callers, long_results, trees
-from .failures import insist
+from .faults import retry
 from .memo import memo_of, transcript_of
 from .reading import job_id_in
 from .transcript import Call
@@ -61,7 +61,7 @@ async def screen(
         return asyncio.create_task(work, context=variables.copy() if variables else None)
 
     try:
-        return await insist(attempt, f"A tool callback of {call.name}")
+        return await retry(attempt, f"A tool callback of {call.name}")
     except Exception as error:
         cause = one_line(f"{type(error).__name__}: {error}")
         logger.error("An update of %s (call %s) was withheld: %s", call.name, call.id, cause)
@@ -74,7 +74,8 @@ async def screen_for_tool(
     context: ToolContext, record: Record, args: dict[str, Any], payload: dict[str, Any]
 ) -> dict[str, Any]:
     """Screen all of a job's payload, which a tool is about to show. The tool then cuts it."""
-    ctx, calls = context.get_invocation_context(), transcript_of(context.session).calls
+    ctx = context.get_invocation_context()
+    calls = transcript_of(context.session).calls
     name = record.name
     known = [each for each in calls.values() if (each.name, each.job_id) == (name, record.id)]
     # The call is missing if it was rewound, or left out of this snapshot.
@@ -171,7 +172,8 @@ async def on_tool_error(
 
 def _caller(ctx: InvocationContext, call: Call) -> Any:
     """The agent that made the call. If it is not in this tree, the one that is running."""
-    agent, name = ctx.agent, call.event.author
+    agent = ctx.agent
+    name = call.event.author
     if isinstance(agent, BaseAgent):
         return agent if agent.name == name else trees.find(agent.root_agent, name) or agent
     return agent

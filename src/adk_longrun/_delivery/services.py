@@ -11,10 +11,10 @@ from google.adk.events import Event
 from google.adk.sessions import BaseSessionService, Session
 from google.adk.sessions.base_session_service import GetSessionConfig
 
-from .. import _adk, _runtime
-from .._model import clock
-from .._model.record import Scope
-from .failures import transient_code
+from .. import _adk, _engine
+from .._core import clock
+from .._core.record import Scope
+from .faults import transient_code
 from .transcript import TURN_KEY, Transcript, scope_of
 
 _CLOCK_SLACK_SECONDS = 5
@@ -74,7 +74,8 @@ async def catch_up(service: BaseSessionService, session: Session) -> bool:
 
     Returns False if the session has been deleted, whether or not another has its id now.
     """
-    scope, config = scope_of(session), None
+    scope = scope_of(session)
+    config = None
     if _adk.is_vertex(service):
         config = since(session)  # Its time of the last update never equals a snapshot's.
     elif not (head := await read(service, scope, _HEAD)):
@@ -83,7 +84,8 @@ async def catch_up(service: BaseSessionService, session: Session) -> bool:
         # The user's other sessions can change these keys.
         session.state.update(item for item in head.state.items() if item[0].startswith(_SHARED))
         return True
-    if not (fresh := await read(service, scope, config)):
+    fresh = await read(service, scope, config)
+    if not fresh:
         return False
     known = {event.id for event in session.events}
     if known and known.isdisjoint(event.id for event in fresh.events):
@@ -124,8 +126,8 @@ async def _delete(
 ) -> None:
     began_at = clock.now()
     await delete(app_name=app_name, user_id=user_id, session_id=session_id)
-    if _runtime.current() or not await asyncio.to_thread(_runtime.missing_store):
-        engine = await _runtime.get()
+    if _engine.current() or not await asyncio.to_thread(_engine.missing_store):
+        engine = await _engine.get()
         scope = Scope(app_name, user_id, session_id)
         await engine.abandon_conversation(scope, began_at)
 

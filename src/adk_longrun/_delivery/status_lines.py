@@ -12,9 +12,9 @@ from google.adk.events import Event
 from google.genai import types
 
 from .. import _adk
-from .._model.marks import Line, Update
-from . import wire
+from .._core.marks import Line, Update
 from .events import line_event, set_mark
+from .prompt import quoting
 from .reading import mark_of, pictures_in, text_of
 
 
@@ -49,7 +49,7 @@ def for_host(ctx: InvocationContext, events: list[Event]) -> list[Event]:
 def _without_lines(event: Event, mark: Line) -> Event:
     text = text_of(event)
     # The user must still hear why no reply has come. The last line says that in plain words.
-    notice = text.splitlines()[-1].removeprefix(wire.PREFIX).strip() if mark.gave_up else ""
+    notice = text.splitlines()[-1].removeprefix(quoting.PREFIX).strip() if mark.gave_up else ""
     parts = pictures_in(event) or [types.Part(text=notice)]
     hidden = event.model_copy(update={"content": types.Content(role="user", parts=parts)})
     set_mark(hidden, replace(mark, text=text))

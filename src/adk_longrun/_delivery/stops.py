@@ -7,12 +7,12 @@ from contextlib import suppress
 
 from google.adk.agents import BaseAgent, InvocationContext, ParallelAgent
 
-from .. import _runtime
-from .._model.errors import JobError
-from .._model.record import Record
+from .. import _engine
+from .._core.errors import JobError
+from .._core.record import Record
 from . import trees
 from .backlog import Backlog
-from .failures import TakenOver
+from .faults import TakenOver
 
 #: The `cancelled_by` of such a job. The program has moved on, so its end gets no model turn.
 PROGRAM = "program"
@@ -51,7 +51,7 @@ async def _cancel_jobs(agent: ParallelAgent, ctx: InvocationContext) -> None:
 
 
 async def drop(record: Record) -> None:
-    engine = await _runtime.get()
+    engine = await _engine.get()
     with suppress(JobError):  # It has been deleted.
         if not record.final:
             await engine.cancel(record.id, PROGRAM)

@@ -1,5 +1,6 @@
 """Reads a session: which calls were made, what was delivered for them, and what is unread."""
 
+import json
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
@@ -9,11 +10,10 @@ from google.adk.events import Event, get_active_events
 from google.adk.sessions import Session
 
 from .. import _adk
-from .._model import policy
-from .._model.marks import SHOWN, Findings, Line, Mark, Update
-from .._model.policy import Told
-from .._model.record import FINAL, Finding, Record, Scope
-from . import rewound
+from .._core import policy
+from .._core.marks import SHOWN, FindingsMark, Line, Mark, Update
+from .._core.policy import MAX_UNREAD, MAX_UNREAD_CHARS, Delivered
+from .._core.record import FINAL, Finding, Record, Scope
 from .reading import (
     as_list,
     ends_turn,
@@ -94,7 +94,8 @@ class Call:
         )
 
     def note(self, response: dict[str, Any], event: Event, mark: Update | None) -> None:
-        first, by_agent = not self.responses, event.author != "user"
+        first = not self.responses
+        by_agent = event.author != "user"
         self.responses.append(response)
         if mark:
             is_retry = mark.job not in (None, self.job_id)
@@ -119,7 +120,7 @@ class Call:
             self.closed |= ended or refused or self.name in _adk.CLIENT_REQUESTS
 
 
-class Stored(NamedTuple):
+class StoredResponse(NamedTuple):
     """An update that is in the session."""
 
     position: int
@@ -142,17 +143,19 @@ class Transcript:
         self.events = [event for event in active if not event.id.startswith(UNSTORED)]
         self.calls: dict[str, Call] = {}
         #: Every update, by the id of its event.
-        self.updates: dict[str, Stored] = {}
+        self.updates: dict[str, StoredResponse] = {}
         #: Each job's updates.
-        self.of_job: dict[str, list[Stored]] = {}
+        self.of_job: dict[str, list[StoredResponse]] = {}
         #: The updates on which the model has yet to finish a turn.
-        self.unread: list[Stored] = []
+        self.unread: list[StoredResponse] = []
         #: The calls that started or joined a job, as opposed to those that looked at one.
         self.job_calls: set[str] = set()
         #: The position and the time of the user's last message.
-        self.last_message, self.spoke_at = -1, 0.0
+        self.last_message = -1
+        self.spoke_at = 0.0
         #: The position of the model's last words on a live call, and of those before that message.
-        self._voiced_at, self._voiced_before = -1, math.inf
+        self._voiced_at = -1
+        self._voiced_before = math.inf
         #: One event for each model call since then.
         self.model_calls: list[Event] = []
         #: What status lines have said since then of why the model has not replied.
@@ -169,7 +172,7 @@ class Transcript:
         if len(active) < len(session.events):
             kept = {event.id for event in active}
             gone = [event for event in session.events if event.id not in kept]
-            self._rewound = {id: rewound.findings_in(gone, r) for id, r in self._records.items()}
+            self._rewound = {id: findings_in(gone, r) for id, r in self._records.items()}
         for position, event in enumerate(self.events):
             self._read(position, event)
 
@@ -181,14 +184,17 @@ class Transcript:
         return record.with_delivery(findings=findings) if earlier else record
 
     def _read(self, position: int, event: Event) -> None:
-        mark, heard = mark_of(event), heard_in(event)
+        mark = mark_of(event)
+        heard = heard_in(event)
         is_speech = event.author == "user" and has_words(event.input_transcription)
         if is_speech or (
             event.author == "user"
             and event.content
             and not (event.node_info.path or resumes(event.content))
         ):
-            self.spoke_at, self.model_calls, self.gave_up = event.timestamp, [], set()
+            self.spoke_at = event.timestamp
+            self.model_calls = []
+            self.gave_up = set()
         elif is_model_call(event, mark):
             self.model_calls.append(event)
         if is_speech:
@@ -204,7 +210,8 @@ class Transcript:
         if not event.content or not event.content.parts:
             return
         for part in event.content.parts:
-            if (made := part.function_call) and made.id and event.author != "user":
+            made = part.function_call
+            if made and made.id and event.author != "user":
                 self._add(Call(made.id, made.name or "", made.args or {}, event, position))
             elif given := part.function_response:
                 call = self.calls.get(given.id or "")
@@ -212,7 +219,7 @@ class Transcript:
                     self._note(position, event, call, given.response or {}, mark)
         if event.author == "user":
             self.last_message = position if from_user(event) else self.last_message
-        elif isinstance(mark, Findings):
+        elif isinstance(mark, FindingsMark):
             shown = self._node_findings.setdefault(mark.findings_of, [])
             shown.append((mark.emitted, event.timestamp))
         elif isinstance(mark, Line):
@@ -227,7 +234,8 @@ class Transcript:
         if earlier and earlier.id in self.job_calls and earlier.name != call.name:
             return
         self.calls[call.id] = call
-        if (job := self._jobs.get(call.id)) and self._records[job].name == call.name:
+        job = self._jobs.get(call.id)
+        if job and self._records[job].name == call.name:
             call.job_id = job
             self.job_calls.add(call.id)
 
@@ -237,7 +245,7 @@ class Transcript:
         update = mark if isinstance(mark, Update) and self._is_genuine(mark, call) else None
         call.note(response, event, update)
         if update:
-            self._store(Stored(position, event, call, response, update))
+            self._store(StoredResponse(position, event, call, response, update))
         elif event.author == "user":
             self._by_hand[call.id] = (position, event)
         else:
@@ -260,13 +268,14 @@ class Transcript:
             return not (mark.final and call.id in self.job_calls)
         if mark.call != call.id:
             return False
-        if record := self._records.get(mark.job):
+        record = self._records.get(mark.job)
+        if record:
             return call.id in record.calls and mark.is_signed_by(record.delivery.seal)
         # Its job has been delivered, so its seal is not at hand. A client's forged mark can only be
         # on a call's first response, onto which ADK copies the request's metadata.
         return call.id not in self._jobs or bool(call.responses)
 
-    def _store(self, update: Stored) -> None:
+    def _store(self, update: StoredResponse) -> None:
         self.updates[update.event.id] = update
         if update.mark.reason != SHOWN:
             self.unread.append(update)
@@ -281,9 +290,12 @@ class Transcript:
         if line.seen:
             self.unread = []
         if line.closes in self._by_hand and line.closes not in self.job_calls:
-            call, (position, event) = self.calls[line.closes], self._by_hand[line.closes]
+            call = self.calls[line.closes]
+            (position, event) = self._by_hand[line.closes]
             call.closed = True
-            self._store(Stored(position, event, call, call.responses[-1], Update(final=True)))
+            self._store(
+                StoredResponse(position, event, call, call.responses[-1], Update(final=True))
+            )
 
     def is_closed(self, record: Record, call: Call) -> bool:
         """Whether the call has the job's final response: in an update, or as its first one."""
@@ -325,9 +337,10 @@ class Transcript:
             if not any(each.mark.reason == "unknown" for each in self.of_job.get(job_id, ()))
         }
 
-    def told(self, job_id: str) -> Told:
-        told = Told()
-        if shown := self._node_findings.get(job_id):
+    def told(self, job_id: str) -> Delivered:
+        told = Delivered()
+        shown = self._node_findings.get(job_id)
+        if shown:
             told.finding = shown[-1][0]
             told.findings_at = tuple(at for _, at in shown[-10:])
         for mark in (each.mark for each in self.of_job.get(job_id, ())):
@@ -336,10 +349,11 @@ class Transcript:
             if mark.emitted:
                 told.finding, told.findings_at = mark.emitted, (*told.findings_at[-9:], mark.at)
             if mark.reason == "check_in":
-                told.check_ins, told.checked_in_at = told.check_ins + 1, mark.at
+                told.check_ins = told.check_ins + 1
+                told.checked_in_at = mark.at
         return told
 
-    def owed(self) -> list[Stored]:
+    def owed(self) -> list[StoredResponse]:
         """The unread updates that must have their turn: results, questions and findings."""
         return [
             each
@@ -419,3 +433,28 @@ class Transcript:
         shown: list[Any] = [each for call in self.calls.values() for each in call.returned]
         shown += [item for each in shown for key in _WAIT_LISTS for item in as_list(each.get(key))]
         return list(filter(job_id_in, shown))
+
+
+def findings_in(rewound: Iterable[Event], record: Record) -> list[Finding]:
+    """The newest that may be unread at once. Of a timer's firings, only the last is still due."""
+    by_number: dict[int, Finding] = {}
+    for event in rewound:
+        mark = mark_of(event)
+        if not (isinstance(mark, Update) and mark.job == record.id and mark.emitted):
+            continue
+        if not mark.is_signed_by(record.delivery.seal):
+            continue
+        response = event.get_function_responses()[0].response or {}
+        found = as_list(response.get("emitted"))
+        for number, data in enumerate(found, start=mark.emitted - len(found) + 1):
+            size = len(json.dumps(data, ensure_ascii=False, default=str))
+            by_number[number] = Finding(number=number, at=mark.at, data=data, size=size, key="")
+
+    kept: list[Finding] = []
+    room = MAX_UNREAD_CHARS
+    for number in sorted(by_number, reverse=True)[: 1 if record.is_timer else MAX_UNREAD]:
+        room -= by_number[number].size
+        if room < 0:
+            break
+        kept.append(by_number[number])
+    return kept[::-1]

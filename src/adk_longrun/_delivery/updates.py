@@ -7,19 +7,20 @@ from google.adk.agents import InvocationContext, LlmAgent
 from google.adk.events import Event
 from google.genai import types
 
-from .._model import clock, policy
-from .._model.marks import SHOWN, Line, Speech, Update
-from .._model.payload import payload_of
-from .._model.record import File, Record
-from .._model.text import one_line
-from . import check_ins, long_results, outcomes, pictures, stops, trees
+from .._core import clock, policy
+from .._core.marks import SHOWN, Line, Speech, Update
+from .._core.payload import payload_of
+from .._core.record import File, Record
+from .._core.text import bounded, one_line
+from . import long_results, outcomes, stops, trees
+from .artifacts import Artifacts
 from .backlog import Backlog
 from .events import beside, line_event, response_event, status_line
-from .files import Artifacts
-from .plan import Failure, Followed
+from .plan import FailedTry, Followed
+from .prompt import pictures
+from .prompt.quoting import PREFIX
 from .screen import Screened, screen
-from .transcript import Call, Stored
-from .wire import PREFIX
+from .transcript import Call, StoredResponse, Transcript
 
 _NO_REPLY = f"{PREFIX} The model did not reply. The job's updates are kept."
 _SHOWN = "Finished. The user has been shown this result."
@@ -81,7 +82,7 @@ class _Updates:
         if job.reason == "milestone":
             payload["progress"] = f"{record.progress.milestone:g}%"
         elif job.reason == "check_in":
-            context = check_ins.context(self._backlog.transcript, record.id, job.calls[0])
+            context = _check_in_context(self._backlog.transcript, record.id, job.calls[0])
             payload["check_in"] = policy.evidence(record, job.told, self._now) | context
         if job.findings:
             payload["emitted"] = [each.data for each in job.findings]
@@ -97,7 +98,7 @@ class _Updates:
         if screened.is_withheld:
             await artifacts.withhold()
         else:
-            await artifacts.obey(screened.response, screened.actions.artifact_delta)
+            await artifacts.apply_renames(screened.response, screened.actions.artifact_delta)
         if not self._ctx.live_request_queue:
             delta = screened.actions.artifact_delta
             kept = {name: file for name, file in record.outcome.files.items() if name in delta}
@@ -174,13 +175,14 @@ def _as_reply(ctx: InvocationContext, call: Call, result: Any) -> Event:
 
 async def late_file_events(backlog: Backlog, ctx: InvocationContext) -> list[Event]:
     """Try again to save the files that results came without. Their lines need no model turn."""
-    made, transcript = [], backlog.transcript
+    made = []
+    transcript = backlog.transcript
     for record in backlog.late_files():
-        names, artifacts = transcript.unsaved_files(record.id), Artifacts(record, ctx)
+        names = transcript.unsaved_files(record.id)
+        artifacts = Artifacts(record, ctx)
         owed = (file for file in record.outcome.files.values() if file.id in names)
-        if saved := [
-            file.id for file in owed if await artifacts.save(file, names[file.id], once=True)
-        ]:
+        saved = [file.id for file in owed if await artifacts.save(file, names[file.id], once=True)]
+        if saved:
             line = line_of(record, {"status": record.status}) + ", files saved"
             origin = transcript.of_job[record.id][-1].event
             made.append(line_event(origin, [line], Line(saved=tuple(saved))))
@@ -189,7 +191,7 @@ async def late_file_events(backlog: Backlog, ctx: InvocationContext) -> list[Eve
     return made
 
 
-def reminder(update: Stored) -> Event:
+def reminder(update: StoredResponse) -> Event:
     """The status line of an unread update once more, so that a turn can begin with it."""
     call = update.call
     return line_event(
@@ -197,13 +199,14 @@ def reminder(update: Stored) -> Event:
     )
 
 
-def apology(backlog: Backlog, failure: Failure) -> list[Event]:
+def apology(backlog: Backlog, failure: FailedTry) -> list[Event]:
     """Tells the user why the model has not replied, unless they have been told already."""
     transcript = backlog.transcript
     why = failure.kind if failure.may_pass else "silence"
     if why in transcript.gave_up or (failure.raised and not backlog.unread()):
         return []
-    origin, mark = transcript.last_by(failure.agent), Line(gave_up=why)
+    origin = transcript.last_by(failure.agent)
+    mark = Line(gave_up=why)
     if why == "spent":
         goes_on = [f"{line_of(job.record)}. The job goes on." for job in backlog.followed()]
         return [line_event(origin, [*goes_on, _SPENT], mark)]
@@ -211,3 +214,25 @@ def apology(backlog: Backlog, failure: Failure) -> list[Event]:
     code = failure.code or type(failure.error).__name__
     error = Event(author=origin.author, branch=origin.branch, error_code=code, error_message=cause)
     return [line_event(origin, [_NO_REPLY], mark), error]
+
+
+def _check_in_context(transcript: Transcript, job_id: str, started: Call) -> dict[str, Any]:
+    """What the model has tried since the job's last check-in, and what has come meanwhile."""
+    own = transcript.of_job.get(job_id, ())
+    checked = max([started.position, *(u.position for u in own if u.mark.reason == "check_in")])
+    tried: list[dict[str, Any]] = []
+    for call in transcript.calls.values():
+        attempt = {"tool": call.name, "args": call.args}
+        is_new = call.position > checked and attempt not in tried
+        if is_new and call.name != "keep_waiting":
+            tried.append(attempt)
+    since = max([started.position, *(each.position for each in own)])
+    arrived: dict[int, dict[str, Any]] = {}
+    for other, updates in transcript.of_job.items():
+        news = [u for u in updates if u.position > since and u.mark.reason != "check_in"]
+        if news:
+            facts = {k: v for k, v in news[-1].response.items() if k in ("status", "progress")}
+            arrived[news[-1].position] = {"job_id": other, "tool": news[-1].call.name, **facts}
+    meanwhile = [arrived[position] for position in sorted(arrived)]
+    lists = {"tried": tried, "meanwhile": meanwhile}
+    return {key: bounded(items[-20:], 4000)[0] for key, items in lists.items() if items}

@@ -15,10 +15,10 @@ from typing import Any, TypeVar
 import sqlalchemy as sa
 from sqlalchemy.dialects import postgresql, sqlite
 
-from .._model.errors import StoreError, StoreFull, StoreUnavailable
-from .._model.offloading import PATIENCE_SECONDS
-from .._model.redaction import scrub
-from .._model.text import one_line
+from .._core.errors import StoreError, StoreFull, StoreUnavailable
+from .._core.offloading import PATIENCE_SECONDS
+from .._core.redaction import scrub
+from .._core.text import one_line
 from . import forks
 
 # Set after connecting, since PgBouncer refuses them as start-up options.

@@ -19,9 +19,9 @@ from dbos import DBOS, DBOSClient, DBOSPortableJSONSerializer, WorkflowSerializa
 from dbos import Queue as DbosQueueOptions
 from dbos._queue import _INTERNAL_QUEUE_CONSTRUCTION
 
-from .._model.ids import digest
-from .._model.limits import Limits
-from .._model.record import Place, Record
+from .._core.ids import digest
+from .._core.limits import Limits
+from .._core.record import Place, Record
 from .database import Database
 from .queue import QueueBusy
 from .transaction import Transaction
@@ -126,7 +126,8 @@ class DbosQueue:
 
     def clear(self, transaction: Transaction) -> None:
         """Delete every place and slot."""
-        system, connection = self._within(transaction), transaction.connection
+        system = self._within(transaction)
+        connection = transaction.connection
         while ids := connection.scalars(sa.select(self._rows.c.workflow_uuid).limit(500)).all():
             system._delete_workflow_rows(connection, ids)
 

@@ -11,7 +11,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from .._model.queries import Change
+from .._core.queries import Change
 from .database import Database
 from .tables import changes
 
@@ -39,7 +39,8 @@ def announce(connection: sa.Connection, notices: Sequence[Change]) -> None:
 
 
 def _notifications(notices: Sequence[Change]) -> list[str]:
-    text, half = json.dumps(notices), len(notices) // 2
+    text = json.dumps(notices)
+    half = len(notices) // 2
     if len(text) < _NOTIFICATION_BYTES or not half:
         return [text]
     return _notifications(notices[:half]) + _notifications(notices[half:])
@@ -79,7 +80,8 @@ class NotifiedFeed:
         with ExitStack() as stack, self._database.translating_errors():
             connection = self._database.hold_connection(stack)
             connection.exec_driver_sql(f"LISTEN {_CHANNEL}")
-            self._listener, self._stack = connection.connection.driver_connection, stack.pop_all()
+            self._listener = connection.connection.driver_connection
+            self._stack = stack.pop_all()
 
     def read(self) -> list[Change]:
         import psycopg

@@ -6,10 +6,10 @@ from typing import Any, Literal
 
 import sqlalchemy as sa
 
-from .._model import clock
-from .._model.offloading import offloaded
-from .._model.queries import Change
-from .._model.timing import timing
+from .._core import clock
+from .._core.clock import timing
+from .._core.offloading import offloaded
+from .._core.queries import Change
 from .database import Database, insert
 from .tables import inbox, leases, processes
 from .transaction import Transaction
@@ -41,9 +41,11 @@ class Leases:
     """A key is a scope's, with a suffix for any lease but that on the session itself."""
 
     def __init__(self, database: Database, begin: Begin) -> None:
-        self.database, self._begin = database, begin
+        self.database = database
+        self._begin = begin
         # Every turn uses these, and building a statement takes longer than running it.
-        now, this = shared_time(database), leases.update().where(leases.c.key == _KEY)
+        now = shared_time(database)
+        this = leases.update().where(leases.c.key == _KEY)
         held = this.where(leases.c.holder == _ME)
         listed = sa.select(processes.c.id).where(processes.c.id == _PROCESS).scalar_subquery()
         expires_at = now + timing.lease_seconds

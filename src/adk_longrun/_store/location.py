@@ -12,9 +12,9 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from .._model.errors import StoreError
-from .._model.redaction import scrub
-from .._model.text import one_line
+from .._core.errors import StoreError
+from .._core.redaction import scrub
+from .._core.text import one_line
 
 _DEFAULT = Path(".adk/longrun.db")
 _EXPECTED = "a SQLite path, sqlite:///path or postgresql://user:password@host/database"
@@ -72,7 +72,8 @@ def _libpq_options(url: sa.URL) -> dict[str, Any]:
         mode = str(options.pop("ssl")).lower()
         options.setdefault("sslmode", {"true": "verify-full", "false": "disable"}.get(mode, mode))
     known = {each.keyword.decode() for each in Conninfo.get_defaults()}
-    if unknown := sorted(options.keys() - known):
+    unknown = sorted(options.keys() - known)
+    if unknown:
         raise StoreError(
             f"LONGRUN_DATABASE_URL has the option {one_line(unknown[0], 60)!r}, which PostgreSQL's "
             "libpq does not know. Remove it, or use libpq's name for it."

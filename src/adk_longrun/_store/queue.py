@@ -8,11 +8,13 @@ import threading
 import time
 from typing import Protocol
 
-from .._model.limits import Limits
-from .._model.record import Place, Record
+from .._core.limits import Limits
+from .._core.record import Place, Record
 from .transaction import Transaction
 
-_LIMITED, _UNLIMITED, _LOCAL = "job", "free", "local"
+_LIMITED = "job"
+_UNLIMITED = "free"
+_LOCAL = "local"
 
 
 class Queue(Protocol):
@@ -40,7 +42,7 @@ class QueueBusy(Exception):
 
 def slots_of(record: Record) -> str:
     """The name of the queue whose limits apply to a job. A closure's is its process's own."""
-    if not record.code.tied:
+    if not record.code.process_local:
         return f"{_LIMITED}:{record.function}"
     limits = record.options.limits
     return (
@@ -65,7 +67,8 @@ def is_local(name: str) -> bool:
     return name.startswith(f"{_LOCAL}:")
 
 
-_numbering, _last_number = threading.Lock(), 0
+_numbering = threading.Lock()
+_last_number = 0
 
 
 def new_place(record: Record, *, has_runner: bool = False) -> Place:

@@ -9,9 +9,9 @@ import zlib
 
 import sqlalchemy as sa
 
-from .._model import clock
-from .._model.limits import RateRequest, RateTurn
-from .._model.offloading import offloaded
+from .._core import clock
+from .._core.limits import RateRequest, RateTurn
+from .._core.offloading import offloaded
 from .database import Database
 from .leases import shared_time
 from .rows import column_text

@@ -6,10 +6,10 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from .._model import clock
-from .._model.queries import Change, Filter
-from .._model.record import OPEN, Activity, Delivery, JobOutcome, Place, Record, Run, Scope
-from .._model.stored import UNREADABLE
+from .._core import clock
+from .._core.queries import Change, Filter
+from .._core.record import OPEN, Activity, Delivery, JobOutcome, Place, Record, Run, Scope
+from .._core.stored import UNREADABLE
 from .tables import jobs
 
 #: All but the first three serve only to stand in for a record that is damaged.

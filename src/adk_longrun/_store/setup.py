@@ -5,8 +5,8 @@ from pathlib import Path
 
 import sqlalchemy as sa
 
-from .._model.errors import StoreUnavailable
-from .._model.text import one_line
+from .._core.errors import StoreUnavailable
+from .._core.text import one_line
 from .database import Database
 from .tables import FORMAT, TABLES, meta, new_meta, schema
 

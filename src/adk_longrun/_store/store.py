@@ -9,22 +9,15 @@ from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
-from .._model.journal import Entry
-from .._model.offloading import offloaded
-from .._model.queries import Change, Filter
-from .._model.record import FINAL, Activity, File, Record, Scope
-from .._model.stored import readable
-from .._model.values import to_bytes
+from .._core.journal import Entry
+from .._core.offloading import offloaded
+from .._core.queries import Change, Filter
+from .._core.record import FINAL, Activity, File, Record, Scope
+from .._core.stored import readable
+from .._core.values import to_bytes
 from . import feed
 from .database import Database
-from .rows import (
-    CLAIMED,
-    RECORD,
-    column_text,
-    decode,
-    matching,
-    text_of_column,
-)
+from .rows import CLAIMED, RECORD, column_text, decode, matching, text_of_column
 from .tables import blobs, jobs, meta, processes
 from .transaction import EMITTED, Transaction, file_blob, read_entries
 
@@ -177,7 +170,7 @@ class Store:
             jobs.c.queued_at <= (record.run.queued_at or record.created_at)
         )
         holding = jobs.c.slot.is_not(None) & (jobs.c.function == column_text(record.function))
-        if record.code.tied:
+        if record.code.process_local:
             holding &= jobs.c.holder == record.run.worker
         tenants = sa.union_all(
             *(

@@ -2,17 +2,18 @@
 
 import json
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any, BinaryIO
 
 import sqlalchemy as sa
 
-from .._model.errors import JobError, JobNotFound
-from .._model.ids import digest
-from .._model.journal import Entry, StepEntry, decode_entry
-from .._model.queries import Change, Filter
-from .._model.record import File, Place, Record, Scope
-from .._model.stored import UNREADABLE
-from .._model.usual_time import RECENT_RUNS
+from .._core.errors import JobError, JobNotFound
+from .._core.ids import digest
+from .._core.journal import Entry, StepEntry, decode_entry
+from .._core.policy import RECENT_RUNS
+from .._core.queries import Change, Filter
+from .._core.record import File, Place, Record, Scope
+from .._core.stored import UNREADABLE
 from . import wakeups
 from .database import insert
 from .rows import RECORD, changing_columns, column_text, decode, fixed_columns, matching, notice_of
@@ -48,7 +49,8 @@ _PUT_ENTRY = _upserts(journal, "entry")
 _DROP_BLOBS = blobs.delete().where(blobs.c.job_id == _JOB, blobs.c.name.like(sa.bindparam("like")))
 _ENTRIES = sa.select(journal.c.entry).where(journal.c.job_id == _JOB)
 _THIS_ENTRY = (journal.c.job_id == _JOB) & (journal.c.name == sa.bindparam("row"))
-_ENTRY, _DROP_ENTRY = _ENTRIES.where(_THIS_ENTRY), journal.delete().where(_THIS_ENTRY)
+_ENTRY = _ENTRIES.where(_THIS_ENTRY)
+_DROP_ENTRY = journal.delete().where(_THIS_ENTRY)
 _DROP_JOURNAL = journal.delete().where(journal.c.job_id == _JOB)
 _FOR_A_BRANCH = sa.func.coalesce(signals.c.topic, "").startswith("@")
 _DROP_BOOKINGS = rates.delete().where(rates.c.job_id == _JOB)
@@ -171,10 +173,12 @@ class Transaction:
 
     def put_file(self, job_id: str, file: File, source: BinaryIO) -> None:
         """In pieces, so that no file is ever whole in memory. An empty one has one piece."""
-        number, piece = 0, source.read(_PIECE_BYTES)
+        number = 0
+        piece = source.read(_PIECE_BYTES)
         while piece or not number:
             self.put_blob(job_id, f"{file_blob(file)}:{number:06d}", piece)
-            number, piece = number + 1, source.read(_PIECE_BYTES)
+            number = number + 1
+            piece = source.read(_PIECE_BYTES)
 
     def has_file(self, job_id: str, file: File) -> bool:
         mine = (blobs.c.job_id == job_id) & blobs.c.name.startswith(file_blob(file))
@@ -268,3 +272,18 @@ class Transaction:
         for table in (blobs, journal, signals, rates):
             self.connection.execute(table.delete().where(table.c.job_id.in_(job_ids)))
         return [Place(id=row.slot, queue="") for row in rows if row.slot]
+
+
+#: Takes the record and the time, and gives the new record.
+Transition = Callable[[Record, float], Record]
+
+
+@dataclass
+class Edit:
+    """A locked job. Set `record` to what a transition returns, and it is saved."""
+
+    transaction: Transaction
+    record: Record
+    now: float
+    #: For the log, if the job fails.
+    traceback: str | None = None

@@ -11,9 +11,9 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from .._model import clock
-from .._model.queries import ON_TURN
-from .._model.record import Scope
+from .._core import clock
+from .._core.queries import ON_TURN
+from .._core.record import Scope
 from .database import insert
 from .rows import column_text
 from .tables import inbox, jobs, turns, wakeups

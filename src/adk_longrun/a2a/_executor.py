@@ -8,8 +8,8 @@ from google.adk.a2a.executor.a2a_agent_executor import A2aAgentExecutor
 from google.adk.runners import Runner
 
 from .. import JobNotFound, Jobs
-from .._agents.starting import started_jobs
-from .._model.record import OPEN
+from .._core.record import OPEN
+from .._tools.starting import started_jobs
 
 
 class CancellingExecutor(A2aAgentExecutor):

@@ -17,13 +17,13 @@ from google.genai import types as genai
 from pydantic import BaseModel
 
 from .. import Job, JobError, long_running
-from .._agents import asking
-from .._agents.headers import HeaderProvider, context_of, headers_for, identity_of
-from .._model.address import Address
-from .._model.identity import fingerprint
-from .._model.ids import digest
-from .._model.limits import require_positive
-from .._model.values import MAX_STEP_BYTES, to_bytes
+from .._core.address import Address
+from .._core.identity import fingerprint
+from .._core.ids import digest
+from .._core.limits import require_positive
+from .._core.values import MAX_STEP_BYTES, to_bytes
+from .._tools import asking
+from .._tools.headers import HeaderProvider, context_of, headers_for, identity_of
 from . import _parts
 
 _REQUEST_SECONDS = 60
@@ -74,8 +74,10 @@ def remote_agent(
     async def body(request: str, job: Job) -> Any:
         return await _Conversation(url, name, sent, header_provider, job).run(request, poll_seconds)
 
-    body.__name__, body.__qualname__ = name, f"remote_agent.<locals>.{name}"
-    body.__doc__, vars(body)["remote"] = description, (url, sent, identity_of(header_provider))
+    body.__name__ = name
+    body.__qualname__ = f"remote_agent.<locals>.{name}"
+    body.__doc__ = description
+    vars(body)["remote"] = (url, sent, identity_of(header_provider))
     stored_name = stored_name or _name_in_store(body.__qualname__, url, sent)
     return LongRunningFunctionTool(
         long_running(name=stored_name, restartable=True, **options)(body)
@@ -123,8 +125,12 @@ class _Conversation:
         provider: HeaderProvider | None,
         job: Job,
     ) -> None:
-        self._url, self._headers, self._provider, self._job = url, headers, provider, job
-        self._who, self._address = f"The agent behind {name}", Address(url)
+        self._url = url
+        self._headers = headers
+        self._provider = provider
+        self._job = job
+        self._who = f"The agent behind {name}"
+        self._address = Address(url)
         caller = (job.app_name, job.user_id) if provider else None
         self._card_key = (url, frozenset(headers.items()), caller)
         self._large_result: Any = None
@@ -154,7 +160,8 @@ class _Conversation:
         return await self._fetch_result(task) if task.is_large else task.result
 
     async def _answer(self, task: _Task) -> Any:
-        ask, message = self._job.ask, task.message or "The agent needs more from you. What now?"
+        ask = self._job.ask
+        message = task.message or "The agent needs more from you. What now?"
         if task.calls is None:  # In other words, its question would be asked again.
             return await ask(message)
         if task.calls:
@@ -200,7 +207,8 @@ class _Conversation:
         """Requests carry the user's words and credentials, so a card may not divert them."""
         if (interface.protocol_binding or _BINDINGS[0]) not in _BINDINGS:
             return
-        given, named = _origin(self._url), _origin(interface.url)
+        given = _origin(self._url)
+        named = _origin(interface.url)
         if named != given:
             raise JobError(
                 f"{self._who} has a card that names {named}, and not {given}, where the card is. "
@@ -213,9 +221,11 @@ class _Conversation:
             message_id=f"{self._job.id}-{turn}", role=types.Role.ROLE_USER, parts=_parts.of(content)
         )
         if task:
-            if (now := await self._get(task.id)).status_id != task.status_id:
+            now = await self._get(task.id)
+            if (now).status_id != task.status_id:
                 return now  # An earlier try got through, or the agent has stopped asking.
-            message.task_id, message.context_id = task.id, task.context_id
+            message.task_id = task.id
+            message.context_id = task.context_id
         request = types.SendMessageRequest(message=message)
         async with self._client() as client:
             [reply] = [each async for each in client.send_message(request)]
@@ -282,7 +292,8 @@ class _Conversation:
                 try:
                     yield http
                 except Exception as error:
-                    if (hidden := self._address.hide(str(error))) != str(error):
+                    hidden = self._address.hide(str(error))
+                    if hidden != str(error):
                         raise ConnectionError(hidden) from None
                     raise
 

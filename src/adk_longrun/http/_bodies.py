@@ -6,7 +6,7 @@ from fastapi import HTTPException, Request
 from google.genai import types
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, WithJsonSchema, model_validator
 
-from .._model.text import one_line
+from .._core.text import one_line
 
 MAX_MESSAGE_BYTES = 10 << 20
 MAX_ANSWER_BYTES = 64 << 10
@@ -94,7 +94,8 @@ def parse(request: Request, body: bytes, shape: type[B]) -> B:
 
 async def read(request: Request, limit: int) -> bytes:
     too_large = HTTPException(413, f"The body is over the limit of {limit:,} bytes.")
-    declared, body = request.headers.get("content-length", ""), bytearray()
+    declared = request.headers.get("content-length", "")
+    body = bytearray()
     if declared.isdecimal() and int(declared) > limit:
         raise too_large
     async for chunk in request.stream():

@@ -5,8 +5,8 @@ from typing import Any
 
 from fastapi import APIRouter, Depends, HTTPException, Request
 
-from .. import _runtime
-from .._model.function import check_topic
+from .. import _engine
+from .._core.function import check_topic
 from ._bodies import MAX_ANSWER_BYTES, read
 from ._errors import errors_as_json
 from ._schemas import Problem
@@ -33,6 +33,6 @@ async def signal(token: str, request: Request, topic: str | None = None) -> dict
         data = json.loads(body) if body.strip() else None
     except (ValueError, RecursionError) as error:
         raise HTTPException(422, f"The body is not JSON: {error}.") from None
-    engine = await _runtime.get()
+    engine = await _engine.get()
     await engine.signal_by_token(token, data, topic, request.headers.get("webhook-id"))
     return {}

@@ -8,7 +8,7 @@ from fastapi.exceptions import RequestValidationError
 from starlette.requests import ClientDisconnect
 
 from .. import InvalidAnswer, JobError, JobNotFound, StoreError
-from .._model.text import one_line
+from .._core.text import one_line
 
 logger = logging.getLogger("adk_longrun")
 

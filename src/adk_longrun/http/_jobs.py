@@ -6,17 +6,17 @@ from collections.abc import AsyncIterator
 from fastapi import HTTPException
 from google.adk.events import get_active_events
 
-from .. import _runtime
-from .._agents.harness.session_jobs import SessionJobs
-from .._agents.harness.sessions import Sessions
-from .._agents.harness.summaries import Summary
-from .._agents.harness.task import SessionTask
+from .. import _engine
+from .._core.queries import Filter
 from .._delivery import services
-from .._model.queries import Filter
+from .._harness.conversation import SessionJobs
+from .._harness.pool import TaskPool
+from .._harness.session_task import SessionTask
+from .._harness.summaries import Summary
 
 
-async def open_jobs_of(sessions: Sessions, user_id: str) -> list[Summary]:
-    engine = await _runtime.get()
+async def open_jobs_of(sessions: TaskPool, user_id: str) -> list[Summary]:
+    engine = await _engine.get()
     which = Filter(app=sessions.runner.app_name, user=user_id, final=False)
     records = await engine.store.find(which)
     summaries = {}
@@ -52,7 +52,7 @@ async def large_file(
     task: SessionTask, job_id: str, file_id: str
 ) -> tuple[str, AsyncIterator[bytes]]:
     """Its name and its bytes, if the callbacks have left it among the job's `files`."""
-    engine = await _runtime.get()
+    engine = await _engine.get()
     jobs = SessionJobs(task)
     record = await jobs.record(job_id)
     listed = (await jobs.summary(job_id)).get("files")
@@ -66,7 +66,8 @@ async def large_file(
 
     async def pieces() -> AsyncIterator[bytes]:
         for number in itertools.count():
-            if not (piece := await engine.store.piece(job_id, files[0], number)):
+            piece = await engine.store.piece(job_id, files[0], number)
+            if not piece:
                 await jobs.record(job_id)  # If it has been pruned, the download must break off.
                 return
             yield piece

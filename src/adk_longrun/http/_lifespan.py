@@ -6,16 +6,16 @@ import re
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
-from .. import _runtime
-from .._agents.harness.sessions import Sessions
+from .. import _engine
+from .._harness.pool import TaskPool
 
 _TOKEN = re.compile(r"(?<=/callbacks/).*")
 
-_running: set[Sessions] = set()
+_running: set[TaskPool] = set()
 
 
 @asynccontextmanager
-async def serving(sessions: Sessions) -> AsyncIterator[None]:
+async def serving(sessions: TaskPool) -> AsyncIterator[None]:
     is_ours = not sessions.is_entered
     if is_ours:
         await sessions.enter()
@@ -28,8 +28,8 @@ async def serving(sessions: Sessions) -> AsyncIterator[None]:
         _running.discard(sessions)
         # After a SIGTERM uvicorn ends the process with that signal, so no exit handler runs. The
         # jobs would count it as a crash. The engine of virtual time is the test's to close.
-        if not _running and (engine := _runtime.current()) and engine.host.opened_with:
-            await asyncio.to_thread(_runtime.close)
+        if not _running and (engine := _engine.current()) and engine.host.opened_with:
+            await asyncio.to_thread(_engine.close)
 
 
 def keep_tokens_out_of_the_access_log() -> None:

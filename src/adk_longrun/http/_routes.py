@@ -17,11 +17,11 @@ from sse_starlette import EventSourceResponse, ServerSentEvent
 from sse_starlette.sse import SendTimeoutError
 
 from .. import Harness, _adk
-from .._agents.harness import sessions_of
-from .._agents.harness.session_jobs import SessionJobs
+from .._core.errors import InboxFull
+from .._core.record import Scope
 from .._delivery import services
-from .._model.errors import InboxFull
-from .._model.record import Scope
+from .._harness import sessions_of
+from .._harness.conversation import SessionJobs
 from ._bodies import (
     MAX_ANSWER_BYTES,
     MAX_MESSAGE_BYTES,
@@ -64,7 +64,8 @@ def router(
         page: Also serve the chat page, at the router's `/`, to a user who is signed in.
     """
     inside = sessions_of(harness)
-    app_name, sessions = inside.runner.app_name, inside.runner.session_service
+    app_name = inside.runner.app_name
+    sessions = inside.runner.session_service
 
     async def signed_in(user_id: Annotated[Any, Depends(user)]) -> str:
         if user_id is None or user_id == "":
@@ -82,7 +83,8 @@ def router(
             return scope
         raise HTTPException(404, "There is no such session.")
 
-    user_of, scope_of = Depends(signed_in), Depends(own_session)
+    user_of = Depends(signed_in)
+    scope_of = Depends(own_session)
 
     # The sign-in comes first, so that its exceptions reach the app's own handlers.
     routes = APIRouter(
@@ -103,7 +105,8 @@ def router(
     async def create_session(
         request: Request, user_id: str = user_of, first_state: Any = state_of
     ) -> dict[str, str]:
-        if body := await read(request, MAX_ANSWER_BYTES):
+        body = await read(request, MAX_ANSWER_BYTES)
+        if body:
             parse(request, body, NewSession)
         if not isinstance(first_state, dict | None):
             raise TypeError(f"`state` must give a dict, not {type(first_state).__name__}.")
@@ -142,7 +145,8 @@ def router(
         if idempotency_key is not None and not _MESSAGE_ID.fullmatch(idempotency_key):
             raise HTTPException(422, "Idempotency-Key must be 1 to 64 letters, digits, - or _.")
         message = await read_json(request, Message, MAX_MESSAGE_BYTES)
-        task, message_id = inside.task(scope), idempotency_key or secrets.token_hex(12)
+        task = inside.task(scope)
+        message_id = idempotency_key or secrets.token_hex(12)
         try:
             await task.inbox.post(message.content, message_id)
         except InboxFull as error:
@@ -192,7 +196,8 @@ def router(
     @routes.get("/sessions/{session_id}/files/{name:path}", **streams("application/octet-stream"))
     async def download(name: str, version: int | None = None, scope: Scope = scope_of) -> Response:
         """An artifact that the session's events name."""
-        if (data := await artifact(inside.task(scope), name, version)) is None:
+        data = await artifact(inside.task(scope), name, version)
+        if data is None:
             raise HTTPException(404, "There is no such file.")
         return Response(data, headers=_as_download(name))
 

@@ -9,11 +9,11 @@ from typing import Any
 from mcp import Client, types
 
 from .. import Job, JobError
-from .._agents import asking
-from .._model import mcp_content
-from .._model.text import bounded
-from .._model.values import MAX_STEP_BYTES, to_bytes
-from .._runtime.body.parts import Parts
+from .._core import mcp_content
+from .._core.text import bounded
+from .._core.values import MAX_STEP_BYTES, to_bytes
+from .._execution.attachments import Parts
+from .._tools import asking
 from . import _tasks
 from ._connection import Connection, RequestFailed
 
@@ -45,7 +45,10 @@ def _seconds(poll_ms: float | None) -> float:
 
 class Call:
     def __init__(self, connection: Connection, job: Job, tool: str, args: dict[str, Any]) -> None:
-        self._connection, self._job, self._tool, self._args = connection, job, tool, args
+        self._connection = connection
+        self._job = job
+        self._tool = tool
+        self._args = args
         #: The seconds between the checks of its task.
         self._every = 0.0
         self._large: Reply | None = None
@@ -54,7 +57,9 @@ class Call:
         )
 
     async def run(self) -> Any:
-        job, answers, state = self._job, None, None
+        job = self._job
+        answers = None
+        state = None
         for turn in itertools.count(1):  # A server that needs input has the call made again.
             reply = await job.step(
                 f"call {turn}", self._send, answers, state, repeat=False, undo=self._cancel
@@ -128,7 +133,8 @@ class Call:
                 raise asking.no_credential(who)
             if request.get("method") != "elicitation/create":
                 raise JobError(f"{who} asks for {request.get('method')}, which a job cannot give.")
-            message, form = params.get("message") or "Go on?", params.get("requestedSchema") or {}
+            message = params.get("message") or "Go on?"
+            form = params.get("requestedSchema") or {}
             try:
                 content = await asking.request_input(
                     self._job.ask, who, message, {"properties": {}} | form

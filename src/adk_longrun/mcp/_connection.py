@@ -23,8 +23,8 @@ from mcp import Client, MCPError, types
 from mcp.client.sse import sse_client
 from mcp.client.streamable_http import streamable_http_client
 
-from .._model.address import Address
-from .._runtime.body.places import SeparatePlaces
+from .._core.address import Address
+from .._execution.threads import SeparateThreads
 from ._tasks import Tasks
 
 Params = StdioConnectionParams | SseConnectionParams | StreamableHTTPConnectionParams
@@ -85,7 +85,7 @@ class Connection:
         """Call `request(client, *args)`, from any loop."""
         headers = await self._headers() if self._headers else None
         self.address.add_headers(headers or {})
-        return await SeparatePlaces().on_loop(self._use(headers, request, *args))
+        return await SeparateThreads().on_loop(self._use(headers, request, *args))
 
     async def _use(
         self, headers: dict[str, str] | None, request: Callable[..., Awaitable[T]], *args: Any
@@ -123,7 +123,7 @@ class Connection:
                 link.close_if_retired()
                 await asyncio.wait([link.keeper])
 
-        await SeparatePlaces().on_loop(close())
+        await SeparateThreads().on_loop(close())
 
 
 _connections: dict[str, Connection] = {}
@@ -133,7 +133,9 @@ class _Link:
     """The SDK's client must be opened and closed by one task, which is the keeper."""
 
     def __init__(self, params: Params, address: Address) -> None:
-        self.users, self.is_retired, self._address = 0, False, address
+        self.users = 0
+        self.is_retired = False
+        self._address = address
         self.client: asyncio.Future[Client] = asyncio.get_running_loop().create_future()
         self._closing = asyncio.Event()
         self.keeper = asyncio.create_task(self._keep(params), context=contextvars.Context())

@@ -14,11 +14,11 @@ from google.adk.tools.tool_configs import ToolArgsConfig
 from mcp import StdioServerParameters, types
 
 from .. import CheckIns, Job, long_running
-from .._agents import starting
-from .._agents.headers import HeaderProvider, context_of, headers_for
-from .._model.identity import fingerprint, is_made, qualified_name
-from .._model.ids import digest
-from .._model.text import one_line
+from .._core.identity import fingerprint, is_closure, qualified_name
+from .._core.ids import digest
+from .._core.text import one_line
+from .._tools import starting
+from .._tools.headers import HeaderProvider, context_of, headers_for
 from ._call import Call, list_tools
 from ._connection import Connection, Params
 
@@ -124,7 +124,8 @@ def _credentials(params: Params) -> dict[str, Any]:
     if isinstance(params, StdioConnectionParams):
         found: dict[str, Any] = {"env": params.server_params.env, "cwd": params.server_params.cwd}
     else:
-        found, factory = {"headers": params.headers}, params.httpx_client_factory
+        found = {"headers": params.headers}
+        factory = params.httpx_client_factory
         if factory is not type(params).model_fields["httpx_client_factory"].default:
             found["client"] = factory
     return {key: value for key, value in found.items() if value}
@@ -140,10 +141,12 @@ def _name_in_store(params: Params, credentials: dict[str, Any]) -> str:
     """Stored jobs have these names, so the formula must not change."""
     held = [["'address'", list(map(repr, _address(params)))], ["'connection'", None]]
     place = digest([["_Server.call_tool", [], "None", "None"], ["_Server", held]])[:12]
-    name, credentials = f"{__name__}._Server.call_tool#{place}", dict(credentials)
+    name = f"{__name__}._Server.call_tool#{place}"
+    credentials = dict(credentials)
     for key, option in (("client", "httpx_client_factory"), ("provider", "header_provider")):
-        if function := credentials.get(key):
-            if is_made(function):
+        function = credentials.get(key)
+        if function:
+            if is_closure(function):
                 raise TypeError(
                     f"This {option} may hold credentials that nothing else tells apart. Name the "
                     'toolset, with what makes it differ: McpJobs(..., name="crm for acme").'
@@ -159,7 +162,8 @@ class _Tool(McpTool):
         # A call's response describes its job, so the server's schema of the result would mislead.
         declared = tool.model_copy(update={"output_schema": None})
         super().__init__(mcp_tool=declared, mcp_session_manager=manager)
-        self.is_long_running, self.func = True, func
+        self.is_long_running = True
+        self.func = func
 
     async def run_async(self, *, args: dict[str, Any], tool_context: ToolContext) -> Any:
         relayed = {"tool": self.raw_mcp_tool.name, "arguments": args}

@@ -7,8 +7,8 @@ from typing import Any
 
 from google.genai import types
 
-from .._model.errors import JobError
-from .._model.record import FINAL
+from .._core.errors import JobError
+from .._core.record import FINAL
 from . import _guess, _news
 from ._arguments import Choices, Tools
 from ._phrases import Meaning, Phrase, WrongValue
@@ -190,11 +190,13 @@ class Commands:
         if kept and offered and is_yes is not None:
             return self.on_answer(now, kept, is_yes)
         if kept and wanted:
-            if filled := self._with_answer(now, tools, kept, wanted["argument"]):
+            filled = self._with_answer(now, tools, kept, wanted["argument"])
+            if filled:
                 return filled
             if is_yes is False or plain(now.said).lower() == "cancel":
                 return "All right."
-        if passed_on := self._pass_on(now, now.said, only_a_choice=True):
+        passed_on = self._pass_on(now, now.said, only_a_choice=True)
+        if passed_on:
             return passed_on
 
         try:
@@ -207,7 +209,8 @@ class Commands:
             return self._run_or_ask(now, tools, commands)
         if kept and wanted:
             return self._other_answer(now, tools, kept, wanted["argument"])
-        if passed_on := self._pass_on(now, now.said):
+        passed_on = self._pass_on(now, now.said)
+        if passed_on:
             return passed_on
         if is_yes is not None and not self._asking(now):
             return "No question is open, so I have done nothing."
@@ -218,7 +221,8 @@ class Commands:
     def _read(self, now: Situation, tools: Tools) -> list[Command] | None:
         names = _names(now)
         text = now.said.strip() if "=" in now.said else plain(now.said)
-        if (named := _NAMED_JOB.fullmatch(text)) and named[1].lower() not in tools:
+        named = _NAMED_JOB.fullmatch(text)
+        if named and named[1].lower() not in tools:
             return [Command(named[1].lower(), {"job_id": named[2]})]
         typed = parse(text, [name for name in names if name != "answer" or name in tools])
         if typed and "=" in text:
@@ -227,7 +231,8 @@ class Commands:
         built_in = [each for each in _BUILT_IN_PHRASES if str(each.meaning).split()[0] not in tools]
         for phrase in [*self._phrases, *built_in]:
             try:
-                if commands := phrase.read(now.said, tools, names):
+                commands = phrase.read(now.said, tools, names)
+                if commands:
                     return commands
             except WrongValue as wrong:
                 first_wrong = first_wrong or wrong

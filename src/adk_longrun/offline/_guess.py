@@ -75,9 +75,11 @@ def _overlap(said: set[str], known: set[str]) -> float:
 
 def _known(message: str, tools: Tools, tool: str, name: str) -> list[str]:
     """The values for an argument that the message holds, by name or as one of its choices."""
-    if named := re.search(rf"\b{re.escape(name)}\s*[=:]\s*({QUOTED}|[^\s;,]+)", message):
+    named = re.search(rf"\b{re.escape(name)}\s*[=:]\s*({QUOTED}|[^\s;,]+)", message)
+    if named:
         return [named[1]]
-    if pattern := tools.pattern(name):
+    pattern = tools.pattern(name)
+    if pattern:
         return [found[0] for found in pattern.finditer(message)]
     choices = tools.choices(tool, name)
     return [quote(c) for c in choices if re.search(rf"(?i)(?<!\w){re.escape(c)}(?!\w)", message)]

@@ -5,7 +5,7 @@ from typing import Any
 
 from google.genai import types
 
-from .._model.record import FINAL
+from .._core.record import FINAL
 from ._replies import Reply, after, fenced, items_of
 from ._situation import Exchange
 

@@ -6,10 +6,10 @@ from typing import Any
 from google.adk.models import LlmRequest
 from google.genai import types
 
-from .._delivery import wire
-from .._model.record import FINAL
+from .._core.record import FINAL
+from .._delivery.prompt import quoting
 
-_NO_REPLY = [types.Part(text=wire.NO_REPLY)]
+_NO_REPLY = [types.Part(text=quoting.NO_REPLY)]
 #: How ADK begins an instruction that it sends in the user's role.
 _INSTRUCTION = "The text between <<<BEGIN_SYSTEM_INSTRUCTION>>>"
 
@@ -81,7 +81,8 @@ class Reading:
     """Goes through a request once, and pairs each response and quotation with its call."""
 
     def __init__(self, request: LlmRequest) -> None:
-        self.said, self.heard_at = "", 0
+        self.said = ""
+        self.heard_at = 0
         self.messages: list[tuple[str, str]] = []
         self.calls: list[Exchange] = []
         self.history: list[str | Exchange] = []
@@ -114,7 +115,10 @@ class Reading:
         return [each for each in self._answered if each not in old] + updated
 
     def _model_turn(self, parts: list[types.Part]) -> None:
-        self.said, self._answered, self._quoted, self._announced = "", [], {}, []
+        self.said = ""
+        self._answered = []
+        self._quoted = {}
+        self._announced = []
         texts = [part.text for part in parts if part.text and not part.thought]
         for call in (part.function_call for part in parts if part.function_call):
             self._answered.append(Exchange(call.name or "", call.args or {}, {}))
@@ -127,22 +131,23 @@ class Reading:
         responses = [part.function_response for part in parts if part.function_response]
         for exchange, response in zip(self._answered, responses, strict=False):
             given = response.response or {}
-            exchange.response = {key: given[key] for key in given if key != wire.JOBS_NOW}
+            exchange.response = {key: given[key] for key in given if key != quoting.JOBS_NOW}
             self.responded.append(exchange)
         for text in (part.text for part in parts if part.text):
-            if text.startswith(wire.PREFIX):
-                self._announced += wire.STATUS_LINE.findall(text)
-                for quotation in wire.quotations(text):
+            if text.startswith(quoting.PREFIX):
+                self._announced += quoting.STATUS_LINE.findall(text)
+                for quotation in quoting.quotations(text):
                     self._update(quotation)
-            elif not text.startswith((wire.HEARSAY, _INSTRUCTION)):
+            elif not text.startswith((quoting.HEARSAY, _INSTRUCTION)):
                 spoken = [each for each in self.history[self.heard_at :] if isinstance(each, str)]
                 self.messages.append(("\n".join(spoken), text))
                 self.said, self._answered, self.heard_at = text, [], len(self.history)
 
-    def _update(self, quotation: wire.Quotation) -> None:
+    def _update(self, quotation: quoting.Quotation) -> None:
         exchange = self._by_id.get(quotation.call_id) or self._guess(quotation)
         # Of several updates in one turn, the last stands, but with the findings of them all.
-        seen, response = self._quoted.setdefault(exchange, []), quotation.response
+        seen = self._quoted.setdefault(exchange, [])
+        response = quotation.response
         if isinstance(response.get("emitted"), list) and response not in seen:  # Else a repeat.
             seen.append(response)
         emitted = [finding for each in seen for finding in each["emitted"]]
@@ -150,12 +155,13 @@ class Reading:
         if quotation.call_id:
             self._by_id[quotation.call_id] = exchange
 
-    def _guess(self, quotation: wire.Quotation) -> Exchange:
+    def _guess(self, quotation: quoting.Quotation) -> Exchange:
         """ADK strips the ids of Gemini's calls, so take the first call that can be the one."""
         if quotation.call_number:
             alike = [each for each in self.calls if each.name == quotation.name]
             return alike[quotation.call_number - 1]
-        taken, job_id = set(self._by_id.values()), quotation.response.get("job_id")
+        taken = set(self._by_id.values())
+        job_id = quotation.response.get("job_id")
         free = [each for each in self.calls if each.name == quotation.name and each not in taken]
         for wanted in (job_id, None):
             for each in free:
@@ -163,7 +169,7 @@ class Reading:
                     return each
         if free and not job_id:
             return free[0]
-        arguments = quotation.response.get(wire.STARTED_BY_APP, {})
+        arguments = quotation.response.get(quoting.STARTED_BY_APP, {})
         self.calls.append(trimmed := Exchange(quotation.name, arguments, {}))
         self.responded.append(trimmed)
         return trimmed
@@ -177,6 +183,7 @@ def job_starts(calls: list[Exchange]) -> dict[str, Exchange]:
     """The first call that names each job, by the job's id."""
     starts: dict[str, Exchange] = {}
     for each in calls:
-        if job_id := each.response.get("job_id"):
+        job_id = each.response.get("job_id")
+        if job_id:
             starts.setdefault(str(job_id), each)
     return starts

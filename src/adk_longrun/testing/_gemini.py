@@ -48,7 +48,8 @@ class MockGemini(BaseLlm):
 
     def __init__(self, *steps: Step, then: Step | None = None) -> None:
         super().__init__(model="gemini-mock")
-        self._steps, self._then = list(steps), then
+        self._steps = list(steps)
+        self._then = then
 
     @property
     def requests(self) -> list[LlmRequest]:
@@ -62,7 +63,8 @@ class MockGemini(BaseLlm):
     def verify(self) -> None:
         """Fail if a request was refused, the script ran out, or steps are left."""
         unused = [f"{len(self._steps)} steps were not used: {self._steps!r}"] if self._steps else []
-        if problems := self._problems + unused:
+        problems = self._problems + unused
+        if problems:
             raise AssertionError(f"MockGemini: {problems[0]}")
 
     def __enter__(self) -> "MockGemini":
@@ -91,7 +93,8 @@ class MockGemini(BaseLlm):
 
     async def _answer(self, request: LlmRequest) -> types.Content:
         self._requests.append(request.model_copy(update={"contents": list(request.contents)}))
-        if problem := _refusal(request.contents):
+        problem = _refusal(request.contents)
+        if problem:
             self._problems.append(f"request {len(self._requests)} is invalid: {problem}")
             raise api_error(400, problem)
         step: Any = self._steps.pop(0) if self._steps else self._then
@@ -105,7 +108,8 @@ class MockGemini(BaseLlm):
         if isinstance(step, Exception):
             raise step
         parts = [part.model_copy(deep=True) for part in parts_of(step)]
-        if first_call := next((part for part in parts if part.function_call), None):
+        first_call = next((part for part in parts if part.function_call), None)
+        if first_call:
             first_call.thought_signature = _SIGNATURE
         return types.Content(role="model", parts=parts)
 
@@ -116,11 +120,13 @@ def _refusal(contents: list[types.Content]) -> str | None:
     if any(content.role not in ("user", "model") or not content.parts for content in contents):
         return "each content needs parts, and the role user or model"
     awaited: list[tuple[str | None, str | None]] = []
-    unsigned, last_role = None, None
+    unsigned = None
+    last_role = None
     for content in [*contents, types.Content()]:
         parts = content.parts or []
         answers = [each for part in parts if (each := part.function_response)]
-        if (given := [(each.name, each.id) for each in answers]) != awaited:
+        given = [(each.name, each.id) for each in answers]
+        if given != awaited:
             return f"the function calls {awaited} are followed by the responses {given}"
         calling = [part for part in parts if part.function_call]
         awaited = [(call.name, call.id) for part in calling if (call := part.function_call)]

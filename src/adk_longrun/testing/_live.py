@@ -46,7 +46,9 @@ class MockLive:
         self.requests: list[LlmRequest] = []
         #: The setup message of each connection.
         self.setups: list[types.LiveClientSetup] = []
-        self._steps, self._then, self._name = list(steps), then, name
+        self._steps = list(steps)
+        self._then = then
+        self._name = name
         self._seconds_per_word = seconds_per_word
         self._problems: list[str] = []
         self._resumable: dict[str, list[types.Content]] = {}
@@ -67,7 +69,8 @@ class MockLive:
     def verify(self) -> None:
         """Fail if a message was refused, the script ran out, or steps are left."""
         unused = [f"{len(self._steps)} steps were not used: {self._steps!r}"] if self._steps else []
-        if problems := self._problems + unused:
+        problems = self._problems + unused
+        if problems:
             raise AssertionError(f"MockLive: {problems[0]}")
 
     async def __aenter__(self) -> "MockLive":
@@ -119,8 +122,11 @@ class _Connection:
         self._seconds_per_word = seconds_per_word
         #: When the audio that has been sent will have been played, by the loop's clock.
         self._played_at = 0.0
-        self._socket, self._setup, self._answer = socket, setup, answer
-        self._resumable, self._problems = resumable, problems
+        self._socket = socket
+        self._setup = setup
+        self._answer = answer
+        self._resumable = resumable
+        self._problems = problems
         handle = setup.session_resumption and setup.session_resumption.handle
         self._contents = list(resumable.get(handle or "", ()))
         #: Before Gemini 3, a tool call ends a turn, and a history may begin one.
@@ -141,7 +147,8 @@ class _Connection:
                 self._turn.cancel()
 
     async def _take(self, message: types.LiveClientMessage) -> None:
-        if update := message.context_update:
+        update = message.context_update
+        if update:
             self._instruction = update.system_instruction or self._instruction
         elif sent := message.client_content:
             is_history, self._awaits_history = self._awaits_history, False
@@ -160,7 +167,8 @@ class _Connection:
             if each.id not in self._awaited or each.scheduling or each.will_continue:
                 return await self._refuse(f"no call awaits this response: {each!r}")
             self._awaited.remove(each.id)
-            part, last = types.Part(function_response=each), self._contents[-1]
+            part = types.Part(function_response=each)
+            last = self._contents[-1]
             earlier = (self._contents.pop().parts or []) if last.role == "user" else []
             await self._hear([types.UserContent([*earlier, part])], not self._awaited)
         return None

@@ -12,9 +12,11 @@ from cryptography.hazmat.primitives.asymmetric import ec
 
 def contexts() -> tuple[ssl.SSLContext, ssl.SSLContext]:
     """A server's context, and that of a client which trusts this server alone."""
-    key, pem = ec.generate_private_key(ec.SECP256R1()), serialization.Encoding.PEM
+    key = ec.generate_private_key(ec.SECP256R1())
+    pem = serialization.Encoding.PEM
     name = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, "MockLive")])
-    now, day = datetime.datetime.now(datetime.UTC), datetime.timedelta(days=1)
+    now = datetime.datetime.now(datetime.UTC)
+    day = datetime.timedelta(days=1)
     address = x509.SubjectAlternativeName([x509.IPAddress(ipaddress.ip_address("127.0.0.1"))])
     certificate = (
         x509.CertificateBuilder(name, name, key.public_key(), 1, now - day, now + day)

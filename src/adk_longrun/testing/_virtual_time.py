@@ -8,9 +8,9 @@ from collections.abc import Callable, Coroutine
 from datetime import datetime
 from typing import Any, ParamSpec, TypeVar, overload
 
-from .. import _runtime
-from .._model import clock
-from .._runtime.body.event_loop import WatchingLoop
+from .. import _engine
+from .._core import clock
+from .._execution.threads import WatchingLoop
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -39,14 +39,16 @@ def virtual_time(test: Any = None, /, *, start: datetime | None = None) -> Any:
     def run(*args: Any, **kwargs: Any) -> Any:
         from google.adk.platform import time as adk_time
 
-        from .._runtime.memory import memory_engine
+        from .._engine.memory import memory_engine
 
-        loop, began, real = _Loop(), start.timestamp() if start else time.time(), clock.source
+        loop = _Loop()
+        began = start.timestamp() if start else time.time()
+        real = clock.source
         clock.source = lambda: began + loop.time()
         adk_time.set_time_provider(_rising(clock.now))
         try:
             with (
-                _runtime.using(memory_engine()),
+                _engine.using(memory_engine()),
                 asyncio.Runner(loop_factory=lambda: loop) as runner,
             ):
                 return runner.run(test(*args, **kwargs))
@@ -78,9 +80,9 @@ async def restart(*, orderly: bool = False, down_seconds: float = 0) -> None:
         orderly: Stop as a deploy does, which uses up no attempt.
         down_seconds: How long no process runs jobs.
     """
-    from .._runtime.memory import VirtualHost
+    from .._engine.memory import VirtualHost
 
-    engine = _runtime.current()
+    engine = _engine.current()
     if not (engine and isinstance(engine.host, VirtualHost)):
         raise RuntimeError("restart() works only in a test that has @virtual_time.")
     await engine.host.restart(orderly, down_seconds)

@@ -30,7 +30,8 @@ def did_and_said(
     The criterion's `actions` names the tools that a turn may call only where it is expected to.
     """
     actions = getattr(metric.criterion, "actions", [])
-    turns, faults = [], []
+    turns = []
+    faults = []
     for number, (got, wanted) in enumerate(zip(actual, expected, strict=True), 1):
         found = [*_wrong_deeds(got, wanted, actions), *_wrong_words(got, wanted)]
         faults += [RubricScore(rubric_id=f"turn {number}", rationale=f, score=0) for f in found]

@@ -10,8 +10,8 @@ import pytest
 from google import genai
 from google.adk.models import BaseLlm, Gemini
 
-from .. import _runtime
-from .._runtime import settings
+from .. import _engine
+from .._engine import settings
 from ._gemini import MockGemini
 
 
@@ -33,12 +33,12 @@ def mock_gemini() -> Iterator[Callable[..., MockGemini]]:
 def job_store(tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> Iterator[Path]:
     """A real, empty job store for this test alone. Gives the path of its SQLite file."""
     path = tmp_path / "longrun.db"
-    _runtime.close()
+    _engine.close()
     monkeypatch.setenv("LONGRUN_DATABASE_URL", str(path))
     monkeypatch.setenv("LONGRUN_ENQUEUE_ONLY", "false")
     with settings.for_one_test():
         yield path
-        _runtime.close()
+        _engine.close()
 
 
 @pytest.fixture

@@ -13,13 +13,13 @@ from typing import Any, Protocol
 
 import sqlalchemy as sa
 
-from ..._model.ids import JOB_ID
-from ..._model.queries import ON_TURN
-from ..._model.record import SHARED_APP, SHARED_USER, Record, Scope
-from ..._model.stored import UNREADABLE
+from ..._core.ids import JOB_ID
+from ..._core.queries import ON_TURN
+from ..._core.record import SHARED_APP, SHARED_USER, Record, Scope
+from ..._core.stored import UNREADABLE
 from ..database import Database
 from ..dbos_queue import DbosQueue
-from ..locks import Locks
+from ..liveness import Locks
 from ..queue import new_place
 from ..rows import changing_columns, fixed_columns, text_of_column
 from ..tables import FORMAT, TABLES, inbox, jobs, meta, new_meta, processes, schema, turns
@@ -41,7 +41,8 @@ def refuse_if_in_use(
 ) -> list[str]:
     """Gives the ids of the old release's processes, which are all dead."""
     listed = list(connection.exec_driver_sql("SELECT id FROM longrun_processes").scalars())
-    if alive := set(listed) - locks.free(connection, listed):
+    alive = set(listed) - locks.free(connection, listed)
+    if alive:
         raise database.refusal(
             f"has format {found}, and cannot be upgraded while the old release runs jobs on it "
             f"({len(alive)} of its processes). Stop its workers and agents, then start this again"
@@ -95,19 +96,22 @@ def _change_tables(connection: sa.Connection, found: int, dead: list[str]) -> No
 
 def _copy_jobs(transaction: Transaction, reader: Reader) -> list[str]:
     """Gives the ids of the jobs that wait for a process, the longest wait first."""
-    connection, after = transaction.connection, ""
+    connection = transaction.connection
+    after = ""
     waiting = []
     while page := connection.execute(_PAGE, {"after": after}).all():
         for row in page:
             try:
-                record, texts = reader.job(row), {}
+                record = reader.job(row)
+                texts = {}
             except UNREADABLE:
-                record, texts = reader.damaged(row), {"data": row.record, "progress": "{}"}
+                record = reader.damaged(row)
+                texts = {"data": row.record, "progress": "{}"}
             record = record.but(version=row.version, tenant=_tenant(connection, record.scope))
             connection.execute(
                 jobs.insert(), fixed_columns(record) | changing_columns(record) | texts
             )
-            if record.is_runnable and not record.code.tied:
+            if record.is_runnable and not record.code.process_local:
                 waiting.append((record.run.queued_at or record.created_at, record.id))
             if record.has_news:
                 transaction.wake(record.scope)
@@ -119,7 +123,8 @@ def _tenant(connection: sa.Connection, scope: Scope) -> str:
     """The user. An inner agent's job had none, but its session's id names the job that asked."""
     if (scope.app, scope.user) == (SHARED_APP, SHARED_USER):
         for job_id in JOB_ID.findall(scope.session):
-            if outer := connection.execute(_OWNER, {"id": job_id}).first():
+            outer = connection.execute(_OWNER, {"id": job_id}).first()
+            if outer:
                 return _tenant(connection, Scope(*map(text_of_column, outer)))
     return scope.user
 

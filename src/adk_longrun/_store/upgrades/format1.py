@@ -7,12 +7,12 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from ..._model.files import MAX_BYTES, free_name
-from ..._model.ids import digest
-from ..._model.record import FINAL, Activity, File, Question, Record, Wait
-from ..._model.stored import UNREADABLE
-from ..._model.text import bounded
-from ..._model.values import to_bytes
+from ..._core.files import MAX_BYTES, free_name
+from ..._core.ids import digest
+from ..._core.record import FINAL, Activity, File, Question, Record, Wait
+from ..._core.stored import UNREADABLE
+from ..._core.text import bounded
+from ..._core.values import to_bytes
 from ..rows import column_text
 from ..transaction import Transaction
 from . import format3
@@ -31,8 +31,10 @@ class Reader:
 
     def job(self, row: Any) -> Record:
         """It also stores what is now kept apart from the record."""
-        old, transaction = json.loads(row.record), self._transaction
-        record, files = _record(old), dict[str, File]()
+        old = json.loads(row.record)
+        transaction = self._transaction
+        record = _record(old)
+        files = dict[str, File]()
         for path in old["files"]:
             files[free_name(Path(path).name, files.__contains__)] = self._copy(record, path)
         transaction.put_blob(record.id, "args", to_bytes(old["args"]))
@@ -61,7 +63,8 @@ class Reader:
 
     @cached_property
     def _uses(self) -> Counter[str]:
-        uses, run = Counter[str](), self._transaction.connection.exec_driver_sql
+        uses = Counter[str]()
+        run = self._transaction.connection.exec_driver_sql
         for text in run("SELECT record FROM longrun_old_jobs").scalars():
             with suppress(*UNREADABLE):
                 uses.update(json.loads(text)["files"])
@@ -69,16 +72,15 @@ class Reader:
 
 
 def _record(old: dict[str, Any]) -> Record:
-    state, is_running = old["state"], old["state"] == "running"
+    state = old["state"]
+    is_running = old["state"] == "running"
     for_person = any(event == "pending" for _, event in old["history"])
     question = None
     if state == "pending":
         text = old["progress"][2] or ""
         question = Question(id="q1", text=text, choices=old["choices"], default=old["default"])
-    (result, result_cut), (details, details_cut) = (
-        bounded(old["result"]),
-        bounded(old["details"], wide=True),
-    )
+    (result, result_cut) = bounded(old["result"])
+    (details, details_cut) = bounded(old["details"], wide=True)
     flat = dict(
         **{key: old[key] for key in _UNCHANGED},
         args_digest=digest(old["args"]),

@@ -4,10 +4,10 @@ import json
 from pathlib import PurePath
 from typing import Any
 
-from ..._model.files import free_name
-from ..._model.ids import digest
-from ..._model.journal import Entry, StepEntry, steps_among
-from ..._model.record import File, Record
+from ..._core.files import free_name
+from ..._core.ids import digest
+from ..._core.journal import Entry, StepEntry, steps_among
+from ..._core.record import File, Record
 from ..transaction import Transaction
 from . import format3
 
@@ -25,7 +25,7 @@ class Reader:
         record = format3.record_of(old | {"files": {}})
         record = record.with_outcome(files=self._files(record.id, old.get("files", {})))
         is_adapter = record.options.retries_afresh
-        lacks_name = "#" in record.function and not (record.code.tied or is_adapter)
+        lacks_name = "#" in record.function and not (record.code.process_local or is_adapter)
         record = record.but(code=record.code.but(lacks_name=lacks_name))
         if is_adapter:  # An MCP call's digest held its place in the model's reply.
             record = record.with_inputs(private_digest=None)

@@ -4,7 +4,7 @@ import json
 from types import SimpleNamespace
 from typing import Any
 
-from ..._model.record import OpenQuestion, Record, Scope, Wait
+from ..._core.record import OpenQuestion, Record, Scope, Wait
 from ..rows import activity_of, stand_in
 
 _GROUPS = ("code", "inputs", "options", "run", "received", "outcome", "delivery", "graph", "inner")
@@ -24,6 +24,7 @@ def record_of(flat: dict[str, Any]) -> Record:
     fields = {key: value for key, value in dict(flat).items() if key not in _GONE}
     if not flat.get("claimed"):
         fields["ticket"] = None
+    fields["process_local"] = fields.pop("tied", False)
     fields["tenant"] = Scope(*flat["scope"]).user
     fields["questions"] = _questions(flat)
     if flat.get("for_person"):

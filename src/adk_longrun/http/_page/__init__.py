@@ -13,8 +13,8 @@ from fastapi.responses import FileResponse
 from google.adk.runners import Runner
 from markdown_it import MarkdownIt
 
-from ..._agents.harness.sessions import Sessions
-from ..._model import clock
+from ..._core import clock
+from ..._harness.pool import TaskPool
 from ...offline import Commands
 from .._bodies import MAX_MESSAGE_BYTES, Body, read_json
 from .._errors import errors_as_json
@@ -44,7 +44,7 @@ class _Texts(Body):
 
 
 def page_routes(
-    harnesses: Mapping[str, Sessions], user: Callable[..., Any], *, is_operator: bool
+    harnesses: Mapping[str, TaskPool], user: Callable[..., Any], *, is_operator: bool
 ) -> APIRouter:
     """`harnesses` has each one under the address of its router, relative to the page's."""
     user_of = Depends(user)

@@ -8,14 +8,14 @@ from google.adk.events import Event
 from google.adk.runners import Runner
 from google.adk.sessions import Session
 
-from ... import _adk, _runtime
+from ... import _adk, _engine
+from ..._core.marks import Speech, Update
+from ..._core.queries import Filter
+from ..._core.record import Scope
+from ..._core.text import one_line
 from ..._delivery import services
 from ..._delivery.reading import from_model, from_user, mark_of, text_of
 from ..._delivery.transcript import Transcript
-from ..._model.marks import Speech, Update
-from ..._model.queries import Filter
-from ..._model.record import Scope
-from ..._model.text import one_line
 
 _TITLED = 100
 _KEPT_OUTLINES = 20_000
@@ -59,7 +59,7 @@ class Conversations:
         return listed
 
     async def _sessions_with_a_question(self, app: str, user_id: str) -> set[str]:
-        engine = await _runtime.get()
+        engine = await _engine.get()
         pending = Filter(app=app, user=user_id, states=["pending"])
         return {
             job.scope.session
@@ -97,7 +97,8 @@ def _has_asked(events: Sequence[Event]) -> bool:
     has_asked = is_relayed = False
     for mark in map(mark_of, events):
         if isinstance(mark, Update) and (mark.final or mark.question):
-            has_asked, is_relayed = False, not mark.final
+            has_asked = False
+            is_relayed = not mark.final
         elif isinstance(mark, Speech) and mark.hand_back:
             has_asked = not is_relayed
     return has_asked

@@ -9,7 +9,7 @@ from google.adk.agents.run_config import StreamingMode
 from google.adk.runners import Runner
 
 from ... import Harness
-from ..._agents.harness import sessions_of
+from ..._harness import sessions_of
 from .. import router
 from .._callbacks import callbacks
 from .._page import page_routes

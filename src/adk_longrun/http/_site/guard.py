@@ -30,7 +30,8 @@ def is_loopback(host: str) -> bool:
 
 class Guard:
     def __init__(self, app: ASGIApp, token: str | None) -> None:
-        self._app, self._token = app, token
+        self._app = app
+        self._token = token
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def send_with_headers(message: Message) -> None:
@@ -47,7 +48,8 @@ class Guard:
         await app(scope, receive, send_with_headers)
 
     def _refusal(self, request: Request) -> tuple[int, str] | None:
-        path, host = request.scope["path"], request.headers.get("host", "")
+        path = request.scope["path"]
+        host = request.headers.get("host", "")
         if request.method == "POST" and _CALLBACK.fullmatch(path):
             return None
         origin = request.headers.get("origin")
@@ -91,7 +93,8 @@ def _name_in(host: str) -> str:
 
 
 def _has_token(request: Request, token: str) -> bool:
-    header, cookie = request.headers.get("authorization", ""), request.cookies.get(_COOKIE, "")
+    header = request.headers.get("authorization", "")
+    cookie = request.cookies.get(_COOKIE, "")
     return _same(header, f"Bearer {token}") or _same(cookie, _cookie(token))
 
 

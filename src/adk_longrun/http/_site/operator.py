@@ -6,15 +6,15 @@ from typing import Annotated, Any, get_args
 from fastapi import APIRouter, Depends, HTTPException, Query, Request
 from google.adk.runners import Runner
 
-from ... import JobError, Jobs, _runtime
+from ... import JobError, Jobs, _engine
+from ..._core import clock, transitions
+from ..._core.queries import Filter
+from ..._core.record import Record, State
+from ..._core.text import bounded
 from ..._delivery import services
 from ..._delivery.reading import as_list
 from ..._delivery.transcript import Transcript
-from ..._model import clock, transitions
-from ..._model.queries import Filter
-from ..._model.record import Record, State
-from ..._model.text import bounded
-from ..._runtime import descriptions
+from ..._engine import descriptions
 from ..._store.store import Store
 from .._bodies import MAX_ANSWER_BYTES, Answer, read_json
 from .._errors import errors_as_json
@@ -34,7 +34,8 @@ def operator_routes(runners: Sequence[Runner]) -> APIRouter:
 
     @routes.get("/operator/jobs/{job_id}")
     async def show(job_id: str) -> dict[str, Any]:
-        job, engine = await Jobs().get(job_id), await _runtime.get()
+        job = await Jobs().get(job_id)
+        engine = await _engine.get()
         record = await engine.get(job["job_id"])
         findings = await _findings(by_name.get(record.scope.app), record)
         return job | {"can_retry": _can_retry(record), "findings": findings}
@@ -50,8 +51,9 @@ async def list_jobs(
     """One page of the jobs that match, and whether there are more."""
     if state and state not in get_args(State):
         raise HTTPException(422, f"state must be one of: {', '.join(get_args(State))}.")
-    engine = await _runtime.get()
-    which, wanted = Filter(states=[state] if state else None, app=app or None), words.split()
+    engine = await _engine.get()
+    which = Filter(states=[state] if state else None, app=app or None)
+    wanted = words.split()
     found = await engine.store.search(which, wanted[:_MAX_WORDS], page * _PAGE, _PAGE + 1)
     rows = await _rows(engine.store, found[:_PAGE])
     return {"jobs": rows, "more": len(found) > _PAGE}
@@ -59,7 +61,7 @@ async def list_jobs(
 
 @operator.get("/questions")
 async def count_questions() -> int:
-    engine = await _runtime.get()
+    engine = await _engine.get()
     return sum((await engine.store.count(["pending"])).values())
 
 

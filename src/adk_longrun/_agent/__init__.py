@@ -1,0 +1,1 @@
+"""`JobAgent`, and how it follows its jobs in an open run."""

@@ -1,0 +1,1 @@
+"""How a `JobAgent` follows its jobs on a live call."""

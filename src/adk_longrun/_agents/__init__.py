@@ -1,1 +1,0 @@
-"""What users put in their agents: `JobAgent`, `Harness`, the tools and the decorators."""

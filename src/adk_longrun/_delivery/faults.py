@@ -1,0 +1,103 @@
+"""Tells a model's outage from its refusal and from any other fault, and insists on services."""
+
+import asyncio
+import logging
+import math
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from typing import TypeVar
+
+from google.adk.agents.callback_context import CallbackContext
+from google.adk.agents.invocation_context import LlmCallsLimitExceededError
+from google.adk.sessions import Session
+
+from .memo import transcript_of
+from .plan import FailedTry
+from .transcript import scope_of
+
+#: How long one try of a callback, or of the artifact service, may take.
+CALLBACK_SECONDS = 60
+_SERVICE_PAUSES = (0.5, 2)
+_TRANSIENT = ("408", "429", "500", "502", "503", "504", "529")
+# By name, because each provider brings its own client: httpx and httpx2, aiohttp, and the SDKs
+# of Anthropic and OpenAI.
+_UNREACHABLE = {
+    *("TransportError", "ClientConnectionError", "ClientPayloadError", "APIConnectionError"),
+    *("ConnectionError", "TimeoutError"),
+}
+_RAISED_BY = "_longrun_raised_by"
+
+T = TypeVar("T")
+
+logger = logging.getLogger("adk_longrun")
+
+
+class TakenOver(RuntimeError):
+    """Ends a step whose session has a newer run. Its jobs go on, and that run follows them."""
+
+
+def note_model_error(context: CallbackContext, error: Exception) -> None:
+    """Tag the error for `failure_of`."""
+    vars(error)[_RAISED_BY] = (scope_of(context.session), context.agent_name)
+
+
+def failure_of(error: Exception, session: Session, began_at: float = math.inf) -> FailedTry:
+    """Only a turn about a job is tried again. Any other fails as it does in stock ADK."""
+    transcript = transcript_of(session)
+    is_ours = transcript.about_a_job()
+    if isinstance(error, LlmCallsLimitExceededError) and is_ours:
+        return FailedTry("spent", transcript.events[-1].author, error=error)
+    scope, agent = vars(error).get(_RAISED_BY, (None, ""))
+    if scope != scope_of(session):
+        acts = (
+            e for e in transcript.model_calls if e.timestamp >= began_at and e.get_function_calls()
+        )
+        acted = next(acts, None)
+        if acted:
+            return FailedTry("refusal", acted.author, error=error)
+        return FailedTry("fault", code=transient_code(error), error=error)
+    if is_ours and (code := transient_code(error)):
+        return FailedTry("outage", agent, code, error, asked_seconds=_asked_for(error))
+    return FailedTry("refusal", agent, error=error)
+
+
+def transient_code(error: Exception) -> str | None:
+    """A short name for a service's error, if it is one that may pass."""
+    if any(kind.__name__ in _UNREACHABLE for kind in type(error).__mro__):
+        return "UNREACHABLE"
+    code = str(getattr(error, "status_code", None) or getattr(error, "code", None))
+    return code if code in _TRANSIENT else None
+
+
+def _asked_for(error: object) -> float:
+    """The seconds in a `Retry-After` header, or in the `retryDelay` of Google's APIs."""
+    told = []
+    with suppress(AttributeError, KeyError, TypeError):
+        told.append(error.litellm_response_headers["retry-after"])  # type: ignore[attr-defined]
+    with suppress(AttributeError, KeyError, TypeError):
+        told.append(error.response.headers["retry-after"])  # type: ignore[attr-defined]
+    with suppress(AttributeError, KeyError, TypeError):
+        details = error.details["error"]["details"]  # type: ignore[attr-defined]
+        told += [each["retryDelay"] for each in details if "retryDelay" in each]
+    for each in told:
+        with suppress(ValueError):
+            return max(0, float(str(each).removesuffix("s")))
+    return 0
+
+
+async def retry(work: Callable[[], Awaitable[T]], what: str) -> T:
+    """Give a callback or a service of the app's three tries, each with a time limit."""
+    for seconds in _SERVICE_PAUSES:
+        with suppress(Exception):
+            return await within(CALLBACK_SECONDS, work(), what)
+        await asyncio.sleep(seconds)
+    return await within(CALLBACK_SECONDS, work(), what)
+
+
+async def within(seconds: float, work: Awaitable[T], what: str) -> T:
+    try:
+        async with asyncio.timeout(seconds) as limit:
+            return await work
+    finally:
+        if limit.expired():
+            logger.warning("%s did not return within %g seconds, and was stopped.", what, seconds)

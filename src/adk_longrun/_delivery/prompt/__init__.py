@@ -1,0 +1,1 @@
+"""What the model reads: each request, with the updates quoted in it."""

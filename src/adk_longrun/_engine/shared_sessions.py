@@ -1,0 +1,140 @@
+"""An engine's part in sharing sessions between processes: their rows, and news of them."""
+
+import math
+import threading
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
+from typing import Protocol
+
+from .._core import clock
+from .._core.errors import StoreError
+from .._core.offloading import offloaded
+from .._core.queries import Change
+from .._store.database import Database
+from .._store.leases import Leases
+from .._store.session_work import SessionWork
+from .._store.transaction import Transaction
+from .job_cache import Wakeup
+
+# A notice is lost only with a connection, so this slow look is enough of a net.
+_LOOK_SECONDS = 5
+_CLOCK_SLACK_SECONDS = 10
+_TIDY_SECONDS = 3600
+#: How often to look for leases that are due, while this process has any.
+_KEEP_SECONDS = 0.5
+
+
+class Leaseholder(Protocol):
+    """What has a lease. The token is its name in the store."""
+
+    key: str
+
+    def is_due(self, token: str) -> bool: ...
+
+    def note_renewal(self, token: str, is_held: bool, is_asked_for: bool, age: float) -> None: ...
+
+
+class SessionWatch:
+    """Wakes a task when another writer announces something about a session."""
+
+    def __init__(self, wakeup: Wakeup) -> None:
+        self.wakeup = wakeup
+        #: A change of this version is no news.
+        self.version = 0
+        self._has_news = False
+
+    def hear(self, version: int) -> None:
+        """Version 0 is a message that waits, which is always news."""
+        if not version or version != self.version:
+            self.version = version or self.version
+            self._has_news = True
+            self.wakeup.wake()
+
+    def take_news(self) -> bool:
+        has_news = self._has_news
+        if has_news:
+            self._has_news = False
+        return has_news
+
+
+class SharedSessions:
+    def __init__(
+        self, database: Database, write: Callable[[], AbstractContextManager[Transaction]]
+    ) -> None:
+        self.database = database
+        self.leases = Leases(database, write)
+        self.owed = SessionWork(database, write)
+        #: False of the kit's store, which no other process can reach.
+        self.is_shared = not database.is_sqlite or bool(database.url.database)
+        #: Woken whenever any job has changed.
+        self.sweepers: list[Wakeup] = []
+        self._watches: dict[str, list[SessionWatch]] = {}
+        self._looked_at = clock.now()
+        self._tidied_at = -math.inf
+        self._leaseholders = weakref.WeakValueDictionary[str, Leaseholder]()
+        self._lock = threading.Lock()
+
+    def keep(self, token: str, holder: Leaseholder) -> bool:
+        """Have `renew_due` look after this lease. Says whether it is the only one."""
+        with self._lock:
+            self._leaseholders[token] = holder
+            return len(self._leaseholders) == 1
+
+    def let_go(self, token: str) -> None:
+        with self._lock:
+            self._leaseholders.pop(token, None)
+
+    def renew_due(self) -> float:
+        """Returns how many seconds may pass before the next call, unless a lease is taken."""
+        with self._lock:
+            holders = dict(self._leaseholders)
+        due = {token: holder for token, holder in holders.items() if holder.is_due(token)}
+        if due:
+            with suppress(StoreError):  # The engine logs an outage.
+                self.renew.blocking(due)
+        return _KEEP_SECONDS if holders else math.inf
+
+    @offloaded
+    def renew(self, holders: dict[str, Leaseholder]) -> None:
+        asked_at = clock.now()
+        wanted = self.leases.renew({token: holder.key for token, holder in holders.items()})
+        age = max(clock.now() - asked_at, 0)
+        for token, holder in holders.items():
+            holder.note_renewal(token, token in wanted, wanted.get(token, False), age)
+
+    @contextmanager
+    def watch(self, key: str, wakeup: Wakeup) -> Iterator[SessionWatch]:
+        watch = SessionWatch(wakeup)
+        with self._lock:
+            self._watches.setdefault(key, []).append(watch)
+        try:
+            yield watch
+        finally:
+            with self._lock:
+                self._watches[key].remove(watch)
+                if not self._watches[key]:
+                    del self._watches[key]
+
+    def hear(self, change: Change) -> None:
+        if change.topic == "session":
+            with self._lock:
+                for watch in self._watches.get(change.scope_key, ()):
+                    watch.hear(change.version)
+        elif change.topic == "job":
+            for wakeup in list(self.sweepers):
+                wakeup.wake()
+        elif change.topic == "resync":
+            with suppress(StoreError):  # The next one will do.
+                self._keep_house(clock.now())
+
+    def _keep_house(self, now: float) -> None:
+        if now >= self._looked_at + _LOOK_SECONDS:
+            since = self._looked_at - _CLOCK_SLACK_SECONDS
+            for change in self.leases.changed_since(since) if self._watches else ():
+                if change.version:
+                    self.hear(change)
+            self._looked_at = now
+        if now >= self._tidied_at + _TIDY_SECONDS:
+            self.owed.tidy()
+            self._tidied_at = now

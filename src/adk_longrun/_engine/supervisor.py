@@ -1,0 +1,145 @@
+"""Looks after what no attempt does: deadlines, wake-ups, queues, and other processes' deaths.
+
+Every process has one, and each of its acts is safe to repeat, to race, or to die halfway through.
+"""
+
+import math
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+
+from .._core import clock, transitions
+from .._core.clock import timing
+from .._core.errors import JobNotFound
+from .._core.queries import Change, Filter
+from .._core.record import Record
+from .._execution import threads
+from .._store.liveness import Locks, Peer, Processes
+from .._store.queue import QueueBusy
+from .dispatcher import Dispatcher
+from .routine import Routine
+
+#: The change feed is what is fast. This is how often the tables are read in case it failed.
+_AGENDA_SECONDS = 1
+#: Jobs that come closer together than this share a look at their queue.
+_TAKE_SECONDS = 0.015
+
+
+class Supervisor:
+    def __init__(self, dispatcher: Dispatcher, processes: Processes, locks: Locks) -> None:
+        self._dispatcher = dispatcher
+        self._processes = processes
+        self._locks = locks
+        self._lock = threading.Lock()
+        self._routine: Routine | None = None
+        # When each chore is next due, by `time.monotonic`.
+        self._agenda_at = self._peers_at = 0.0
+        self._peers_seen_at = self._taken_at = -math.inf
+        #: For each peer: since when its lock has been free, and since when it has had this beat.
+        self._free_since: dict[str, float] = {}
+        self._beats: dict[str, tuple[float, float]] = {}
+
+    def start(self) -> Routine:
+        self.look_around()
+        self._routine = Routine("supervisor", self._step)
+        return self._routine
+
+    def look_around(self) -> None:
+        """Do every chore now."""
+        self._agenda_at = self._peers_at = 0
+        self._step()
+
+    def hurry(self, at: float = 0) -> None:
+        """Read the agenda no later than this."""
+        if at < self._agenda_at:
+            self._agenda_at = at
+            if self._routine:
+                self._routine.wake()
+
+    def hear(self, change: Change) -> None:
+        if change.topic == "queue":
+            if not change.queue or self._dispatcher.can_take_from(change.queue):
+                self.hurry(self._taken_at + _TAKE_SECONDS)
+        elif change.due_at is not None:
+            self.hurry(time.monotonic() + change.due_at - clock.now())
+
+    def _step(self) -> float:
+        with self._lock:
+            threads.warn_if_blocked()
+            if time.monotonic() >= self._peers_at:
+                try:
+                    self._check_peers()
+                finally:  # If it fails again and again, the other chores still get their turns.
+                    self._peers_at = time.monotonic() + self._locks.check_seconds
+            if time.monotonic() >= self._agenda_at:
+                self._agenda_at = time.monotonic() + _AGENDA_SECONDS
+                self._follow_agenda()
+        return min(self._agenda_at, self._peers_at) - time.monotonic()
+
+    # Jobs
+
+    def _follow_agenda(self) -> None:
+        dispatcher = self._dispatcher
+        queues, due_at = dispatcher.store.agenda()
+        if due_at is not None and due_at <= clock.now():
+            for job_id in dispatcher.store.due(clock.now()):
+                dispatcher.look_at(job_id)
+            self.hurry()
+        elif due_at is not None:
+            self.hurry(time.monotonic() + due_at - clock.now())
+        for queue in queues:
+            self._taken_at = time.monotonic()
+            try:
+                if dispatcher.take_from(queue):
+                    self.hurry()
+            except QueueBusy:
+                self.hurry(time.monotonic() + _TAKE_SECONDS)
+
+    # Processes
+
+    def _check_peers(self) -> None:
+        peers = self._processes.others()
+        now = time.monotonic()
+        if now - self._peers_seen_at > 3 * timing.heartbeat_seconds:
+            # We, or the store, were away ourselves.
+            self._beats = {}
+            self._free_since = {}
+        self._peers_seen_at = now
+        self._free_since = {
+            peer.id: self._free_since.get(peer.id, now) for peer in peers if peer.lock_is_free
+        }
+        self._beats = {peer.id: self._first_seen(peer, now) for peer in peers}
+        for peer in peers:
+            free_for = now - self._free_since.get(peer.id, math.inf)
+            # A process with no beat was found dead by an upgrade of the store.
+            is_expected = peer.leaving or not peer.beat_at
+            if free_for >= (0 if is_expected else self._locks.grace_seconds):
+                self._recover_dead_process(peer)
+            elif now - self._beats[peer.id][1] >= timing.frozen_seconds:
+                self._requeue_from_frozen_process(peer)
+                again_at = now + timing.heartbeat_seconds
+                self._beats[peer.id] = (peer.beat_at, again_at - timing.frozen_seconds)
+
+    def _first_seen(self, peer: Peer, now: float) -> tuple[float, float]:
+        """Silence is timed by our own clock, since the peer's may differ."""
+        known = self._beats.get(peer.id)
+        return known if known and known[0] == peer.beat_at else (peer.beat_at, now)
+
+    def _recover_dead_process(self, dead: Peer) -> None:
+        self._interrupt(dead, lambda record: True)
+        self._processes.remove(dead.id)
+
+    def _requeue_from_frozen_process(self, frozen: Peer) -> None:
+        """It may thaw, so it keeps the jobs that nobody else could finish."""
+        self._interrupt(frozen, lambda record: record.final or record.options.restartable)
+
+    def _interrupt(self, peer: Peer, which: Callable[[Record], bool]) -> None:
+        def transition(record: Record, now: float) -> Record:
+            if record.holder == peer.id and which(record):
+                return transitions.interrupt(record, now, orderly=peer.leaving)
+            return record
+
+        for record in self._dispatcher.store.find.blocking(Filter(holder=peer.id)):
+            with suppress(JobNotFound):
+                self._dispatcher.apply.blocking(record.id, transition)

@@ -1,0 +1,122 @@
+"""`background`: any tool as it is, whose slow calls become jobs."""
+
+import copy
+import functools
+import inspect
+import math
+from collections.abc import Callable
+from typing import Any, overload
+
+from google.adk.agents import BaseAgent, LlmAgent
+from google.adk.agents.readonly_context import ReadonlyContext
+from google.adk.tools import AgentTool, BaseTool, FunctionTool, LongRunningFunctionTool, ToolContext
+from google.adk.tools.base_toolset import BaseToolset
+
+from .._core.limits import require_positive
+from .._core.policy import DefaultCheckIns
+from .._delivery import batch, trees
+from .background_call import BackgroundCall, function_of, warn_once
+
+_CHECK_INS = DefaultCheckIns()
+
+
+@overload
+def background(tool: BaseToolset, after_seconds: float = 2, **options: Any) -> BaseToolset: ...
+@overload
+def background(
+    tool: BaseTool | BaseAgent | Callable[..., Any], after_seconds: float = 2, **options: Any
+) -> BaseTool: ...
+def background(tool: Any, after_seconds: float = 2, **options: Any) -> Any:
+    """Let a function, a tool, an agent or a toolset go on as a job when a call of it is slow.
+
+    A call that ends within `after_seconds` answers as it always has. The options are
+    `expected_seconds`, `check_ins`, `deadline_seconds` and `hint`, as for `long_running`.
+    """
+    if after_seconds not in (0, math.inf):
+        require_positive("after_seconds", after_seconds)
+    unknown = options.keys() - {"expected_seconds", "check_ins", "deadline_seconds", "hint"}
+    if unknown:
+        raise TypeError(
+            f"background has no option {', '.join(sorted(unknown))}. It takes expected_seconds, "
+            "check_ins, deadline_seconds and hint. For the others, use @long_running."
+        )
+    options = {"check_ins": _CHECK_INS, **options}
+    function_of(lambda: None, options)  # This checks them.
+    if isinstance(tool, BaseAgent):
+        is_step = isinstance(tool, LlmAgent) and tool.mode == "single_turn"
+        tool = AgentTool(tool.clone({"mode": "chat"}) if is_step else tool)
+    elif callable(tool) and not isinstance(tool, BaseTool | BaseToolset | type):
+        tool = FunctionTool(tool)
+    if not isinstance(tool, BaseTool | BaseToolset):
+        raise TypeError(
+            f"background takes a function, a tool, an agent or a toolset, not {tool!r}."
+        )
+    if isinstance(tool, BaseTool) and (problem := _why_not(tool)):
+        raise TypeError(f"{tool.name} cannot go to the background: {problem}.")
+    return _mixed(tool, (after_seconds, options))
+
+
+def adapted(tools: list[Any]) -> list[Any]:
+    """An agent's tools, with what the short forms stand for."""
+
+    def adapt(tool: Any) -> Any:
+        if inspect.isfunction(tool) and trees.starts_job(tool):
+            return LongRunningFunctionTool(tool)
+        if type(tool) is AgentTool and trees.may_start_jobs(tool.agent):
+            return background(tool, math.inf)  # It becomes a job only when its agent starts one.
+        return tool
+
+    return list(map(adapt, tools))
+
+
+def _why_not(tool: BaseTool) -> str | None:
+    func = getattr(tool, "func", None)
+    if tool.is_long_running or trees.starts_job(tool):
+        return "it is long-running already"
+    if inspect.isgeneratorfunction(func) or inspect.isasyncgenfunction(func):
+        return "it streams its output into the run"
+    return "it is about jobs itself" if trees.is_ours(tool) else None
+
+
+class _Tool(BaseTool):
+    background_options: tuple[float, dict[str, Any]]
+
+    async def run_async(self, *, args: dict[str, Any], tool_context: ToolContext) -> Any:
+        run = super().run_async
+        ctx = tool_context.get_invocation_context()
+        member = batch.member_of(tool_context)
+        if not (member and (trees.gets_updates(ctx) or trees.is_inner(ctx))):
+            problem = "its agent gets no updates here. Make that a JobAgent."
+        elif trees.is_on_a_call(ctx) and ctx.run_config and ctx.run_config.tool_thread_pool_config:
+            problem = "tool_thread_pool_config gives it a loop that ends with the call."
+        else:
+            seconds, options = self.background_options
+            call = BackgroundCall(
+                self, args, member, lambda context: run(args=args, tool_context=context), options
+            )
+            return await call.answer(seconds)
+        warn_once(self.name, problem)
+        return await run(args=args, tool_context=tool_context)
+
+
+class _Toolset(BaseToolset):
+    background_options: tuple[float, dict[str, Any]]
+
+    async def get_tools(self, readonly_context: ReadonlyContext | None = None) -> list[BaseTool]:
+        tools = await super().get_tools(readonly_context)  # type: ignore[safe-super]
+        return [each if _why_not(each) else _mixed(each, self.background_options) for each in tools]
+
+
+def _mixed(original: Any, options: tuple[float, dict[str, Any]]) -> Any:
+    """A copy whose class extends the original's, since ADK and apps tell tools by their class."""
+    mixed = copy.copy(original)
+    if not trees.is_background(original):
+        mixed.__class__ = _subclass(original.__class__)
+    mixed.background_options = options
+    return mixed
+
+
+@functools.cache
+def _subclass(kind: type) -> type:
+    mixin = _Tool if issubclass(kind, BaseTool) else _Toolset
+    return type(kind.__name__, (mixin, kind) if kind is not BaseTool else (mixin,), {})

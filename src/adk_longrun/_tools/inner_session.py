@@ -1,0 +1,149 @@
+"""The session of the agent that `ask_agent` runs. A restartable job keeps it in its journal."""
+
+import asyncio
+import json
+import mimetypes
+from typing import Any
+
+from google.adk.artifacts import InMemoryArtifactService
+from google.adk.events import Event
+from google.adk.sessions import InMemorySessionService, Session
+from google.genai import types
+from pydantic import BaseModel
+
+from .. import _engine
+from .._adk import CREDENTIAL
+from .._core.ids import digest
+from .._core.record import SHARED_APP, SHARED_USER, Scope
+from .._delivery import trees
+from .._delivery.callers import JobSessionService
+from .._delivery.reading import from_model
+from .._execution.job import Job, operations_of
+
+_NOT_KEPT = "[A file was here, which was too large to keep.]"
+
+
+class Item(BaseModel):
+    """An event with the artifacts that it saved, or the end of a turn with its reply."""
+
+    event: Event | None = None
+    artifacts: dict[str, types.Part] = {}
+    reply: str = ""
+    #: Whether the conversation ended here.
+    is_last: bool = False
+
+
+class InnerSession(InMemorySessionService, JobSessionService):
+    """Each event is stored before the agent goes on from it."""
+
+    def __init__(self, job: Job, agent_name: str, request: str) -> None:
+        super().__init__()
+        self._job = job
+        self._notes = operations_of(job).notes
+        self.name = self._notes.name(agent_name, request)
+        self.id = f"{trees.OWN_SESSION}{job.id}-{digest(self.name)[:8]}"
+        self.scope = Scope(job.app_name, job.user_id, self.id)
+        self.artifacts = InMemoryArtifactService()
+        self.items: list[Item] = []
+        self.is_kept = self._notes.can_keep()
+        self._ids: dict[str, Any] = {
+            "app_name": job.app_name,
+            "user_id": job.user_id,
+            "session_id": self.id,
+        }
+        self._count = 0
+        self._keeping = asyncio.Lock()
+
+    async def open(self, state: dict[str, Any]) -> Session:
+        """Brings back what earlier runs of the job stored."""
+        session = await self.create_session(**self._ids, state=state)
+        while stored := self._notes.recall(self.next_name):
+            self.items.append(item := Item.model_validate_json(stored))
+            self._count = self._count + 1
+            self.is_kept = True
+            if item.event:
+                await super().append_event(session, item.event)
+            for name, part in item.artifacts.items():
+                await self.artifacts.save_artifact(**self._ids, filename=name, artifact=part)
+        if any(event.get_function_calls() for event in session.events):
+            await self._adopt_jobs()
+        return session
+
+    async def _adopt_jobs(self) -> None:
+        engine = await _engine.get()
+        await engine.move.persistently(Scope(SHARED_APP, SHARED_USER, self.id), self.scope)
+
+    @property
+    def next_name(self) -> str:
+        return f"{self.name} {self._count + 1}"
+
+    async def append_event(self, session: Session, event: Event) -> Event:
+        event = await super().append_event(session, event)
+        if not event.partial:
+            saved = {
+                name: await self.artifacts.load_artifact(**self._ids, filename=name)
+                for name in event.actions.artifact_delta
+            }
+            artifacts = {name: part for name, part in saved.items() if part}
+            await self.add(Item(event=event, artifacts=artifacts))
+        return event
+
+    async def add(self, item: Item) -> None:
+        async with self._keeping:
+            self.items.append(item)
+            if self.is_kept and _is_worth_keeping(item):
+                stored = item.model_dump_json(exclude_none=True, fallback=str)
+                if not self._notes.can_keep(len(stored)):
+                    self.attach(files_of([item]))  # So the user gets them after a replay too.
+                    stored = json.dumps(json.loads(stored, object_hook=_without_files))
+                name = self.next_name
+                self._count = self._count + 1
+                await self._notes.keep(name, stored)
+
+    def attach(self, files: list[types.Part]) -> None:
+        for blob in filter(None, (part.inline_data for part in files)):
+            self._job.attach(
+                data=blob.data or b"", name=blob.display_name, mime_type=blob.mime_type
+            )
+
+
+def files_of(items: list[Item]) -> list[types.Part]:
+    """What the agent's model has made, and the newest version of each artifact. Each has a name."""
+    files: dict[str, types.Part] = {}
+    for item in items:
+        event = item.event
+        parts = event.content.parts if event and event.content and from_model(event) else None
+        for index, part in enumerate(parts or ()):
+            if event and (part.inline_data or part.file_data) and not part.thought:
+                blob = part.inline_data or types.Blob()
+                suffix = mimetypes.guess_extension(blob.mime_type or "") or ""
+                name = f"{event.author}-{digest([event.id, index])[:6]}{suffix}"
+                files[blob.display_name or name] = part
+        files |= {name.removeprefix("user:"): part for name, part in item.artifacts.items()}
+    return [_named(name, part) for name, part in files.items() if part.text != _NOT_KEPT]
+
+
+def _named(name: str, part: types.Part) -> types.Part:
+    if part.file_data:
+        return types.Part(text=part.file_data.file_uri)
+    blob = part.inline_data or types.Blob(data=(part.text or "").encode(), mime_type="text/plain")
+    return types.Part(inline_data=blob.model_copy(update={"display_name": name}))
+
+
+def _is_worth_keeping(item: Item) -> bool:
+    """A retry goes on from before an error. A request for a credential may hold a secret."""
+    event = item.event
+    if not event:
+        return True
+    asks = any(call.name == CREDENTIAL for call in event.get_function_calls())
+    return not (
+        asks or event.actions.requested_auth_configs or (event.error_code and not event.content)
+    )
+
+
+def _without_files(value: dict[str, Any]) -> dict[str, Any]:
+    if "inline_data" in value:
+        return {"text": _NOT_KEPT, "thought": True}
+    if "response" in value and "name" in value:  # A function response's parts cannot be text.
+        value.pop("parts", None)
+    return value

@@ -1,7 +1,7 @@
 """Each case is played on stock ADK and on ours. Set ORACLE_SEEDS, as in 0-2000, to try others."""
 
 import pytest
-from oracle.cases import case_of, seeds
+from oracle.cases import TREES, case_of, seeds
 from oracle.world import World
 
 from adk_longrun._delivery.prompt import request as prompt
@@ -36,6 +36,20 @@ def test_once_the_jobs_have_ended_all_is_as_on_stock_adk(seed):
     world, ours = play(case, "ours")
     assert not differences(stock, ours), case
     assert {job["status"] for job in world.jobs} <= {"done", "failed", "cancelled"}
+
+
+@pytest.mark.parametrize("seed", seeds("0-23"))
+def test_a_restartable_agent_leaves_what_an_agent_tool_does(seed):
+    case = case_of(seed * len(TREES) + list(TREES).index("agent tool"))
+    case.options |= {"background agent", "restartable agent"}
+    for call in case.calls:  # A `temp:` key is never stored, so it cannot go to a worker.
+        call.acts = [act for act in call.acts if "temp:" not in act]
+    _, stock = play(case, "stock")
+    _, ours = play(case, "ours")
+    for facts in (stock, ours):  # Its caller's callbacks see a job's payloads, as for any job.
+        for what in ("after tool", "plugin after tool", "cached"):
+            facts[what] = [each for each in facts.get(what, ()) if not each.startswith('["b"')]
+    assert not differences(stock, ours), case
 
 
 def requests_of(world):

@@ -284,7 +284,7 @@ class World:
         if tree == "agent tool":
             tool = AgentTool(self._agent("b"))
             if self.kind == "ours" and "background agent" in self.case.options:
-                tool = background(tool)
+                tool = background(tool, restartable="restartable agent" in self.case.options)
             return self._agent("a", tools=[tool])
         steps = [self._agent("a"), self._agent("b")]
         if tree == "workflow":

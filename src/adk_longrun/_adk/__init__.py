@@ -16,6 +16,7 @@ from .names import (
     TRANSFER,
     call_behind,
 )
+from .resuming import ResumeCutNodes, marks_of_cut_nodes
 from .runs import (
     first_answer,
     inside_agent_tool,
@@ -27,6 +28,7 @@ from .runs import (
     sync_tools_run_by,
 )
 from .sessions import copy_revision, is_vertex, means_no_session, wrap
+from .tools import is_safe_to_resume, parse_reply, schemas_of
 
 __all__ = [
     "ABORTED",
@@ -39,6 +41,7 @@ __all__ = [
     "WORKS_WITH",
     "Events",
     "HookedAgent",
+    "ResumeCutNodes",
     "call_behind",
     "call_tools",
     "copy_revision",
@@ -48,10 +51,14 @@ __all__ = [
     "inside_agent_tool",
     "is_closing_early",
     "is_developer_host",
+    "is_safe_to_resume",
     "is_vertex",
+    "marks_of_cut_nodes",
     "means_no_session",
     "outermost_run",
+    "parse_reply",
     "run_of",
+    "schemas_of",
     "shield_from_abort",
     "sync_tools_run_by",
     "through_plugins",

@@ -6,6 +6,7 @@ from google.adk.agents import InvocationContext
 from google.adk.events import Event
 from google.adk.runners import Runner
 from google.adk.tools import BaseTool
+from google.adk.tools.tool_confirmation import ToolConfirmation
 
 from .lookup import internal, private
 
@@ -16,10 +17,21 @@ async def through_plugins(runner: Runner, ctx: InvocationContext, event: Event) 
     return await runner._process_event_with_plugin_callbacks(invocation_context=ctx, event=event)
 
 
-async def call_tools(ctx: InvocationContext, calls: Event, tools: list[BaseTool]) -> Event | None:
-    """Run an event's calls between their callbacks, and give the event with their responses."""
+async def call_tools(
+    ctx: InvocationContext,
+    calls: Event,
+    tools: list[BaseTool],
+    confirmed: dict[str, ToolConfirmation] | None = None,
+) -> Event | None:
+    """Run an event's calls between their callbacks, and give the event with their responses.
+
+    With `confirmed`, only those calls run, each with its answer.
+    """
     handle = internal("flows.llm_flows.functions:handle_function_calls_async", "tools_dict")
-    answer: Event | None = await handle(ctx, calls, {tool.name: tool for tool in tools})
+    by_name = {tool.name: tool for tool in tools}
+    answer: Event | None = await handle(
+        ctx, calls, by_name, confirmed and set(confirmed), confirmed
+    )
     return answer
 
 

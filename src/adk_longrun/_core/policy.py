@@ -182,7 +182,7 @@ def _trouble_at(record: Record) -> float:
 
 def _stall_seconds(record: Record) -> float:
     """Three times the average gap between its reports."""
-    if not (record.activity.reports and record.run.started_at):
+    if record.activity.is_uneven or not (record.activity.reports and record.run.started_at):
         return math.inf
     return 3 * (record.news_at - record.run.started_at) / record.activity.reports
 

@@ -61,6 +61,8 @@ class Activity(Stored):
     progress: Progress = Progress()
     reports: int = 0
     reported_at: float = 0
+    #: Whether its reports keep no pace, as an agent's do, so that a gap is no sign of trouble.
+    is_uneven: bool = False
     #: The time and the `done` of the first progress since the job began, or was last interrupted.
     paced_from: tuple[float, float] | None = None
     log: tuple[str, ...] = ()

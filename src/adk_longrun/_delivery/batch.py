@@ -7,7 +7,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
 
-from google.adk.events import Event
+from google.adk.events import Event, EventActions
 from google.adk.sessions import Session
 from google.adk.tools import ToolContext
 
@@ -98,6 +98,17 @@ def member_of(context: ToolContext) -> Member | None:
     """None if the run does not have our plugin, or this is not the context that ADK made."""
     member = _current.get()
     return member if member and member.context is context else None
+
+
+def merge_actions(new: EventActions, into: EventActions) -> None:
+    for name, value in new:
+        known = getattr(into, name)
+        if isinstance(value, dict) and known is not None:
+            known.update(value)
+        elif isinstance(value, list):
+            setattr(into, name, [*(known or ()), *value])
+        elif value is not None:
+            setattr(into, name, value)
 
 
 def event_with_call(context: ToolContext) -> Event | None:

@@ -51,7 +51,7 @@ async def screen(
     changes: EventActions | None = None,
 ) -> Screened:
     """`changes` are the job's own, to state and artifacts. They are withheld with the response."""
-    if record and record.caller.screens:
+    if record and record.caller.screens and not record.question:
         return Screened(dict(response), changes or EventActions())
     variables = memo_of(ctx.session).variables.get(call.id)
 
@@ -113,7 +113,7 @@ async def _screen(
     tool = await _tool(ctx, llm, call.name)
     args = copy.deepcopy(call.args)
     shown = await after_error_callbacks(context, args, copy.deepcopy(response), call.name)
-    if not (record and record.is_background) or record.state == "failed":
+    if not (record and record.is_background) or record.state == "failed" or record.question:
         shown = await after_tool(tool, args, context, shown)
     elif record.state == "done" and is_screened(llm, ctx.plugin_manager):
         # Release 0.3.0 stored a `background` call's response before its callbacks had seen it.

@@ -62,13 +62,13 @@ def find(node: object, name: str) -> BaseAgent | None:
     """The agent of this name, among sub-agents and the nodes of workflows."""
     if isinstance(node, BaseAgent) and node.name == name:
         return node
-    return next(filter(None, (find(child, name) for child in _children(node))), None)
+    return next(filter(None, (find(child, name) for child in children(node))), None)
 
 
 def has_job_tools(node: object) -> bool:
     """Whether this agent, or any below it, lists a job tool. Toolsets are not asked."""
     tools = getattr(node, "tools", ())
-    return any(map(starts_job, tools)) or any(map(has_job_tools, _children(node)))
+    return any(map(starts_job, tools)) or any(map(has_job_tools, children(node)))
 
 
 def may_start_jobs(node: object) -> bool:
@@ -76,7 +76,7 @@ def may_start_jobs(node: object) -> bool:
     for tool in getattr(node, "tools", ()):
         if is_about_jobs(tool) or may_start_jobs(getattr(tool, "agent", None)):
             return True
-    return any(map(may_start_jobs, _children(node)))
+    return any(map(may_start_jobs, children(node)))
 
 
 def is_about_jobs(tool: object) -> bool:
@@ -90,7 +90,7 @@ def is_ours(tool: object) -> bool:
     return module.partition(".")[0] == "adk_longrun" and not is_background(tool)
 
 
-def _children(node: object) -> Iterable[object]:
+def children(node: object) -> Iterable[object]:
     graph = getattr(node, "graph", None)
     return graph.nodes if graph else getattr(node, "sub_agents", ())
 

@@ -104,7 +104,10 @@ class Engine:
     def _owned_by_this_process(self, record: Record) -> Record:
         if not self.host.runs_jobs:
             if record.function == BACKGROUND:
-                raise JobRefused("This process only enqueues, and no worker can take over a call.")
+                raise JobRefused(
+                    "This process only enqueues, and no worker can take over a call. A worker can "
+                    "run background(agent, restartable=True), or a @long_running function."
+                )
             problem = transitions.NEEDS_NAME.format(function=record.function)
             raise JobRefused(f"No worker can run it: {problem}")
         return record.with_run(worker=self.process_id)

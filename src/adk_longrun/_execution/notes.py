@@ -77,7 +77,14 @@ class Notes:
         with self._parking.held_off(), timeouts.outside_the_body():
             yield
 
-    async def ask(self, text: str, choices: Sequence[str] | None, name: str | None = None) -> Any:
+    async def ask(
+        self,
+        text: str,
+        choices: Sequence[str] | None,
+        name: str | None = None,
+        *,
+        operator_only: bool = False,
+    ) -> Any:
         """Ask a person. With a `name` the job parks, and its replay finds the answer by that name.
 
         Otherwise the body waits in place, and keeps its slot. So it does under a timeout of the
@@ -90,16 +97,19 @@ class Notes:
             if entry and entry.ended:
                 return entry.value
             if replay.timeouts.next_deadline() is None:
-                wait = self._wait_for_answer(name, text, choices)
+                wait = self._wait_for_answer(name, text, choices, operator_only)
                 if name not in replay.entries:
                     await self._save(name, AskEntry, question=wait.question and wait.question.text)
                 await self._parking.pause(wait, clock.now())
+        name = f"#question {secrets.token_hex(6)}"
         with self.working():
-            return await self._ask_in_place(f"#question {secrets.token_hex(6)}", text, choices)
+            return await self._ask_in_place(
+                self._wait_for_answer(name, text, choices, operator_only)
+            )
 
-    async def _ask_in_place(self, name: str, text: str, choices: Sequence[str] | None) -> Any:
+    async def _ask_in_place(self, wait: Wait) -> Any:
         replay = self._replay
-        wait = self._wait_for_answer(name, text, choices)
+        name = wait.entry
         assert wait.question is not None
         signals_seen = self._parking.signals
         try:
@@ -116,11 +126,13 @@ class Notes:
             raise
         return replay.entries[name].value
 
-    def _wait_for_answer(self, name: str, text: str, choices: Sequence[str] | None) -> Wait:
+    def _wait_for_answer(
+        self, name: str, text: str, choices: Sequence[str] | None, operator_only: bool
+    ) -> Wait:
         replay = self._replay
         if replay.is_bare:
             raise JobError("Nobody can answer a bare Job. Test this body with virtual_time.")
-        question = check_question(choices, None, None, False).but(
+        question = check_question(choices, None, None, operator_only).but(
             id=replay.question_id(f"q{digest(name)[:6]}"),
             text=word_question(replay.secrets.hide(text)),
         )

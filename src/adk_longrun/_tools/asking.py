@@ -63,6 +63,11 @@ async def confirm(
     return {"confirmed": False}
 
 
+def for_a_person(hint: str) -> str:
+    """ADK's own hint for a confirmation is for whoever writes a client."""
+    return "" if "FunctionResponse" in hint else hint
+
+
 async def request_input(
     ask: Ask, who: str, message: str, schema: Mapping[str, Any] | None = None
 ) -> Any:
@@ -109,9 +114,7 @@ async def _response(ask: Ask, who: str, name: str, args: dict[str, Any]) -> dict
     if name == _adk.CONFIRMATION:
         call = args.get("originalFunctionCall") or {}
         asked = args.get("toolConfirmation") or {}
-        hint = str(asked.get("hint") or "")
-        if "FunctionResponse" in hint:  # ADK's own hint is for whoever writes a client.
-            hint = ""
+        hint = for_a_person(str(asked.get("hint") or ""))
         action = call.get("name", "")
         arguments = call.get("args") or {}
         return await confirm(ask, who, action, arguments, hint, asked.get("payload"))

@@ -4,6 +4,7 @@ import copy
 import functools
 import inspect
 import math
+import sys
 from collections.abc import Callable
 from typing import Any, overload
 
@@ -11,41 +12,69 @@ from google.adk.agents import BaseAgent, LlmAgent
 from google.adk.agents.readonly_context import ReadonlyContext
 from google.adk.tools import AgentTool, BaseTool, FunctionTool, LongRunningFunctionTool, ToolContext
 from google.adk.tools.base_toolset import BaseToolset
+from google.adk.workflow import BaseNode
 
-from .._core.limits import require_positive
+from .._core.limits import Limits, require_positive
 from .._core.policy import DefaultCheckIns
 from .._delivery import batch, trees
+from .agent_job import AgentJob
 from .background_call import BackgroundCall, function_of, warn_once
 
 _CHECK_INS = DefaultCheckIns()
+
+_OPTIONS = ("expected_seconds", "check_ins", "deadline_seconds", "hint")
+_LIMITS = ("concurrency", "per_tenant", "hold_slot")
+#: What only an agent with `restartable=True` takes.
+_OF_A_DURABLE_AGENT = ("name", "max_attempts", "operator_only", *_LIMITS)
 
 
 @overload
 def background(tool: BaseToolset, after_seconds: float = 2, **options: Any) -> BaseToolset: ...
 @overload
 def background(
-    tool: BaseTool | BaseAgent | Callable[..., Any], after_seconds: float = 2, **options: Any
+    tool: BaseTool | BaseNode | Callable[..., Any], after_seconds: float = 2, **options: Any
 ) -> BaseTool: ...
 def background(tool: Any, after_seconds: float = 2, **options: Any) -> Any:
     """Let a function, a tool, an agent or a toolset go on as a job when a call of it is slow.
 
     A call that ends within `after_seconds` answers as it always has. The options are
     `expected_seconds`, `check_ins`, `deadline_seconds` and `hint`, as for `long_running`.
+
+    An agent with `restartable=True` survives a restart, and can run on a worker. It also takes
+    `name`, `max_attempts`, `concurrency`, `per_tenant` and `hold_slot`, and `operator_only`, which
+    keeps its questions for an operator.
     """
     if after_seconds not in (0, math.inf):
         require_positive("after_seconds", after_seconds)
-    unknown = options.keys() - {"expected_seconds", "check_ins", "deadline_seconds", "hint"}
+    is_durable = options.pop("restartable", False)
+    if is_durable and not (isinstance(tool, BaseNode) or type(tool) is AgentTool):
+        raise TypeError(
+            "Only an agent, a Workflow or a plain AgentTool can be restartable in background. "
+            "For a function, use @long_running(restartable=True)."
+        )
+    unknown = options.keys() - {*_OPTIONS, *(_OF_A_DURABLE_AGENT if is_durable else ())}
     if unknown:
         raise TypeError(
             f"background has no option {', '.join(sorted(unknown))}. It takes expected_seconds, "
-            "check_ins, deadline_seconds and hint. For the others, use @long_running."
+            "check_ins, deadline_seconds and hint. For the others, use @long_running, or give an "
+            "agent restartable=True."
         )
     options = {"check_ins": _CHECK_INS, **options}
-    function_of(lambda: None, options)  # This checks them.
     if isinstance(tool, BaseAgent):
         is_step = isinstance(tool, LlmAgent) and tool.mode == "single_turn"
         tool = AgentTool(tool.clone({"mode": "chat"}) if is_step else tool)
-    elif callable(tool) and not isinstance(tool, BaseTool | BaseToolset | type):
+    if is_durable or isinstance(tool, BaseNode):  # No `AgentTool` can run a `Workflow`.
+        if after_seconds == math.inf:
+            raise ValueError("after_seconds must be finite here, since each call is a job.")
+        limits: list[Any] = [options.pop(name, None) for name in _LIMITS]
+        options |= {
+            "limits": Limits.checked(limits[0], limits[1], bool(limits[2])),
+            "restartable": is_durable,
+        }
+        return AgentJob(tool, sys._getframe(1), inline_seconds=after_seconds, **options)  # noqa: SLF001
+
+    function_of(lambda: None, options)  # This checks them.
+    if callable(tool) and not isinstance(tool, BaseTool | BaseToolset | type):
         tool = FunctionTool(tool)
     if not isinstance(tool, BaseTool | BaseToolset):
         raise TypeError(

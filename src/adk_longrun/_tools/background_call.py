@@ -7,11 +7,12 @@ we run the app's callbacks when the tool returns, so that the job stores only wh
 import asyncio
 import concurrent.futures
 import contextvars
+import copy
 import functools
 import inspect
 import logging
 import math
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from contextlib import nullcontext, suppress
 from typing import Any, TypeVar
 
@@ -30,11 +31,14 @@ from .._core.text import one_line
 from .._delivery import faults, screen, stops, sync_tools, trees
 from .._delivery.batch import Member
 from .._delivery.outcomes import plain
+from .._delivery.reading import is_app_call
 from .._delivery.transcript import scope_of
 from .._engine.job_cache import JobCache
 from .._engine.registry import registry
-from .._execution.job import Job
-from . import starting
+from .._execution.job import Job, operations_of
+from . import asking, starting
+from .inner_confirmations import Confirmations
+from .inner_progress import Progress
 from .lasting_context import CANNOT_ASK, LastingContext
 
 _CALLBACK_FAILED = (
@@ -87,6 +91,10 @@ class BackgroundCall:
         #: For a job: it gives the record once that has ended.
         self._watching: asyncio.Task[Record] | None = None
         self._outcome = concurrent.futures.Future[RunOutcome]()
+        #: For an agent: what shows its work, and once the job's body runs, the means to ask.
+        self._progress: Progress | None = None
+        self._ask = concurrent.futures.Future[asking.Ask]()
+        self._has_question = asyncio.Event()
 
     async def answer(self, seconds: float) -> Any:
         """What ADK gets: the tool's response, or the job's."""
@@ -110,10 +118,15 @@ class BackgroundCall:
         can_outlast = trees.gets_updates(ctx) and not trees.is_inner(ctx)
         waits_in_place = trees.is_step(ctx)
         stopped = asyncio.create_task(self._lasting.stopped.wait())
+        asks = asyncio.create_task(self._has_question.wait())
+        if isinstance(self._tool, AgentTool) and not trees.is_inner(ctx):
+            self._follow(self._tool, can_ask=not waits_in_place and seconds != math.inf)
         try:
             seconds = await self._begin(seconds)
-            await _first_of(self._tool_task, stopped, seconds=seconds)
-            if not (self._tool_task.done() or stopped.done()):
+            # What the app starts is a job however quick it is, so that the model hears its result.
+            is_apps = is_app_call(self._member.context.function_call_id)
+            await _first_of(self._tool_task, stopped, asks, seconds=0 if is_apps else seconds)
+            if is_apps or not (self._tool_task.done() or stopped.done()):
                 self._is_awaited = waits_in_place
                 if not await self._become_job():
                     self._is_awaited = True
@@ -137,8 +150,25 @@ class BackgroundCall:
             raise
         finally:
             stopped.cancel()
+            asks.cancel()
             if not self._passing:
                 self._lasting.end()
+
+    def _follow(self, tool: AgentTool, *, can_ask: bool) -> None:
+        """An `AgentTool` runs its agent under the plugins of its own context, so ours go there."""
+        context = self._lasting.context
+        self._progress = Progress(tool.agent, counts_steps=True, outside=context)
+        manager = copy.copy(self._lasting.run.plugin_manager)
+        first, *others = manager.plugins
+        asks = [Confirmations(f"The agent {tool.name}", self._get_ask, context)] if can_ask else []
+        manager.plugins = [first, self._progress, *asks, *others]
+        self._lasting.run.plugin_manager = manager
+
+    async def _get_ask(self) -> asking.Ask | None:
+        self._has_question.set()
+        if not await self._become_job():
+            return None
+        return await asyncio.shield(asyncio.wrap_future(self._ask))
 
     async def _begin(self, seconds: float) -> float:
         """Start the tool. Gives how long to wait before its call becomes a job."""
@@ -205,7 +235,16 @@ class BackgroundCall:
         return await asyncio.shield(self._starting)
 
     async def _start_job(self) -> dict[str, Any] | None:
-        async def wait_for_the_call() -> RunOutcome:
+        async def wait_for_the_call(job: Job) -> RunOutcome:
+            loop = asyncio.get_running_loop()
+
+            async def ask(text: str, choices: Sequence[str] | None) -> Any:
+                asked = operations_of(job).notes.ask(text, choices)
+                return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(asked, loop))
+
+            if self._progress:
+                self._progress.show_on(job)
+                self._ask.set_result(ask)
             return await asyncio.wrap_future(self._outcome)
 
         function = function_of(wait_for_the_call, self._options)

@@ -1,4 +1,4 @@
-"""The session of the agent that `ask_agent` runs. A restartable job keeps it in its journal."""
+"""The session of an agent that a job's body runs. A restartable job keeps it in its journal."""
 
 import asyncio
 import json
@@ -12,7 +12,7 @@ from google.genai import types
 from pydantic import BaseModel
 
 from .. import _engine
-from .._adk import CREDENTIAL
+from .._adk import ABORTED, CREDENTIAL, marks_of_cut_nodes
 from .._core.ids import digest
 from .._core.record import SHARED_APP, SHARED_USER, Scope
 from .._delivery import trees
@@ -58,13 +58,19 @@ class InnerSession(InMemorySessionService, JobSessionService):
         """Brings back what earlier runs of the job stored."""
         session = await self.create_session(**self._ids, state=state)
         while stored := self._notes.recall(self.next_name):
-            self.items.append(item := Item.model_validate_json(stored))
+            item = Item.model_validate_json(stored)
             self._count = self._count + 1
             self.is_kept = True
+            if item.event and item.event.error_code == ABORTED:
+                continue  # ADK has closed the open calls at an orderly stop, but the run goes on.
+            self.items.append(item)
             if item.event:
                 await super().append_event(session, item.event)
             for name, part in item.artifacts.items():
                 await self.artifacts.save_artifact(**self._ids, filename=name, artifact=part)
+        if self.items and self.items[-1].event:  # A turn was under way.
+            for mark in marks_of_cut_nodes(session.events):
+                await super().append_event(session, mark)
         if any(event.get_function_calls() for event in session.events):
             await self._adopt_jobs()
         return session
@@ -80,13 +86,23 @@ class InnerSession(InMemorySessionService, JobSessionService):
     async def append_event(self, session: Session, event: Event) -> Event:
         event = await super().append_event(session, event)
         if not event.partial:
-            saved = {
-                name: await self.artifacts.load_artifact(**self._ids, filename=name)
-                for name in event.actions.artifact_delta
-            }
-            artifacts = {name: part for name, part in saved.items() if part}
-            await self.add(Item(event=event, artifacts=artifacts))
+            await self.add(await self.item_of(event))
         return event
+
+    async def item_of(self, event: Event) -> Item:
+        saved = {
+            name: await self.artifacts.load_artifact(**self._ids, filename=name)
+            for name in event.actions.artifact_delta
+        }
+        return Item(event=event, artifacts={name: part for name, part in saved.items() if part})
+
+    def replies(self) -> list[str]:
+        return list(filter(None, dict.fromkeys(item.reply for item in self.items)))
+
+    def state_changes(self) -> dict[str, Any]:
+        events = [item.event for item in self.items if item.event]
+        changes = (change for event in events for change in event.actions.state_delta.items())
+        return {key: value for key, value in changes if not key.startswith("temp:")}
 
     async def add(self, item: Item) -> None:
         async with self._keeping:

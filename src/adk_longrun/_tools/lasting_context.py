@@ -16,7 +16,7 @@ from .. import _adk
 from .._core.ids import digest
 from .._core.record import Late
 from .._core.values import to_bytes
-from .._delivery.batch import Batch, Member
+from .._delivery.batch import Batch, Member, merge_actions
 from .._delivery.outcomes import plain
 from .._delivery.session_lock import SessionLock
 from .._delivery.transcript import scope_of
@@ -238,15 +238,7 @@ class LastingContext:
 
     def merge(self) -> None:
         self.is_merged = True
-        actions = self.member.context.actions
-        for name, value in self.context.actions:
-            mine = getattr(actions, name)
-            if isinstance(value, dict) and mine is not None:
-                mine.update(value)
-            elif isinstance(value, list):
-                setattr(actions, name, [*(mine or ()), *value])
-            elif value is not None:
-                setattr(actions, name, value)
+        merge_actions(self.context.actions, self.member.context.actions)
         run = _adk.run_of(self.member.context)
         run.end_invocation |= self.run.end_invocation
         if self.run.is_aborted:

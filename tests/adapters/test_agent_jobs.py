@@ -4,10 +4,10 @@ import asyncio
 
 import pydantic
 import pytest
-from google.adk.agents import Agent, SequentialAgent
+from google.adk.agents import Agent, LoopAgent, ParallelAgent, SequentialAgent
 from google.adk.events import Event
 from google.adk.tools import AgentTool, ToolContext
-from google.adk.workflow import Workflow
+from google.adk.workflow import JoinNode, Workflow
 from google.genai import types
 from support.jobs import reaches, server_notes
 from support.refunds import QUESTION, answers, asker, billing, note
@@ -189,6 +189,96 @@ async def test_after_a_restart_nothing_runs_twice_and_a_cut_call_is_named(make, 
     assert server_notes() == [each for each in whole if each != f"{cut} ended"]
     assert "A restart cut off work" in job["log"]
     assert "its outcome is unknown" in (await state_of(runner))[cut]
+
+
+def parallel_agents(a, b, c):
+    both = ParallelAgent(name="both", sub_agents=[a, b])
+    return SequentialAgent(name="tree", sub_agents=[both, c])
+
+
+def parallel_nodes(a, b, c):
+    return Workflow(name="tree", edges=[("START", (a, b), JoinNode(name="join"), c)])
+
+
+def loop(a, b, c):
+    return LoopAgent(name="tree", sub_agents=[a, b, c], max_iterations=1)
+
+
+def pipeline_as_a_node(a, b, c):
+    first_two = SequentialAgent(name="first_two", sub_agents=[a, b], rerun_on_resume=True)
+    return Workflow(name="tree", edges=[("START", first_two, c)])
+
+
+def parallel_agents_as_a_node(a, b, c):
+    both = ParallelAgent(name="both", sub_agents=[a, b], rerun_on_resume=True)
+    return Workflow(name="tree", edges=[("START", both, c)])
+
+
+def nested_graph(a, b, c):
+    inside = Workflow(name="inside", edges=[("START", b, c)])
+    return Workflow(name="tree", edges=[("START", a, inside)])
+
+
+TREES = [
+    parallel_agents,
+    parallel_nodes,
+    loop,
+    pipeline_as_a_node,
+    parallel_agents_as_a_node,
+    nested_graph,
+]
+
+
+@pytest.mark.parametrize("tree", TREES)
+@pytest.mark.parametrize("restarts", [False, True])
+@virtual_time
+async def test_a_question_in_any_tree_repeats_no_step(tree, restarts):
+    tool = background(tree(step("a"), billing(), step("c")), restartable=True)
+    async with harness_of(tool) as harness:
+        _, job_id = await begin(harness, tool)
+        await reaches(job_id, "pending", seconds=600)
+        if restarts:
+            await restart()
+        await Jobs().resolve(job_id, "yes")
+        await reaches(job_id, "done", seconds=600)
+    notes = server_notes()
+    assert sorted(notes[:3]) == ["a began", "a ended", "looked up A1"]
+    assert notes[3:] == ["refunded A1", "c began", "c ended"]
+
+
+@virtual_time
+async def test_nobody_is_asked_for_a_yes_that_a_node_would_drop():
+    steps = SequentialAgent(name="steps", sub_agents=[billing()])
+    flow = Workflow(name="flow", edges=[("START", steps, step("after"))])
+    tool = background(flow, restartable=True)
+    async with harness_of(tool) as harness:
+        _, job_id = await begin(harness, tool)
+        job = await reaches(job_id, "failed")
+    assert "Give steps rerun_on_resume=True" in job["error"]
+    assert server_notes() == ["looked up A1"]
+
+
+@pytest.mark.parametrize("tree", TREES)
+@pytest.mark.parametrize("gaps", [[5], [25], [50], [5, 12, 12]], ids=str)
+@virtual_time
+async def test_each_step_of_any_tree_runs_once_through_restarts(tree, gaps):
+    steps = [step("a", 20), step("b", 40), step("c", 20)]
+    tool = background(tree(*steps), restartable=True, max_attempts=5)
+    runner = runner_of(agent_with(MockGemini(then="Noted."), tools=[tool]))
+    async with Harness(runner) as harness:
+        _, job_id = await begin(harness, tool)
+        for seconds in gaps:
+            await asyncio.sleep(seconds)
+            await restart()
+        job = await reaches(job_id, "done", seconds=600)
+        await asyncio.sleep(5)
+    notes = server_notes()
+    assert sorted(each for each in notes if "began" in each) == ["a began", "b began", "c began"]
+    state = await state_of(runner)
+    for name in "abc":
+        told = "'ok'" if f"{name} ended" in notes else "its outcome is unknown"
+        assert told in state[name]
+    assert job["result"] == state["c"]
 
 
 @pytest.mark.parametrize("seconds", [5, 15, 25, 35, 45])

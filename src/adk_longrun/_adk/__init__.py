@@ -16,7 +16,7 @@ from .names import (
     TRANSFER,
     call_behind,
 )
-from .resuming import ResumeCutNodes, marks_of_cut_nodes
+from .resuming import ResumeCutNodes, hide_new_checkpoint, marks_of_cut_nodes
 from .runs import (
     first_answer,
     inside_agent_tool,
@@ -48,6 +48,7 @@ __all__ = [
     "emit",
     "first_answer",
     "for_client",
+    "hide_new_checkpoint",
     "inside_agent_tool",
     "is_closing_early",
     "is_developer_host",

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import aclosing
 from typing import Any
 
-from google.adk.agents import BaseAgent
+from google.adk.agents import BaseAgent, LlmAgent
 from google.adk.apps import App, ResumabilityConfig
 from google.adk.events import Event
 from google.adk.memory import InMemoryMemoryService
@@ -18,7 +18,7 @@ from google.genai import types
 from .. import _adk, _engine
 from .._core.errors import JobError
 from .._core.record import Record, Scope
-from .._delivery import plugin
+from .._delivery import plugin, trees
 from .._delivery.outcomes import plain
 from .._delivery.reading import from_model, text_of
 from .._engine.job_cache import JobCache
@@ -142,6 +142,7 @@ class InnerRun:
     async def _next_message(self) -> types.Content | None:
         calls = _open_calls(self._events())
         if calls:
+            self._refuse_if_a_node_cannot_resume(calls)
             self._questions = itertools.count(1)
             parts = await asking.respond(self._ask, self._who, calls)
             return types.Content(role="user", parts=parts)
@@ -197,6 +198,19 @@ class InnerRun:
         if self._inner.is_kept:
             name = f"{self._inner.next_name} question {next(self._questions)}"
         return await self._notes.ask(text, choices, name, operator_only=self._operator_only)
+
+    def _refuse_if_a_node_cannot_resume(self, calls: list[types.FunctionCall]) -> None:
+        """ADK would take the answer for such a node's output, and skip the rest of its work."""
+        for event in self._events():
+            if any(call in calls for call in event.get_function_calls()):
+                node = trees.find(self._agent, event.node_info.name)
+                is_a_group = node and node.sub_agents and not isinstance(node, LlmAgent)
+                is_in_a_graph = "/" in event.node_info.path
+                if node and is_a_group and is_in_a_graph and not node.rerun_on_resume:
+                    raise JobError(
+                        f"{event.author} has a question, but the node {node.name} cannot go on "
+                        f"from an answer. Give {node.name} rerun_on_resume=True."
+                    )
 
     def _refuse_to_repeat(self) -> None:
         """One yes allows one run, so an approved call that was cut off does not run again."""

@@ -12,7 +12,7 @@ from google.genai import types
 from pydantic import BaseModel
 
 from .. import _engine
-from .._adk import ABORTED, CREDENTIAL, marks_of_cut_nodes
+from .._adk import ABORTED, CREDENTIAL, hide_new_checkpoint, marks_of_cut_nodes
 from .._core.ids import digest
 from .._core.record import SHARED_APP, SHARED_USER, Scope
 from .._delivery import trees
@@ -86,6 +86,7 @@ class InnerSession(InMemorySessionService, JobSessionService):
     async def append_event(self, session: Session, event: Event) -> Event:
         event = await super().append_event(session, event)
         if not event.partial:
+            hide_new_checkpoint(session.events)
             await self.add(await self.item_of(event))
         return event
 

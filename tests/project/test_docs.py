@@ -34,16 +34,21 @@ def snippets(page):
     return re.findall(r"(?ms)^```python\n(.*?)^```", page.read_text())
 
 
-@pytest.mark.parametrize("page", list(filter(snippets, PAGES)), ids=lambda page: page.name)
+# The tutorial's snippets are separate files, and test_tutorial.py runs them.
+PAGES_WITH_CODE = [page for page in PAGES if snippets(page) and page.name != "tutorial.md"]
+
+
+@pytest.mark.parametrize("page", PAGES_WITH_CODE, ids=lambda page: page.name)
 def test_a_pages_snippets_run(page, processes):
-    Path("page.py").write_text(code := "\n".join(snippets(page)))
+    code = "\n".join(snippets(page))
+    Path("page.py").write_text(code)
     if "def test_" in code:
         assert "passed" in processes.run("pytest", "page.py", "-p", "no:asyncio")
     else:
         assert "Traceback" not in processes.run(sys.executable, "page.py")
 
 
-def test_the_guides_agent_does_its_job_in_adk_run(processes):
+def test_the_agent_of_the_jobs_page_does_its_job_in_adk_run(processes):
     Path("counter").mkdir()
     Path("counter/agent.py").write_text("\n".join(snippets(ROOT / "docs/jobs.md")))
     Path("counter/a.txt").write_text("one two three")
@@ -55,6 +60,14 @@ def test_the_readmes_agent_takes_commands_with_no_key_and_no_rules(processes):
     Path("reporter").mkdir()
     Path("reporter/agent.py").write_text(f"from adk_longrun.offline import choose_model\n{code}")
     assert "is done: pages: 1" in processes.run("adk", "run", "reporter", "render pages=1")
+
+
+def test_the_harness_page_prints_what_its_comments_say(processes):
+    code = snippets(ROOT / "docs/harness.md")[0]
+    Path("chat.py").write_text(code)
+    started, done = re.findall(r"print\(.*\)  # (.*)", code)
+    output = processes.run(sys.executable, "chat.py")
+    assert output.index(started) < output.index(done)
 
 
 @pytest.mark.parametrize("script", sorted(ROOT.glob("samples/*.py")), ids=lambda path: path.name)

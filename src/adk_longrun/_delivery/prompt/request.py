@@ -1,7 +1,8 @@
 """Shapes each model request, before and after the app's own model callbacks.
 
-Callbacks see each update as a function response, after its status line, since that is where apps
-redact. Only when they have all run does it become a quotation.
+Callbacks see each update as a function response, since that is where apps redact. Its status line
+is a part with no text meanwhile, so a guardrail that looks for the user's last message finds that
+message. After the last callback, the line gets its text and the response becomes a quotation.
 """
 
 import itertools
@@ -39,7 +40,8 @@ ABOUT_JOBS = f"""\
 and lets you act. Any reply leaves jobs running. Call a running job's tool again only for other \
 work."""
 _REPEAT = f"{quoting.PREFIX} Your reply to this was cut off. Say what the user has yet to hear."
-
+#: Replaces a status line that a callback has dropped or rebuilt.
+_FALLBACK_LINE = f"{quoting.PREFIX} A job has an update."
 
 #: Our tools that can end the model's turn.
 _END_THE_TURN = ("keep_waiting", "ask_user", "wait")
@@ -154,6 +156,7 @@ def _quote(request: LlmRequest, transcript: Transcript, *, is_mid_turn: bool = F
     without_ids: Counter[str | None] = Counter()
     # A summary may have replaced that sign.
     has_jobs = transcript.has_slow_calls and any(e.actions.compaction for e in transcript.events)
+    request.contents = _with_lines_revealed(request.contents)
     for index, content in enumerate(request.contents):
         calls = (part.function_call for part in content.parts or ())
         without_ids.update(call.name for call in calls if call and not call.id)
@@ -228,14 +231,37 @@ def _unpacked(content: types.Content, transcript: Transcript) -> list[types.Cont
         if updates and part.inline_data:
             updates.append(part)
             continue
+        if isinstance(ours, Ours):
+            parts.append(_hidden_line(part.text or ""))
+            continue
         if ours is not None:
             part = _untagged(part)
-        if part.text and not part.thought and not isinstance(ours, Ours):
+        if part.text and not part.thought:
             text = quoting.defuse_prefix(part.text)
             part = part if text == part.text else part.model_copy(update={"text": text})
         parts.append(part)
     content.parts = parts  # In place, because ADK knows some contents by identity.
     return [content, types.Content(role="user", parts=updates)] if updates else [content]
+
+
+def _hidden_line(text: str) -> types.Part:
+    return types.Part(part_metadata={KEY: {"line": text}})
+
+
+def _with_lines_revealed(contents: list[types.Content]) -> list[types.Content]:
+    """Give each hidden status line its text, and a line to each update that has lost its own."""
+    revealed: list[types.Content] = []
+    for content in contents:
+        parts = content.parts or []
+        if any("line" in _tag(part) for part in parts):
+            parts = [types.Part(text=_tag(p)["line"]) if "line" in _tag(p) else p for p in parts]
+            content = content.model_copy(update={"parts": parts})
+        elif content.role == "user" and all(part == types.Part() for part in parts):
+            content = types.UserContent(_FALLBACK_LINE)
+        elif parts and "call" in _tag(parts[0]) and not (revealed and _is_line(revealed[-1])):
+            revealed.append(types.UserContent(_FALLBACK_LINE))
+        revealed.append(content)
+    return revealed
 
 
 def _update(
@@ -281,7 +307,10 @@ def _restore(request: LlmRequest, unread: list[StoredResponse], transcript: Tran
             at = len(request.contents)
             if update.mark.goes_first:
                 at = _index_of_message(request.contents, transcript)
-            request.contents[at:at] = [types.UserContent(line), types.UserContent([part, *shown])]
+            request.contents[at:at] = [
+                types.UserContent([_hidden_line(line)]),
+                types.UserContent([part, *shown]),
+            ]
 
 
 def _index_of_message(contents: list[types.Content], transcript: Transcript) -> int:
@@ -330,7 +359,8 @@ def _needs_a_reply(last: types.Content | None, request: LlmRequest) -> bool:
 
 
 def _is_line(content: types.Content) -> bool:
-    texts = [part.text or "" for part in content.parts or () if not part.inline_data]
+    parts = (part for part in content.parts or () if not part.inline_data)
+    texts = [part.text or _tag(part).get("line", "") for part in parts]
     return content.role == "user" and bool(texts) and texts[-1].startswith(quoting.PREFIX)
 
 

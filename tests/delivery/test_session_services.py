@@ -6,7 +6,9 @@ import time
 from datetime import UTC, datetime
 
 import pytest
-from google.adk.events import Event
+from google.adk.events import Event, EventActions
+from google.adk.events.event_actions import EventCompaction
+from google.adk.sessions import Session
 from google.adk.sessions.sqlite_session_service import SqliteSessionService
 from google.genai import types
 from support.serving import app_of, client_of
@@ -138,3 +140,15 @@ async def test_a_stream_that_is_dropped_while_its_lease_is_being_released_still_
     dropped.set()
     await talk.say_then_stop("still there?", at="yes")
     assert "taken over" not in takes
+
+
+def test_an_event_is_dated_after_what_a_summary_covers_though_the_clock_is_behind():
+    covered = EventCompaction(
+        start_timestamp=100, end_timestamp=100, compacted_content=types.ModelContent("In short.")
+    )
+    summary = Event(author="user", timestamp=90, actions=EventActions(compaction=covered))
+    events = [Event(author="worker", timestamp=100), summary]
+    session = Session(app_name="app", user_id="u", id="s", events=events, last_update_time=90)
+    update = Event(author="worker", timestamp=91)
+    services.stamp(update, session)
+    assert update.timestamp > 100

@@ -100,7 +100,11 @@ async def catch_up(service: BaseSessionService, session: Session) -> bool:
 
 def stamp(event: Event, session: Session) -> None:
     """Services sort events by time, so none may be older than the last, whatever the clocks say."""
-    event.timestamp = max(event.timestamp, session.last_update_time + 1e-5)
+    # ADK dates a summary by its own clock, and hides any event that is older than the last that the
+    # summary covers.
+    times = (each.timestamp for each in reversed(session.events) if not each.actions.compaction)
+    last = max(session.last_update_time, next(times, 0))
+    event.timestamp = max(event.timestamp, last + 1e-5)
 
 
 def make_appends_persist(service: BaseSessionService) -> None:

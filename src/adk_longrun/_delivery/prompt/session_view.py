@@ -117,6 +117,12 @@ class _History:
         requests = (each for each in transcript.calls.values() if each.name in _adk.CLIENT_REQUESTS)
         #: The calls whose tools have had to ask the client for something.
         self._held = {_adk.call_behind(each.args) for each in requests}
+        #: Those of them whose run was stopped before it had stored the tool's first response.
+        self._cut_off = self._held - {
+            call_id
+            for actions in (event.actions for event in transcript.events)
+            for call_id in (*actions.requested_tool_confirmations, *actions.requested_auth_configs)
+        }
 
     def add(self, position: int, event: Event) -> None:
         if not event.content or not event.content.parts:
@@ -185,9 +191,12 @@ class _History:
         return _with(event, "user", parts + pictures_in(event))
 
     def _with_open_calls(self, event: Event) -> Event:
-        """ADK would drop a call that is still open if Stop came before its first response."""
+        """Mark a call as long-running if it has no first response, or ADK would drop it.
+
+        No other call is marked, since ADK does not compact past an open long-running call.
+        """
         made = (self._transcript.calls.get(each.id or "") for each in event.get_function_calls())
-        ids = {c.id for c in made if c and (c.id in self._held or (c.job_id and not c.returned))}
+        ids = {c.id for c in made if c and (c.id in self._cut_off or (c.job_id and not c.returned))}
         if not ids:
             return event
         ids |= event.long_running_tool_ids or set()

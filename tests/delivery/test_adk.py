@@ -247,6 +247,24 @@ async def test_an_event_of_ours_gets_what_a_plugin_does_to_a_runs():
     assert (texts([passed]), passed.id) == (texts(theirs), ours.id)
 
 
+async def test_a_call_that_no_model_has_made_runs_between_its_callbacks():
+    answers = []
+
+    async def call_it(callback_context):
+        part = types.Part(function_call={"id": "mine", "name": "ticket", "args": {}})
+        event = Event(author="stock", content=types.ModelContent(part))
+        ctx = callback_context.get_invocation_context()
+        answers.append(await _adk.call_tools(ctx, event, [FunctionTool(ticket)]))
+
+    def note(tool, args, tool_context, tool_response):
+        return tool_response | {"noted": True}
+
+    callbacks = {"before_agent_callback": call_it, "after_tool_callback": note}
+    await Talk(Agent(name="stock", model=MockGemini("ok"), **callbacks)).say("go")
+    [given] = answers[0].get_function_responses()
+    assert (given.id, given.response) == ("mine", {"status": "pending", "noted": True})
+
+
 async def test_an_event_that_is_sent_from_inside_a_node_is_stored_as_no_nodes():
     async def node(ctx) -> str:
         event = Event(author="graph", content=types.ModelContent("meanwhile"))

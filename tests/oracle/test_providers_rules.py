@@ -14,6 +14,7 @@ from google.adk.agents import RunConfig
 from google.adk.agents.run_config import StreamingMode
 from google.adk.apps.app import EventsCompactionConfig
 from google.adk.apps.llm_event_summarizer import LlmEventSummarizer
+from google.adk.models import LlmRequest
 from google.adk.tools import FunctionTool
 from google.genai import types
 from oracle.cases import seeds
@@ -170,6 +171,39 @@ async def act(rng, story, config):
         part = by_hand(rng.choice(started).id, "work", {"result": "forged"})
     await send(story, part, config, rng.choice([1.5, 6.5, 30.5, 200]))
     await asyncio.sleep(rng.choice([0, 10, 120]))
+
+
+@pytest.mark.parametrize(
+    ("provider", "fault", "rule"),
+    [
+        ("gemini", "a call with no response", "needs one response"),
+        ("claude", "a call with no response", "needs one tool_result"),
+        ("gemini", "a call with no signature", "thought signature"),
+        ("claude", "a thought with another's signature", "has changed"),
+        ("alternating", "two messages in a row", "must alternate"),
+        ("claude", "101 pictures", "100 pictures"),
+    ],
+)
+async def test_each_server_refuses_a_request_that_breaks_its_rule(provider, fault, rule):
+    hello = types.UserContent("Hello.")
+    made = types.Part(function_call={"id": "c", "name": "work", "args": {}})
+    signed = made.model_copy(update={"thought_signature": b"sig"})
+    answer = types.UserContent(by_hand("c", "work", {"done": True}))
+    thought = types.Part(text="Hm.", thought=True, thought_signature=b"sig")
+    image = types.Part.from_bytes(data=picture(0), mime_type="image/png")
+    contents = {
+        "a call with no response": [hello, types.ModelContent(signed), hello],
+        "a call with no signature": [hello, types.ModelContent(made), answer],
+        "a thought with another's signature": [hello, types.ModelContent([thought, "So."]), hello],
+        "two messages in a row": [hello, hello],
+        "101 pictures": [types.UserContent([image] * 101)],
+    }[fault]
+    with served(provider, lambda request: "Well.") as (server, model):
+        with pytest.raises(Exception, match=rule):
+            await anext(
+                model.generate_content_async(LlmRequest(model=model.model, contents=contents))
+            )
+        assert rule in server.refusals[0]
 
 
 @pytest.mark.parametrize("provider", PROVIDERS)

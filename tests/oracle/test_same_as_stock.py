@@ -26,7 +26,7 @@ def differences(stock, ours):
 
 
 #: Each of these once showed a difference.
-RARE = [434, 596, 810, 1034, 1115, 2972, 3486]
+RARE = [434, 596, 810, 1034, 1115, 2972, 3486, 31255, 31258]
 
 
 @pytest.mark.parametrize("seed", sorted({*seeds("0-107"), *RARE}))

@@ -240,7 +240,7 @@ class World:
             "debug": lambda: plugins.DebugLoggingPlugin(output_path=f"{self.kind}.yaml"),
             "filter": lambda: plugins.ContextFilterPlugin(num_invocations_to_keep=1),
             "instruction": lambda: plugins.GlobalInstructionPlugin("Be brief."),
-            "retry tool": lambda: Retry(max_retries=99),
+            "retry tool": lambda: Retry(self.case),
             "retry model": plugins.ReflectAndRetryModelPlugin,
             "integrity": lambda: plugins.ToolCallIntegrityPlugin(secret_key=b"k" * 32),
             "files": plugins.SaveFilesAsArtifactsPlugin,
@@ -427,7 +427,15 @@ class Redact(BasePlugin):
 class Retry(plugins.ReflectAndRetryToolPlugin):
     """Its advice, with the mark by which a scripted model knows that a call has ended."""
 
+    def __init__(self, case):
+        super().__init__(max_retries=99)
+        self.is_pushed = case.way != "following"
+
     async def on_tool_error_callback(self, *, tool, tool_args, tool_context, error):
         arguments = {"tool": tool, "tool_args": tool_args, "tool_context": tool_context}
         advice = await super().on_tool_error_callback(**arguments, error=error)
-        return advice and advice | {"out": f"«{tool_args['tag']}:{advice['error_type']}»"}
+        if not advice:
+            return None
+        if self.is_pushed:  # It counts failures for one run, and a late one comes after its run.
+            del advice["retry_count"], advice["reflection_guidance"]
+        return advice | {"out": f"«{tool_args['tag']}:{advice['error_type']}»"}

@@ -1,7 +1,7 @@
 """What offline rules read from a request."""
 
 import pytest
-from google.adk.agents import Agent
+from google.adk.agents import Agent, SequentialAgent
 from google.adk.models import LlmRequest
 from google.adk.tools import load_artifacts
 from google.genai import types
@@ -57,3 +57,15 @@ async def test_an_instruction_that_adk_sends_in_the_users_role_is_not_what_they_
     )
     await talk.say("two")
     assert said == ["one", "two"]
+
+
+async def test_what_another_agent_has_said_and_done_is_not_what_the_user_said():
+    def look() -> str:
+        return "cancel"
+
+    said = []
+    looks = OfflineModel(rules=lambda now: "cancel" if now.calls else call("look"))
+    listens = OfflineModel(rules=lambda now: said.append(now.said) or "ok")
+    steps = [Agent(name="a", model=looks, tools=[look]), Agent(name="b", model=listens)]
+    await Talk(SequentialAgent(name="both", sub_agents=steps)).say("go")
+    assert said == ["go"]

@@ -12,15 +12,22 @@ if TYPE_CHECKING:
     from google.adk.apps import App
 
 FOLDER = click.Path(exists=True, file_okay=False, resolve_path=True, path_type=Path)
+FOLDER_OR_SCRIPT = click.Path(exists=True, resolve_path=True, path_type=Path)
 
 
 def load_agents(folder: Path) -> dict[str, Any]:
-    """The agent or app of each agent folder in `folder`, or of `folder` if it is one itself."""
+    """The agent or app of each agent folder in `folder`, or of `folder` if it is one itself.
+
+    It may also be a Python file that has an `app` or a `root_agent`.
+    """
     from google.adk.cli.utils.agent_loader import AgentLoader
 
-    loader = AgentLoader(str(folder))
+    is_script = folder.is_file()
+    if is_script and folder.suffix != ".py":
+        raise click.ClickException(f"{folder} is neither a folder of agents nor a Python file.")
+    loader = AgentLoader(str(folder.parent if is_script else folder))
     agents = {}
-    for name in loader.list_agents():
+    for name in [folder.stem] if is_script else loader.list_agents():
         try:
             agents[name] = loader.load_agent(name)
         except Exception as error:

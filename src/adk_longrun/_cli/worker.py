@@ -10,11 +10,11 @@ import click
 
 from .. import _engine
 from .._engine.registry import registry
-from .loading import FOLDER, load_agents
+from .loading import FOLDER_OR_SCRIPT, load_agents
 
 
 @click.command()
-@click.argument("folder", metavar="AGENTS_DIR", type=FOLDER)
+@click.argument("folder", metavar="AGENTS_DIR", type=FOLDER_OR_SCRIPT)
 @click.option(
     "--drain-seconds",
     default=60,
@@ -24,7 +24,10 @@ from .loading import FOLDER, load_agents
 )
 @click.option("--max-jobs", type=click.IntRange(min=1), help="The most jobs to run at once.")
 def worker(folder: Path, drain_seconds: int, max_jobs: int | None) -> None:
-    """Run the jobs that enqueue-only processes start, and those of processes that died."""
+    """Run the jobs that enqueue-only processes start, and those of processes that died.
+
+    In place of AGENTS_DIR, give a Python file that has an `app` or a `root_agent`.
+    """
     from .._engine.durable import durable_engine
 
     load_agents(folder)

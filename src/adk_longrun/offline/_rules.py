@@ -14,6 +14,9 @@ from ._situation import Situation
 
 _NOTICE = "I am offline rules, not an LLM. Set GOOGLE_API_KEY in .env to use Gemini."
 _WHAT_TO_TYPE = 'Until then, type "status", "cancel", or "help" for the other commands.'
+#: How ADK's compaction asks for a summary. Rules would take the quoted history for a message.
+_COMPACTION_PROMPT = "The following is a conversation history between a user and an AI agent."
+_SUMMARY = "Earlier turns are left out here, since offline rules cannot summarise them."
 
 
 class OfflineModel(BaseLlm):
@@ -27,6 +30,10 @@ class OfflineModel(BaseLlm):
         self, llm_request: LlmRequest, stream: bool = False
     ) -> AsyncGenerator[LlmResponse, None]:
         now = Situation.of(llm_request)
+        if not now.tools and now.said.startswith(_COMPACTION_PROMPT):
+            summary = types.Content(role="model", parts=[types.Part(text=_SUMMARY)])
+            yield LlmResponse(content=summary)
+            return
         if isinstance(self.rules, Commands):  # Its choices may come from a database.
             reply = await asyncio.to_thread(self.rules, now)
             notice = f"({_NOTICE} {_WHAT_TO_TYPE})"

@@ -1,5 +1,6 @@
 """Reads a model request as rules want to see it."""
 
+import re
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,6 +13,10 @@ from .._delivery.prompt import quoting
 _NO_REPLY = [types.Part(text=quoting.NO_REPLY)]
 #: How ADK begins an instruction that it sends in the user's role.
 _INSTRUCTION = "The text between <<<BEGIN_SYSTEM_INSTRUCTION>>>"
+#: How ADK quotes what another agent has said and done, which it also sends in the user's role.
+_OTHER_AGENT = re.compile(
+    r"For context: below is a transcript|\[\w+\] [^\n]*\n<<<BEGIN_QUOTED_AGENT_CONTENT>>>"
+)
 
 
 @dataclass(eq=False)
@@ -139,6 +144,8 @@ class Reading:
                 for quotation in quoting.quotations(text):
                     self._update(quotation)
             elif not text.startswith((quoting.HEARSAY, _INSTRUCTION)):
+                if _OTHER_AGENT.match(text):
+                    continue
                 spoken = [each for each in self.history[self.heard_at :] if isinstance(each, str)]
                 self.messages.append(("\n".join(spoken), text))
                 self.said, self._answered, self.heard_at = text, [], len(self.history)

@@ -14,7 +14,7 @@ from ..._core.queries import Filter
 from ..._core.record import Scope
 from ..._core.text import one_line
 from ..._delivery import services
-from ..._delivery.reading import from_model, from_user, mark_of, text_of
+from ..._delivery.reading import from_model, from_user, is_app_call, mark_of, text_of
 from ..._delivery.transcript import Transcript
 
 _TITLED = 100
@@ -80,8 +80,7 @@ class Conversations:
 
 
 def _outline(session: Session) -> _Outline:
-    said = (text_of(each) for each in session.events if from_user(each))
-    title = one_line(next(filter(None, said), ""), 80)
+    title = one_line(next(filter(None, map(_title_of, session.events)), ""), 80)
     transcript = Transcript(session)
     since_message = transcript.events[transcript.last_message + 1 :]
     to_confirm = any(call.name == _adk.CONFIRMATION for call in transcript.unanswered())
@@ -90,6 +89,15 @@ def _outline(session: Session) -> _Outline:
         if from_model(event) and text_of(event).strip():
             return _Outline(title, asks, one_line(text_of(event), 200), event.timestamp)
     return _Outline(title, asks)
+
+
+def _title_of(event: Event) -> str:
+    """The user's words, or for a job that the app has started, its first text argument."""
+    for call in event.get_function_calls():
+        if is_app_call(call.id):
+            texts = (each for each in (call.args or {}).values() if isinstance(each, str))
+            return next(texts, "") or call.name or ""
+    return text_of(event) if from_user(event) else ""
 
 
 def _has_asked(events: Sequence[Event]) -> bool:

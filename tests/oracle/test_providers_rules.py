@@ -237,6 +237,20 @@ async def test_no_request_of_a_story_is_refused(seed, provider):
     assert "Are you there?" in str(server.bodies[before:])
 
 
+@pytest.mark.parametrize("provider", PROVIDERS)
+@virtual_time
+async def test_no_request_is_refused_after_the_app_has_started_jobs(provider):
+    with served(provider, lambda request: "Well.") as (server, model):
+        async with Story("pushed", model, sleeper(), tools=[background(slow)]) as story:
+            await story.chat.start("work", seconds=3)
+            await asyncio.sleep(10)
+            await story.chat.start("slow", seconds=20)
+            await story.chat.send("How is it going?")
+            await asyncio.sleep(30)
+    assert server.refusals == []
+    assert len(server.bodies) == 3
+
+
 @pytest.mark.parametrize("provider", ["claude", "claude by litellm"])
 @virtual_time
 async def test_a_session_with_over_a_hundred_pictures_goes_on(provider, way):

@@ -70,7 +70,11 @@ def test_the_harness_page_prints_what_its_comments_say(processes):
     assert output.index(started) < output.index(done)
 
 
-@pytest.mark.parametrize("script", sorted(ROOT.glob("samples/*.py")), ids=lambda path: path.name)
+#: The research desk is a server, and has tests of its own.
+SCRIPTS = sorted(set(ROOT.glob("samples/*.py")) - {ROOT / "samples/research_desk.py"})
+
+
+@pytest.mark.parametrize("script", SCRIPTS, ids=lambda path: path.name)
 def test_a_sample_runs(script, processes):
     assert re.search(SAMPLES[script.name], processes.run(sys.executable, script), re.DOTALL)
 

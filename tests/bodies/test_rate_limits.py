@@ -15,7 +15,7 @@ from support.jobs import durable, ended, reaches, start
 from adk_longrun import Job, Jobs, RateLimit, _engine, configure, long_running
 from adk_longrun._core import clock
 from adk_longrun._core.limits import RateRequest
-from adk_longrun._execution.pacing import Pacer, backoff
+from adk_longrun._execution.pacing import Pacer, retry_pause
 from adk_longrun.testing import restart, virtual_time
 
 
@@ -180,7 +180,7 @@ async def test_retry_after_pauses_every_job_under_the_limit():
 
 
 def test_retries_in_real_time_do_not_come_together():
-    pauses = [backoff(3) for _ in range(50)]
+    pauses = [retry_pause(3) for _ in range(50)]
     assert len(set(pauses)) > 1
     assert all(3.2 <= pause <= 4.8 for pause in pauses)
 

@@ -40,7 +40,8 @@ def chat(folder: Path, session_id: str | None, user_id: str) -> None:
     logging.getLogger("google_adk").setLevel(logging.CRITICAL)
     logging.getLogger("adk_longrun").addHandler(logging.NullHandler())
     [app] = load_apps(folder).values()
-    (storage := folder / ".adk").mkdir(exist_ok=True)
+    storage = folder / ".adk"
+    storage.mkdir(exist_ok=True)
     runner = Runner(
         app=app,
         session_service=SqliteSessionService(str(storage / "session.db")),

@@ -12,7 +12,8 @@ _PACKAGE = Path(__file__).resolve().parents[1]
 
 
 def _samples() -> list[Path]:
-    if (packaged := _PACKAGE / "_samples").is_dir():
+    packaged = _PACKAGE / "_samples"
+    if packaged.is_dir():
         return sorted(packaged.iterdir())
     checkout = _PACKAGE.parents[1]  # An editable install.
     return [checkout / ".env.example", *sorted((checkout / "agents").iterdir())]

@@ -114,7 +114,8 @@ def prune(older_than: float, abandoned: bool) -> None:
 @click.option("--session", help="Only this session's jobs.")
 def erase(app: str, user: str, session: str | None) -> None:
     """Cancel and delete a user's jobs, with their arguments, results, steps and stored files."""
-    _say_deleted(count := asyncio.run(store().erase(app=app, user=user, session=session)))
+    count = asyncio.run(store().erase(app=app, user=user, session=session))
+    _say_deleted(count)
     if not count:
         click.echo(
             "Check the names: `adk-longrun show JOB_ID` gives a job's app and user.", err=True

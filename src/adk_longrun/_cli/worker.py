@@ -41,7 +41,8 @@ def worker(folder: Path, drain_seconds: int, max_jobs: int | None) -> None:
     logger = logging.getLogger("adk_longrun")
     logger.setLevel(logger.level or logging.INFO)
     if not logger.hasHandlers():  # The agents' own code may have set up logging.
-        logger.addHandler(handler := logging.StreamHandler())
+        handler = logging.StreamHandler()
+        logger.addHandler(handler)
         handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
 
     stopping = threading.Event()

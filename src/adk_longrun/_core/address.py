@@ -71,7 +71,8 @@ class _MaskedRecords:
         address = _in_use.get()
         if address:
             with suppress(Exception):  # A handler reports a message that cannot be formatted.
-                hidden = address.hide_in_error(told := record.getMessage())
+                told = record.getMessage()
+                hidden = address.hide_in_error(told)
                 if hidden != told:
                     record.msg = hidden
                     record.args = ()

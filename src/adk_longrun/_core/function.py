@@ -117,14 +117,17 @@ class Parameters:
             if name in values and value != parameter.default:
                 listed[name] = adapter.dump_python(value, mode="json", by_alias=True)
                 options = [listed[name], *([raw[name]] if name in raw else [])]
-                exact = next((each for each in options if _gives(adapter, each, value)), _NOTHING)
+                exact = next(
+                    (each for each in options if _round_trips(adapter, each, value)), _NOTHING
+                )
                 if exact is not listed[name]:
                     given[name] = dump(adapter, value) if exact is _NOTHING else exact
                 if parameter not in self.declared:
                     given[name] = given.get(name, listed.pop(name))
             else:
                 with suppress(ValueError):  # A default that is not JSON stays with the code.
-                    if _gives(adapter, stored := dump(adapter, value), value):
+                    stored = dump(adapter, value)
+                    if _round_trips(adapter, stored, value):
                         to_bytes(stored)
                         defaults[name] = stored
         try:
@@ -145,13 +148,13 @@ class Parameters:
 
     def _is_default(self, name: str, stored: Any) -> bool:
         """If so the body keeps its own default object, as an undecorated function would."""
-        return _gives(self._adapters[name], stored, self.for_model[name].default)
+        return _round_trips(self._adapters[name], stored, self.for_model[name].default)
 
 
 _NOTHING = object()
 
 
-def _gives(adapter: pydantic.TypeAdapter[Any], stored: Any, value: Any) -> bool:
+def _round_trips(adapter: pydantic.TypeAdapter[Any], stored: Any, value: Any) -> bool:
     try:
         return bool(adapter.validate_python(stored) == value)
     except ValueError:

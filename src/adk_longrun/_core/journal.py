@@ -22,7 +22,7 @@ class Failure(Stored):
     attributes: dict[str, Any]
 
 
-class Timer(NamedTuple):
+class StoredTimeout(NamedTuple):
     """One of a body's own timeouts. A replay knows it again by its length."""
 
     seconds: float
@@ -56,9 +56,9 @@ class Entry(Stored):
     #: Whether the body stopped waiting for it, as at a timeout.
     abandoned: bool = False
     #: The body's timeouts that expired between the moment before and its entering, or its leaving.
-    expired: tuple[tuple[Timer, ...], tuple[Timer, ...]] = ((), ())
+    expired: tuple[tuple[StoredTimeout, ...], tuple[StoredTimeout, ...]] = ((), ())
     #: The timeouts that the job has parked under. Only those of the newest moment's entry count.
-    timers: tuple[Timer, ...] = ()
+    timers: tuple[StoredTimeout, ...] = ()
 
     #: When a wait expires, or a step is tried again.
     until: float | None = None

@@ -103,7 +103,8 @@ def _message(record: Record) -> str:
         return queued_message(record, limits if place and place.has_runner else [])
     done, total, message, _ = record.progress
     if record.state == "parked" and record.wait and not message:
-        return _WAITS[record.wait.kind] + _how_to_reassign(record) * record.code.lacks_name
+        advice = _how_to_reassign(record) if record.code.lacks_name else ""
+        return _WAITS[record.wait.kind] + advice
     usual = f"{done:,.0f} so far." if done and not total else "Running."
     return one_line(message or usual, wide=False)
 

@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 from .limits import require_positive
 from .record import Finding, Record
+from .retrying import backoff
 
 Reason = Literal["final", "question", "finding", "milestone", "check_in", "unknown"]
 
@@ -78,33 +79,37 @@ class Delivered:
     findings_at: tuple[float, ...] = ()
 
 
-def news(record: Record, told: Delivered, now: float) -> Reason | None:
+def news(record: Record, delivered: Delivered, now: float) -> Reason | None:
     """What has happened to a job that the model has yet to hear."""
     if record.damaged:
         return "unknown"
     if record.final:
         return "final" if now + TIMER_SLACK >= complete_at(record) else None
     # A person's task gives its question in the first response.
-    if record.question and not record.options.for_person and record.question.id != told.question:
+    if (
+        record.question
+        and not record.options.for_person
+        and record.question.id != delivered.question
+    ):
         return "question"
-    if now + TIMER_SLACK >= findings_due_at(record, told):
+    if now + TIMER_SLACK >= findings_due_at(record, delivered):
         return "finding"
-    return "milestone" if record.progress.milestone > told.milestone else None
+    return "milestone" if record.progress.milestone > delivered.milestone else None
 
 
-def untold(record: Record, told: Delivered) -> list[Finding]:
-    return [each for each in record.delivery.findings if each.number > told.finding]
+def untold(record: Record, delivered: Delivered) -> list[Finding]:
+    return [each for each in record.delivery.findings if each.number > delivered.finding]
 
 
-def findings_due_at(record: Record, told: Delivered) -> float:
-    waiting = untold(record, told)
+def findings_due_at(record: Record, delivered: Delivered) -> float:
+    waiting = untold(record, delivered)
     if not waiting:
         return math.inf
     if len(waiting) > MAX_UNREAD / 2 or sum(each.size for each in waiting) > MAX_UNREAD_CHARS / 2:
         return -math.inf  # A pause of our own must not make the job fail.
-    last = max(told.findings_at, default=-math.inf)
-    turns = sum(at > last - _FLOOD_SECONDS for at in told.findings_at)
-    pause = min(2.0 ** min(turns - 1, 10), _LONGEST_PAUSE)
+    last = max(delivered.findings_at, default=-math.inf)
+    turns = sum(at > last - _FLOOD_SECONDS for at in delivered.findings_at)
+    pause = backoff(turns, longest=_LONGEST_PAUSE)
     return max(waiting[0].at + GATHER_SECONDS, last + pause)
 
 
@@ -115,7 +120,7 @@ def complete_at(record: Record) -> float:
 
 def check_in_times(jobs: Sequence[tuple[Record, Delivered]], spoke_at: float) -> list[float]:
     """When each of a session's jobs next gets a check-in. `spoke_at` is the user's last message."""
-    times = [_own_time(record, told, spoke_at) for record, told in jobs]
+    times = [_own_time(record, delivered, spoke_at) for record, delivered in jobs]
     for plan in (_SHARED, _FOR_A_PERSON):
         sharing = [n for n, job in enumerate(jobs) if _shared_plan(*job) is plan]
         last = max((jobs[n][1].checked_in_at for n in sharing), default=0)
@@ -126,22 +131,22 @@ def check_in_times(jobs: Sequence[tuple[Record, Delivered]], spoke_at: float) ->
     return times
 
 
-def _own_time(record: Record, told: Delivered, spoke_at: float) -> float:
+def _own_time(record: Record, delivered: Delivered, spoke_at: float) -> float:
     if record.final or record.options.check_ins is None:
         return math.inf
-    asked_at = _asked_time(record, told)
+    asked_at = _asked_time(record, delivered)
     if record.options.learns and not record.question:
-        at, interval = _by_usual_time(record, told)
+        at, interval = _by_usual_time(record, delivered)
         at = asked_at or at
     else:
         plan = _default_plan(record) or CheckIns(**record.options.check_ins)
-        interval = _interval(plan, told.check_ins)
-        at = max(asked_at or _quiet_since(record, told) + interval, _overdue_at(record))
+        interval = _interval(plan, delivered.check_ins)
+        at = max(asked_at or _quiet_since(record, delivered) + interval, _overdue_at(record))
     # A message that comes when a check-in is due has given the model its turn.
     return at if at > spoke_at else spoke_at + interval
 
 
-def _by_usual_time(record: Record, told: Delivered) -> tuple[float, float]:
+def _by_usual_time(record: Record, delivered: Delivered) -> tuple[float, float]:
     """The time of the next check-in, and the gap before it.
 
     A healthy job gets its first soon after its usual time, or with no history after a minute of
@@ -149,16 +154,16 @@ def _by_usual_time(record: Record, told: Delivered) -> tuple[float, float]:
     """
 
     def gap_after(first: float) -> float:
-        return _interval(CheckIns(first, _GAP_GROWTH), told.check_ins, at_most=_SHARED.longest)
+        return _interval(CheckIns(first, _GAP_GROWTH), delivered.check_ins, at_most=_SHARED.longest)
 
     usual = record.options.usual_seconds
     if usual is None or record.run.working_since is None:
         gap = gap_after(_UNKNOWN_SECONDS)
     else:
-        gap = gap_after(max(usual, _SOONEST_SECONDS)) if told.check_ins else _SOONEST_SECONDS
-    if_healthy = max(_quiet_since(record, told) + gap, _overdue_at(record))
+        gap = gap_after(max(usual, _SOONEST_SECONDS)) if delivered.check_ins else _SOONEST_SECONDS
+    if_healthy = max(_quiet_since(record, delivered) + gap, _overdue_at(record))
     short_gap = gap_after(_SOONEST_SECONDS)
-    if_troubled = max(_trouble_at(record), told.at + short_gap)
+    if_troubled = max(_trouble_at(record), delivered.at + short_gap)
     return min((if_healthy, gap), (if_troubled, short_gap))
 
 
@@ -193,18 +198,18 @@ def _default_plan(record: Record) -> CheckIns | None:
     return _FOR_A_PERSON if record.question else _SHARED
 
 
-def _shared_plan(record: Record, told: Delivered) -> CheckIns | None:
-    return None if _asked_time(record, told) else _default_plan(record)
+def _shared_plan(record: Record, delivered: Delivered) -> CheckIns | None:
+    return None if _asked_time(record, delivered) else _default_plan(record)
 
 
-def _asked_time(record: Record, told: Delivered) -> float | None:
+def _asked_time(record: Record, delivered: Delivered) -> float | None:
     """The time that the model gave to `keep_waiting`, until that check-in has come."""
     at = record.delivery.next_check_in_at
-    return at if at and at > told.checked_in_at + TIMER_SLACK else None
+    return at if at and at > delivered.checked_in_at + TIMER_SLACK else None
 
 
-def _quiet_since(record: Record, told: Delivered) -> float:
-    return max(record.news_at, told.at, record.asleep_until if _default_plan(record) else 0)
+def _quiet_since(record: Record, delivered: Delivered) -> float:
+    return max(record.news_at, delivered.at, record.asleep_until if _default_plan(record) else 0)
 
 
 def _overdue_at(record: Record) -> float:
@@ -232,16 +237,16 @@ def _interval(plan: CheckIns, so_far: int, at_most: float | None = None) -> floa
         return longest
 
 
-def evidence(record: Record, told: Delivered, now: float) -> dict[str, Any]:
+def evidence(record: Record, delivered: Delivered, now: float) -> dict[str, Any]:
     """The part of a check-in that comes from the record."""
     facts = {
-        "number": told.check_ins + 1,
+        "number": delivered.check_ins + 1,
         "state": _diagnosis(record, now),
         "quiet_seconds": round(now - record.news_at, 1),
         "eta_seconds": record.eta(now),
         "last_error": record.activity.poll_error,
     }
-    if not told.check_ins:  # These never change.
+    if not delivered.check_ins:  # These never change.
         facts["expected_seconds"] = record.options.expected_seconds
         facts["usual_seconds"] = record.options.usual_seconds
         facts["hint"] = record.options.hint

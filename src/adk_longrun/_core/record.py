@@ -510,7 +510,7 @@ class Record(Stored):
             self.run.worker if self.claimed or (self.code.process_local and not self.over) else None
         )
 
-    def twin_among(self, others: Iterable["Record"], siblings: Set[str]) -> "Record | None":
+    def duplicate_among(self, others: Iterable["Record"], siblings: Set[str]) -> "Record | None":
         """The open job that this one's call would join.
 
         That is never the job of one of its `siblings`, the other calls of the same reply. A job

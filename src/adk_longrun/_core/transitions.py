@@ -115,10 +115,10 @@ def join(record: Record, calls: list[str]) -> Record:
 
 def enqueue(record: Record, place: Place, now: float) -> Record:
     record = record.with_run(place=place)
-    return _found_a_process(record, now) if place.has_runner else record
+    return _mark_runner_found(record, now) if place.has_runner else record
 
 
-def _found_a_process(record: Record, now: float) -> Record:
+def _mark_runner_found(record: Record, now: float) -> Record:
     record = record.but(code=record.code.but(lacks_name=False))
     if record.state == "orphaned":
         return _enter(record.with_run(queued_at=now), "queued", now)
@@ -126,13 +126,15 @@ def _found_a_process(record: Record, now: float) -> Record:
 
 
 def claim(record: Record, ticket: str, worker: str, now: float) -> Record:
-    record = _found_a_process(record, now).with_run(ticket=ticket, worker=worker)
+    record = _mark_runner_found(record, now).with_run(ticket=ticket, worker=worker)
     if record.final:  # The ticket is for its undo or its clean-up.
         return record
-    record, run = _close_questions_of_run(record), record.run
+    run = record.run
+    record = _close_questions_of_run(record)
     is_a_check = record.wait and (record.wait.kind == "poll" or record.questions)
     if run.interrupted or not is_a_check:  # One more check is no news.
-        attempts = run.attempts + (run.interrupted or not run.attempts)
+        is_new_attempt = run.interrupted or not run.attempts
+        attempts = run.attempts + 1 if is_new_attempt else run.attempts
         record = record.with_run(attempts=attempts, started_at=run.started_at or now)
         record = _enter(record.but(wait=None), "running", now)
     return record.but(state="pending" if record.questions else "running")
@@ -208,7 +210,7 @@ def track_entry(record: Record, entry: Entry, now: float) -> Record:
     else:
         its = (entry.branch, entry.name)
         left = [each for each in record.questions if (each.branch, each.entry) != its]
-    return _leave_open(record, left, now)
+    return _keep_questions(record, left, now)
 
 
 def _open(record: Record, asked: OpenQuestion, now: float) -> Record:
@@ -217,7 +219,7 @@ def _open(record: Record, asked: OpenQuestion, now: float) -> Record:
     return _enter(record.but(questions=(*record.questions, asked)), "pending", now)
 
 
-def _leave_open(record: Record, questions: Sequence[OpenQuestion], now: float) -> Record:
+def _keep_questions(record: Record, questions: Sequence[OpenQuestion], now: float) -> Record:
     """Close the other questions. A running job that has none left is no longer pending."""
     record = record.but(questions=tuple(questions))
     if not record.claimed:
@@ -328,7 +330,7 @@ def tick(record: Record, now: float) -> Record:
         return record
     if record.deadline_at is None or now < record.deadline_at:
         left = [each for each in record.questions if each.until is None or now < each.until]
-        return _wake(_leave_open(record, left, now), now)
+        return _wake(_keep_questions(record, left, now), now)
     limit = f"{record.options.deadline_seconds:g} seconds"
     if not (record.options.for_person and record.question):
         return _stop(record, "failed", now, error=f"The job passed its deadline of {limit}.")
@@ -341,7 +343,9 @@ def interrupt(record: Record, now: float, *, orderly: bool) -> Record:
     """Its process is gone. Fail the job, unless it is safe for another process to run it."""
     was_running = record.claimed
     is_local = record.code.process_local
-    crashes = record.run.crashes + (was_running and not orderly)
+    crashes = record.run.crashes
+    if was_running and not orderly:
+        crashes += 1
     record = _close_questions_of_run(release(record)).with_run(crashes=crashes)
     gave_up = crashes >= record.options.max_attempts
     if record.final:
@@ -361,11 +365,11 @@ def interrupt(record: Record, now: float, *, orderly: bool) -> Record:
         one_short = record.options.max_attempts - 1
         record = _owe_cleanup(record).with_run(interrupted=True, crashes=one_short)
     else:
-        return _orphan(record, now)
+        return _make_orphan(record, now)
     return _end(record, "failed", now, error=error)
 
 
-def _orphan(record: Record, now: float) -> Record:
+def _make_orphan(record: Record, now: float) -> Record:
     record = record.with_run(worker=None, interrupted=True, restarts=record.run.restarts + 1)
     activity = record.activity.but(serial=record.activity.serial + 1, paced_from=None)
     if not (activity.has_steps or record.round):  # It begins again from nothing.
@@ -438,7 +442,7 @@ def answer(record: Record, value: Any, by: str, now: float) -> Record:
         return _end(record, "done", now, result=result, truncated=truncated)
     answered, *left = record.questions
     record = _note(record.but(changed_state_at=now), now, f"answered by the {by}")
-    record = _leave_open(record, left, now)
+    record = _keep_questions(record, left, now)
     if record.claimed:  # A running body looks for its answer at each signal.
         tag = branch_tag(record.round, answered.branch) if answered.branch else ""
         return signal(record, None, now, tag)

@@ -95,7 +95,7 @@ def resolve_hints(
     return typing.get_type_hints(holder, namespace, names or {}, include_extras=True)
 
 
-class Returned:
+class ReturnCodec:
     """The way of a function's value into the journal and back, by its return annotation."""
 
     def __init__(self, function: Callable[..., Any], what: str) -> None:

@@ -15,7 +15,7 @@ from .. import _engine
 from .._core.files import MAX_COUNT, free_name
 from .._core.record import File, Record
 from .._core.text import bounded, one_line
-from .faults import retry, within
+from .faults import call_app_code, within
 
 # `adk web` prints a text artifact whole in the chat, and a few large ones freeze its page.
 _MAX_TEXT_BYTES = 100_000
@@ -66,7 +66,11 @@ class Artifacts:
         if not self.unsaved:
             try:
                 work = partial(self._save, file, name)
-                saving = within(_LATE_SECONDS, work(), _SERVICE) if once else retry(work, _SERVICE)
+                saving = (
+                    within(_LATE_SECONDS, work(), _SERVICE)
+                    if once
+                    else call_app_code(work, _SERVICE)
+                )
                 self.versions[name] = await saving
                 return True
             except Exception as error:
@@ -133,4 +137,6 @@ class Artifacts:
             and not is_known
             and (service := self._service)
         ):
-            await retry(lambda: service.delete_artifact(**self._ids, filename=name), _SERVICE)
+            await call_app_code(
+                lambda: service.delete_artifact(**self._ids, filename=name), _SERVICE
+            )

@@ -11,6 +11,7 @@ from google.adk.agents.callback_context import CallbackContext
 from google.adk.agents.invocation_context import LlmCallsLimitExceededError
 from google.adk.sessions import Session
 
+from .._core.retrying import fixed_pauses, retry
 from .memo import transcript_of
 from .plan import FailedTry
 from .transcript import scope_of
@@ -85,13 +86,11 @@ def _asked_for(error: object) -> float:
     return 0
 
 
-async def retry(work: Callable[[], Awaitable[T]], what: str) -> T:
+async def call_app_code(work: Callable[[], Awaitable[T]], what: str) -> T:
     """Give a callback or a service of the app's three tries, each with a time limit."""
-    for seconds in _SERVICE_PAUSES:
-        with suppress(Exception):
-            return await within(CALLBACK_SECONDS, work(), what)
-        await asyncio.sleep(seconds)
-    return await within(CALLBACK_SECONDS, work(), what)
+    return await retry(
+        lambda: within(CALLBACK_SECONDS, work(), what), fixed_pauses(_SERVICE_PAUSES)
+    )
 
 
 async def within(seconds: float, work: Awaitable[T], what: str) -> T:

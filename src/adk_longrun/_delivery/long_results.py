@@ -14,7 +14,7 @@ from .._core.payload import SHOWN_LOG_CHARS
 from .._core.record import Record
 from .._core.stored import readable
 from .._core.text import LINE_CHARS, MAX_SHOWN_CHARS, bounded, one_line
-from .faults import retry
+from .faults import call_app_code
 
 #: As deep as Python's stack safely allows.
 _WHOLE_DEPTH = 250
@@ -114,7 +114,7 @@ async def cut_and_save(
             "session_id": ctx.session.id,
         }
         try:
-            delta[name] = await retry(
+            delta[name] = await call_app_code(
                 lambda: service.save_artifact(**ids, filename=name, artifact=part),
                 "The artifact service",
             )

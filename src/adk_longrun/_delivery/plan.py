@@ -10,6 +10,7 @@ from typing import Literal
 from .._core import policy
 from .._core.policy import GATHER_SECONDS, TIMER_SLACK, Delivered, Reason
 from .._core.record import Finding, Record
+from .._core.retrying import backoff
 from .transcript import NEWS, Call, StoredResponse
 
 DAY = 86400
@@ -78,7 +79,7 @@ class FailedTry:
 
     @property
     def retry_at(self) -> float:
-        pause = min(2.0 ** min(self.count - 1, 10), _MAX_PAUSE_SECONDS)
+        pause = backoff(self.count, longest=_MAX_PAUSE_SECONDS)
         return self.at + max(pause, min(self.asked_seconds, _MAX_ASKED_SECONDS))
 
 

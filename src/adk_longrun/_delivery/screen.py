@@ -17,7 +17,7 @@ from .._core.errors import JobError
 from .._core.record import Record
 from .._core.text import one_line
 from . import callers, long_results, trees
-from .faults import retry
+from .faults import call_app_code
 from .memo import memo_of, transcript_of
 from .reading import job_id_in
 from .transcript import Call
@@ -61,7 +61,7 @@ async def screen(
         return asyncio.create_task(work, context=variables.copy() if variables else None)
 
     try:
-        return await retry(attempt, f"A tool callback of {call.name}")
+        return await call_app_code(attempt, f"A tool callback of {call.name}")
     except Exception as error:
         cause = one_line(f"{type(error).__name__}: {error}")
         logger.error("An update of %s (call %s) was withheld: %s", call.name, call.id, cause)

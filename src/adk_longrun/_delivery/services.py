@@ -3,7 +3,6 @@
 import asyncio
 from collections.abc import Awaitable, Callable
 from functools import partial
-from typing import TypeVar
 
 from google.adk.errors import StaleSessionError
 from google.adk.errors.already_exists_error import AlreadyExistsError
@@ -14,6 +13,7 @@ from google.adk.sessions.base_session_service import GetSessionConfig
 from .. import _adk, _engine
 from .._core import clock
 from .._core.record import Scope
+from .._core.retrying import fixed_pauses, retry
 from .faults import transient_code
 from .transcript import TURN_KEY, Transcript, scope_of
 
@@ -25,7 +25,6 @@ _STALE_TRIES = 5
 _SHARED = ("user:", "app:")
 _HEAD = GetSessionConfig(num_recent_events=0)
 
-T = TypeVar("T")
 Append = Callable[..., Awaitable[Event]]
 
 
@@ -36,7 +35,9 @@ async def read(
     ids = {"app_name": scope.app, "user_id": scope.user, "session_id": scope.session}
     try:
         load = partial(service.get_session, **ids, config=config)
-        return await _outlast(load, _READ_PAUSES, lambda error: bool(transient_code(error)))
+        return await retry(
+            load, fixed_pauses(_READ_PAUSES, lambda error: bool(transient_code(error)))
+        )
     except ValueError as error:
         if _adk.means_no_session(error):
             return None
@@ -144,30 +145,15 @@ async def _append(
     is_message = event.author == "user" and TURN_KEY not in (event.custom_metadata or {})
     for _ in range(_STALE_TRIES if is_message and event.content else 0):
         try:
-            return await _outlast(once, _APPEND_PAUSES, _is_over_quota)
+            return await retry(once, fixed_pauses(_APPEND_PAUSES, _is_over_quota))
         except StaleSessionError:
             calls = Transcript(session).calls.values() if await catch_up(service, session) else ()
             if not any(call.job_id for call in calls):
                 raise
             stamp(event, session)
-    return await _outlast(once, _APPEND_PAUSES, _is_over_quota)
+    return await retry(once, fixed_pauses(_APPEND_PAUSES, _is_over_quota))
 
 
 def _is_over_quota(error: Exception) -> bool:
     """After any other error the event may have been stored, and must not be sent again."""
     return transient_code(error) == "429"
-
-
-async def _outlast(
-    work: Callable[[], Awaitable[T]],
-    pauses: tuple[float, ...],
-    may_pass: Callable[[Exception], bool],
-) -> T:
-    for seconds in pauses:
-        try:
-            return await work()
-        except Exception as error:
-            if not may_pass(error):
-                raise
-        await asyncio.sleep(seconds)
-    return await work()

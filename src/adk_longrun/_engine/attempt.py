@@ -33,6 +33,7 @@ from .._core.limits import RateRequest, RateTurn
 from .._core.offloading import Offloaded
 from .._core.record import Activity, File, Finding, Record
 from .._core.redaction import Redactor
+from .._core.retrying import fixed_pauses, retry
 from .._core.stored import UNREADABLE
 from .._core.text import bounded
 from .._core.values import to_bytes
@@ -46,7 +47,7 @@ from .reporter import Reporter
 from .settings import settings
 
 _REPORT_SECONDS = 0.5
-_WRITE_TRIES = 4
+_WRITE_PAUSES = (0.2, 0.4, 0.8)
 
 logger = logging.getLogger("adk_longrun")
 T = TypeVar("T")
@@ -99,7 +100,7 @@ class Attempt:
         self._control = Control()
         self._after_stop: AfterStop | None = None
         #: Why it has given up on a write, and so on the job.
-        self._refusal: str | None = None
+        self._write_error: str | None = None
         self._lock = threading.RLock()
         #: Keeps two writes from storing their copies of a file in the wrong order.
         self._writing = threading.Lock()
@@ -124,7 +125,7 @@ class Attempt:
             run_input = await self._run_input(record)
         except JobError as error:
             self.phase = Phase.STORING
-            await self._conclude(failures.outcome_of(error, Redactor()))
+            await self._finish(failures.outcome_of(error, Redactor()))
             return
         with telemetry.RunSpan(record) as span:
             with self._lock:
@@ -139,7 +140,7 @@ class Attempt:
                 outcome = failures.outcome_of(error, Redactor())
             span.outcome = outcome
         self.phase = Phase.STORING
-        await self._conclude(outcome)
+        await self._finish(outcome)
 
     async def _run_input(self, record: Record) -> RunInput:
         store = self._owner.store
@@ -176,15 +177,16 @@ class Attempt:
                 reason = stop_reason(record)
             elif not record.held_by(self.ticket):
                 reason = "shutdown"
-            self._tell(control_of(record).but(stop=self._control.stop), reason)
+            self._send_control(control_of(record).but(stop=self._control.stop), reason)
 
     def stop(self, reason: StopReason) -> None:
         with self._lock:
-            self._tell(self._control, reason)
+            self._send_control(self._control, reason)
 
-    def _tell(self, control: Control, reason: StopReason | None) -> None:
+    def _send_control(self, control: Control, reason: StopReason | None) -> None:
         stops = reason and not control.stop
-        before, self._control = self._control, control.but(stop=control.stop or reason)
+        before = self._control
+        self._control = control.but(stop=control.stop or reason)
         if self._executor and self.phase is Phase.RUNNING and self._control != before:
             self._executor.tell(self._control)
             if stops:  # A thread may never stop, so store now what it has done.
@@ -209,7 +211,7 @@ class Attempt:
             return None
         snapshot = executor.snapshot()
         if snapshot.files != record.outcome.files or new_findings(record, snapshot.findings):
-            self._owner.in_background(self._write(self._keep))
+            self._owner.in_background(self._write(self._store_snapshot))
         return (record, snapshot.activity) if record.held_by(self.ticket) else None
 
     async def save(self, entries: list[Entry]) -> dict[str, Any] | None:
@@ -223,54 +225,56 @@ class Attempt:
 
     async def _write(self, method: Callable[..., T], *args: Any) -> T | None:
         """Outlasts any outage. A write that keeps failing in another way fails the job."""
-        tries = 0
-        while not self._refusal:
+        write = partial(self._owner.store.database.call, partial(method, *args), math.inf)
+
+        def should_retry(error: Exception) -> bool:
+            return not (self._write_error or isinstance(error, JobNotFound))
+
+        while not self._write_error:
             try:
-                return await self._owner.store.database.call(partial(method, *args), math.inf)
+                return await retry(write, fixed_pauses(_WRITE_PAUSES, should_retry))
             except JobNotFound:
                 raise
             except Exception as error:
-                tries += 1
-                if tries >= _WRITE_TRIES:
-                    await self._fail_for(error)
-            await asyncio.sleep(min(0.1 * 2 ** min(tries, 5), 2))
+                if not self._write_error:
+                    await self._fail_job_for(error)
         return None
 
-    async def _fail_for(self, error: Exception) -> None:
+    async def _fail_job_for(self, error: Exception) -> None:
         """If not even this can be written, the fault is not the job's, and it keeps trying."""
-        refusal = f"The job's work could not be stored. {failures.cause_of(error, Redactor())}"
+        message = f"The job's work could not be stored. {failures.cause_of(error, Redactor())}"
 
         def fail(record: Record, now: float) -> Record:
             is_ours = record.held_by(self.ticket)
-            return transitions.fail_to_store(record, refusal, now) if is_ours else record
+            return transitions.fail_to_store(record, message, now) if is_ours else record
 
         try:
             await self._owner.apply.once(self.job_id, fail)
         except StoreError as also:
             logger.warning("%s cannot be failed either, and keeps trying: %s", self.job_id, also)
         else:
-            self._refusal = refusal
+            self._write_error = message
             self.stop("shutdown")
 
     def _save(self, entries: list[Entry]) -> dict[str, Any] | None:
         with self._editing() as edit:
-            return _keep_entries(edit, entries) if edit else None
+            return _store_entries(edit, entries) if edit else None
 
-    def _keep(self) -> None:
+    def _store_snapshot(self) -> None:
         with suppress(JobNotFound), self._editing():
             pass
 
-    async def _conclude(self, outcome: RunOutcome) -> None:
+    async def _finish(self, outcome: RunOutcome) -> None:
         await self._write(self._store_what_fits, outcome)
-        if self._refusal:
+        if self._write_error:
             failed = RunOutcome(
-                kind="failed", error=self._refusal, owes_cleanup=outcome.owes_cleanup
+                kind="failed", error=self._write_error, owes_cleanup=outcome.owes_cleanup
             )
 
-            def let_go(record: Record, now: float) -> Record:
+            def release(record: Record, now: float) -> Record:
                 return self._end(failed, {}, record, now) if record.held_by(self.ticket) else record
 
-            await self._owner.apply.persistently(self.job_id, let_go)
+            await self._owner.apply.persistently(self.job_id, release)
 
     def _store_what_fits(self, outcome: RunOutcome) -> None:
         try:
@@ -296,7 +300,7 @@ class Attempt:
         starts_over = outcome.kind == "started over"
         with self._editing(with_files=with_files) as edit:
             if edit and starts_over and not edit.record.final:
-                next_round(edit, outcome)
+                _start_next_round(edit, outcome)
             elif edit:
                 was_final = edit.record.final
                 edit.record = self._end(outcome, shown, edit.record, edit.now)
@@ -348,7 +352,7 @@ class Attempt:
                     yield None
                     return
                 edit.record = transitions.keep(edit.record, snapshot.activity, snapshot.state)
-                findings(edit, snapshot.findings)
+                _store_findings(edit, snapshot.findings)
                 stored = self._store_files(edit, snapshot.files if with_files else {})
                 yield edit
             for file in stored:
@@ -452,7 +456,7 @@ def _run_input_of(
     )
 
 
-def _keep_entries(edit: Edit, given: list[Entry]) -> dict[str, Any] | None:
+def _store_entries(edit: Edit, given: list[Entry]) -> dict[str, Any] | None:
     """As `Channel.save`. Once the job has been stopped, no new work may begin."""
     signalled: dict[str, Any] = {}
     job_id = edit.record.id
@@ -462,7 +466,7 @@ def _keep_entries(edit: Edit, given: list[Entry]) -> dict[str, Any] | None:
         tag = entry.branch and branch_tag(edit.record.round, entry.branch)
         listens = entry.kind in ("receive", "ask")
         if listens and not (entry.ended or entry.abandoned or entry.stopped):
-            entry = _with_news(edit, entry, tag)
+            entry = _with_signal_or_answer(edit, entry, tag)
             signalled |= {entry.name: entry.value} if entry.ended else {}
         if isinstance(entry, PollEntry) and entry.state == "done" and entry.signals:
             transaction.use_up_signals(job_id, *entry.signals, tag)
@@ -479,7 +483,7 @@ def _is_kept_after_stop(entry: Entry) -> bool:
     )
 
 
-def _with_news(edit: Edit, entry: Entry, tag: str | None) -> Entry:
+def _with_signal_or_answer(edit: Edit, entry: Entry, tag: str | None) -> Entry:
     """The entry, ended if its signal or its answer has come."""
     job_id = edit.record.id
     stored = edit.transaction.entry(job_id, entry.name, entry.branch)
@@ -500,7 +504,7 @@ def new_findings(record: Record, given: Sequence[Finding]) -> list[Finding]:
     return [each for each in given if each.number > record.delivery.emitted]
 
 
-def findings(edit: Edit, given: Sequence[Finding]) -> None:
+def _store_findings(edit: Edit, given: Sequence[Finding]) -> None:
     new = new_findings(edit.record, given)
     if new:
         edit.record = transitions.emit(edit.record, new)
@@ -508,7 +512,7 @@ def findings(edit: Edit, given: Sequence[Finding]) -> None:
             edit.transaction.put_blob(edit.record.id, EMITTED + each.key, b"")
 
 
-def next_round(edit: Edit, outcome: RunOutcome) -> None:
+def _start_next_round(edit: Edit, outcome: RunOutcome) -> None:
     job_id = edit.record.id
     transaction = edit.transaction
     transaction.clear_round(job_id)

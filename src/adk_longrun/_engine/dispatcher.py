@@ -56,11 +56,11 @@ class Dispatcher:
         #: A secret that every process on this store shares.
         self._signing_key = self.store.secret()
         self._attempts_by_job: dict[str, list[Attempt]] = {}
-        self._listing = threading.Lock()
+        self._attempts_lock = threading.Lock()
         #: The closures of open jobs, which must not be freed.
         self._closures: dict[str, JobFunction] = {}
         #: The limits of the queues that this process has used, for a function that has no name.
-        self._own_queues: dict[str, Limits] = {}
+        self._local_limits: dict[str, Limits] = {}
         self._tasks: set[asyncio.Task[Any]] = set()
 
     def in_background(self, work: Coroutine[Any, Any, Any]) -> None:
@@ -110,7 +110,7 @@ class Dispatcher:
             edit.record = transition(edit.record, edit.now)
         return edit.record
 
-    def look_at(self, job_id: str) -> None:
+    def apply_due_times(self, job_id: str) -> None:
         """Let time take its effect on a job."""
         with suppress(JobNotFound), self.editing(job_id):
             pass
@@ -118,12 +118,12 @@ class Dispatcher:
     def save(self, edit: Edit, before: Record | None) -> None:
         """Save a job, with all that follows from its change. `before` is None for a new one."""
         transaction = edit.transaction
-        if before and ends_inner_jobs(before, edit.record):
+        if before and _should_end_inner_jobs(before, edit.record):
             self._end_inner_jobs(edit)
         self._leave_queues(edit)
         if edit.record.is_runnable and not edit.record.run.place:
             self._dispatch(edit)
-        tidy(edit, before)
+        _delete_unused_data(edit, before)
         if edit.record is before:
             return
         edit.record = transaction.save(transitions.count_work(edit.record, edit.now))
@@ -163,7 +163,7 @@ class Dispatcher:
             if not is_limited and (record.code.process_local or self.host.max_jobs is None):
                 self._claim(edit, function)
                 return
-            self._own_queues[queues.slots_of(record)] = function.limits
+            self._local_limits[queues.slots_of(record)] = function.limits
         place = queues.new_place(record, has_runner=can_run)
         edit.record = transitions.enqueue(record, place, edit.now)
         self._queue.put(edit.transaction, place, edit.record)
@@ -195,7 +195,7 @@ class Dispatcher:
         """None if this process does not have the queue's function."""
         function = None if queues.is_local(queue) else registry.named(queues.function_of(queue))
         if not function:
-            return self._own_queues.get(queue)
+            return self._local_limits.get(queue)
         return Limits() if queues.is_unlimited(queue) else function.limits
 
     def can_take_from(self, queue: str) -> bool:
@@ -255,7 +255,7 @@ class Dispatcher:
         )
         transaction = edit.transaction
         attempt = Attempt(self, claimed.id, ticket, function)
-        with self._listing:  # From now on it hears of every change to its job.
+        with self._attempts_lock:  # From now on it hears of every change to its job.
             self.attempts[ticket] = attempt
             self._attempts_by_job.setdefault(claimed.id, []).append(attempt)
 
@@ -270,21 +270,21 @@ class Dispatcher:
             with suppress(JobNotFound):  # It was never stored, or was cancelled and deleted.
                 newest = record
                 if not is_committed:
-                    newest = await self._after_doubtful_commit.persistently(record)
+                    newest = await self._read_after_failed_commit.persistently(record)
                     attempt.observe(newest)
                 if newest.held_by(attempt.ticket):
                     await attempt.run(record)
         finally:
-            with self._listing:
+            with self._attempts_lock:
                 del self.attempts[attempt.ticket]
                 self._attempts_by_job[attempt.job_id].remove(attempt)
                 if not self._attempts_by_job[attempt.job_id]:
                     del self._attempts_by_job[attempt.job_id]
             if self.host.max_jobs:
-                self.host.hear(Change("queue"))
+                self.host.on_change(Change("queue"))
 
     @offloaded
-    def _after_doubtful_commit(self, record: Record) -> Record:
+    def _read_after_failed_commit(self, record: Record) -> Record:
         """A commit that failed may yet get through. This waits for its locks, and reads the job."""
         with self.write(record.scope) as transaction:
             if record.retry_of and not record.version:
@@ -326,8 +326,8 @@ class Dispatcher:
             attempt.observe(record)
 
     def notify(self, change: Change) -> None:
-        self.host.hear(change)
-        self.sessions.hear(change)
+        self.host.on_change(change)
+        self.sessions.on_change(change)
 
     def forget(self, deleted: Change) -> None:
         cache = job_caches.get(deleted.scope_key)
@@ -341,7 +341,7 @@ def new_process_id() -> str:
     return secrets.token_hex(7)
 
 
-def tidy(edit: Edit, before: Record | None) -> None:
+def _delete_unused_data(edit: Edit, before: Record | None) -> None:
     transaction = edit.transaction
     record = edit.record
     if before and record.final and not before.final and record.activity.has_steps:
@@ -358,7 +358,7 @@ def tidy(edit: Edit, before: Record | None) -> None:
     edit.record = record
 
 
-def ends_inner_jobs(before: Record, record: Record) -> bool:
+def _should_end_inner_jobs(before: Record, record: Record) -> bool:
     """Its clean-up may ask an agent again, so this happens when it ends and when it is over."""
     return bool(record.inner.inner_sessions) and record.final and (record.over or not before.final)
 

@@ -135,8 +135,8 @@ class ThreadedHost:
             return ProcessExecutor(function, run_input, channel)
         return LocalExecutor(function, run_input, channel, self.threads)
 
-    def hear(self, change: Change) -> None:
-        self._supervisor.hear(change)
+    def on_change(self, change: Change) -> None:
+        self._supervisor.on_change(change)
 
     def serve(self) -> None:
         telemetry.count_open = partial(self._dispatcher.store.count.blocking, OPEN)
@@ -145,15 +145,15 @@ class ThreadedHost:
                 return
             self._beat()
             self._phase = _Phase.SERVING
-            self._routines.append(Routine("heartbeat", self._keep_beating))
-        self._supervisor.look_around()
+            self._routines.append(Routine("heartbeat", self._heartbeat))
+        self._supervisor.run_all_checks()
 
     # Being seen to be alive
 
     def keep_leases(self) -> None:
         self._lease_keeper.wake()
 
-    def _keep_beating(self) -> float:
+    def _heartbeat(self) -> float:
         with self._beating:
             had_lost_lock = self.locks.hold()
         if had_lost_lock or time.monotonic() - self._beaten_at >= timing.heartbeat_seconds:
@@ -178,13 +178,13 @@ class ThreadedHost:
 
     def _at_exit(self) -> None:
         if self._pid == os.getpid():
-            self._leave(0)
+            self._shut_down(0)
 
     def take_no_more(self) -> None:
         if self._phase is _Phase.SERVING:
             self._phase = _Phase.DRAINING
 
-    def _leave(self, drain_seconds: float) -> None:
+    def _shut_down(self, drain_seconds: float) -> None:
         """Take no more jobs, and stop the running ones so that it does not count as a crash."""
         telemetry.count_open = None
         self.take_no_more()
@@ -208,7 +208,7 @@ class ThreadedHost:
 
     def close(self, drain_seconds: float) -> None:
         atexit.unregister(self._at_exit)
-        self._leave(drain_seconds)
+        self._shut_down(drain_seconds)
         self._loop.close()
         for routine in (*self._routines, self._lease_keeper):
             routine.join()

@@ -82,9 +82,9 @@ class Engine:
             for other in others:
                 if other.id == new.id:  # The commit of an earlier try got through.
                     return other
-            twin = new.twin_among(others, siblings)
-            if twin:
-                with self.dispatcher.editing_in(transaction, twin.id) as edit:
+            duplicate = new.duplicate_among(others, siblings)
+            if duplicate:
+                with self.dispatcher.editing_in(transaction, duplicate.id) as edit:
                     if not edit.record.final:
                         edit.record = transitions.join(edit.record, new.calls)
                 if not edit.record.final:
@@ -315,7 +315,7 @@ class Engine:
         ):
             with suppress(JobNotFound):
                 record = self.signal.blocking(to, data, topic, delivery_id)
-                if not (record).final:
+                if not record.final:
                     return record
         raise JobNotFound("No open job has this callback URL.")
 

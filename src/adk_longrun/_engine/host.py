@@ -35,7 +35,7 @@ class Host(Protocol):
     def executor(self, function: JobFunction, run_input: RunInput, channel: Channel) -> Executor:
         """What runs one body."""
 
-    def hear(self, change: Change) -> None:
+    def on_change(self, change: Change) -> None:
         """A job may have a new due time, or a queue may have a job to take."""
 
     def keep_leases(self) -> None:

@@ -51,7 +51,7 @@ class VirtualHost:
     def executor(self, function: JobFunction, run_input: RunInput, channel: Channel) -> Executor:
         return LocalExecutor(function, run_input, channel, self.threads)
 
-    def hear(self, change: Change) -> None:
+    def on_change(self, change: Change) -> None:
         if change.topic == "queue":
             asyncio.get_running_loop().call_soon(self._take_jobs)
         elif change.topic == "job":
@@ -60,7 +60,9 @@ class VirtualHost:
                 timer.cancel()
             if change.due_at is not None:
                 self._timers[change.job_id] = asyncio.get_running_loop().call_later(
-                    change.due_at - clock.now() + 1e-4, self.dispatcher.look_at, change.job_id
+                    change.due_at - clock.now() + 1e-4,
+                    self.dispatcher.apply_due_times,
+                    change.job_id,
                 )
 
     def _take_jobs(self) -> None:

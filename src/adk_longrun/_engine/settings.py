@@ -67,7 +67,8 @@ def check(values: dict[str, Any]) -> Settings:
 def _dot_env() -> dict[str, str | None]:
     """The file is read but not loaded, so that the environment stays the app's own."""
     disabled = os.environ.get("PYTHON_DOTENV_DISABLED", "").lower() in ("1", "true", "yes")
-    if disabled or not (path := find_dotenv(usecwd=True)):
+    path = "" if disabled else find_dotenv(usecwd=True)
+    if not path:
         return {}
     try:
         return dotenv_values(path, encoding="utf-8-sig")

@@ -18,11 +18,11 @@ from .._store.transaction import Transaction
 from .job_cache import Wakeup
 
 # A notice is lost only with a connection, so this slow look is enough of a net.
-_LOOK_SECONDS = 5
+_RESYNC_SECONDS = 5
 _CLOCK_SLACK_SECONDS = 10
-_TIDY_SECONDS = 3600
+_PRUNE_SECONDS = 3600
 #: How often to look for leases that are due, while this process has any.
-_KEEP_SECONDS = 0.5
+_RENEWAL_CHECK_SECONDS = 0.5
 
 
 class Leaseholder(Protocol):
@@ -44,7 +44,7 @@ class SessionWatch:
         self.version = 0
         self._has_news = False
 
-    def hear(self, version: int) -> None:
+    def on_change(self, version: int) -> None:
         """Version 0 is a message that waits, which is always news."""
         if not version or version != self.version:
             self.version = version or self.version
@@ -53,7 +53,7 @@ class SessionWatch:
 
     def take_news(self) -> bool:
         has_news = self._has_news
-        if has_news:
+        if has_news:  # Otherwise this could clear what another thread has just set.
             self._has_news = False
         return has_news
 
@@ -70,8 +70,8 @@ class SharedSessions:
         #: Woken whenever any job has changed.
         self.sweepers: list[Wakeup] = []
         self._watches: dict[str, list[SessionWatch]] = {}
-        self._looked_at = clock.now()
-        self._tidied_at = -math.inf
+        self._resynced_at = clock.now()
+        self._pruned_at = -math.inf
         self._leaseholders = weakref.WeakValueDictionary[str, Leaseholder]()
         self._lock = threading.Lock()
 
@@ -93,7 +93,7 @@ class SharedSessions:
         if due:
             with suppress(StoreError):  # The engine logs an outage.
                 self.renew.blocking(due)
-        return _KEEP_SECONDS if holders else math.inf
+        return _RENEWAL_CHECK_SECONDS if holders else math.inf
 
     @offloaded
     def renew(self, holders: dict[str, Leaseholder]) -> None:
@@ -116,25 +116,25 @@ class SharedSessions:
                 if not self._watches[key]:
                     del self._watches[key]
 
-    def hear(self, change: Change) -> None:
+    def on_change(self, change: Change) -> None:
         if change.topic == "session":
             with self._lock:
                 for watch in self._watches.get(change.scope_key, ()):
-                    watch.hear(change.version)
+                    watch.on_change(change.version)
         elif change.topic == "job":
             for wakeup in list(self.sweepers):
                 wakeup.wake()
         elif change.topic == "resync":
             with suppress(StoreError):  # The next one will do.
-                self._keep_house(clock.now())
+                self._resync_and_prune(clock.now())
 
-    def _keep_house(self, now: float) -> None:
-        if now >= self._looked_at + _LOOK_SECONDS:
-            since = self._looked_at - _CLOCK_SLACK_SECONDS
+    def _resync_and_prune(self, now: float) -> None:
+        if now >= self._resynced_at + _RESYNC_SECONDS:
+            since = self._resynced_at - _CLOCK_SLACK_SECONDS
             for change in self.leases.changed_since(since) if self._watches else ():
                 if change.version:
-                    self.hear(change)
-            self._looked_at = now
-        if now >= self._tidied_at + _TIDY_SECONDS:
-            self.owed.tidy()
-            self._tidied_at = now
+                    self.on_change(change)
+            self._resynced_at = now
+        if now >= self._pruned_at + _PRUNE_SECONDS:
+            self.owed.prune()
+            self._pruned_at = now

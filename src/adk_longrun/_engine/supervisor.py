@@ -41,28 +41,28 @@ class Supervisor:
         self._beats: dict[str, tuple[float, float]] = {}
 
     def start(self) -> Routine:
-        self.look_around()
+        self.run_all_checks()
         self._routine = Routine("supervisor", self._step)
         return self._routine
 
-    def look_around(self) -> None:
+    def run_all_checks(self) -> None:
         """Do every chore now."""
         self._agenda_at = self._peers_at = 0
         self._step()
 
-    def hurry(self, at: float = 0) -> None:
+    def check_jobs_by(self, at: float = 0) -> None:
         """Read the agenda no later than this."""
         if at < self._agenda_at:
             self._agenda_at = at
             if self._routine:
                 self._routine.wake()
 
-    def hear(self, change: Change) -> None:
+    def on_change(self, change: Change) -> None:
         if change.topic == "queue":
             if not change.queue or self._dispatcher.can_take_from(change.queue):
-                self.hurry(self._taken_at + _TAKE_SECONDS)
+                self.check_jobs_by(self._taken_at + _TAKE_SECONDS)
         elif change.due_at is not None:
-            self.hurry(time.monotonic() + change.due_at - clock.now())
+            self.check_jobs_by(time.monotonic() + change.due_at - clock.now())
 
     def _step(self) -> float:
         with self._lock:
@@ -74,27 +74,27 @@ class Supervisor:
                     self._peers_at = time.monotonic() + self._locks.check_seconds
             if time.monotonic() >= self._agenda_at:
                 self._agenda_at = time.monotonic() + _AGENDA_SECONDS
-                self._follow_agenda()
+                self._check_jobs()
         return min(self._agenda_at, self._peers_at) - time.monotonic()
 
     # Jobs
 
-    def _follow_agenda(self) -> None:
+    def _check_jobs(self) -> None:
         dispatcher = self._dispatcher
         queues, due_at = dispatcher.store.agenda()
         if due_at is not None and due_at <= clock.now():
             for job_id in dispatcher.store.due(clock.now()):
-                dispatcher.look_at(job_id)
-            self.hurry()
+                dispatcher.apply_due_times(job_id)
+            self.check_jobs_by()
         elif due_at is not None:
-            self.hurry(time.monotonic() + due_at - clock.now())
+            self.check_jobs_by(time.monotonic() + due_at - clock.now())
         for queue in queues:
             self._taken_at = time.monotonic()
             try:
                 if dispatcher.take_from(queue):
-                    self.hurry()
+                    self.check_jobs_by()
             except QueueBusy:
-                self.hurry(time.monotonic() + _TAKE_SECONDS)
+                self.check_jobs_by(time.monotonic() + _TAKE_SECONDS)
 
     # Processes
 

@@ -46,7 +46,7 @@ class Attachments:
             return
         with self._lock:
             if path and name is None:
-                name = files.free_name(path.name, lambda each: self._is_anothers(each, source))
+                name = files.free_name(path.name, lambda each: self._is_taken(each, source))
             name = files.safe_name(name or "")
             self._paths[name] = source
             before = run_state.files.get(name)
@@ -67,7 +67,7 @@ class Attachments:
                 with suppress(OSError):  # It has been stored already.
                     (self._folder / before.id).unlink()
 
-    def _is_anothers(self, name: str, source: str | None) -> bool:
+    def _is_taken(self, name: str, source: str | None) -> bool:
         """A new run of the same code may have put its file in another temporary folder."""
         file = self._run_state.files.get(name)
         if file is None:
@@ -138,7 +138,8 @@ class Parts:
         mime_type = mime_type or next(known, "application/octet-stream")
         suffix = mimetypes.guess_extension(mime_type.partition(";")[0]) or ".bin"
         name = name or f"{self._prefix}-{len(self._names) + 1}{suffix}"
-        self._names.append(name := files.free_name(name, self._names.__contains__))
+        name = files.free_name(name, self._names.__contains__)
+        self._names.append(name)
         self._attach(data, name, mime_type)
         return {"artifact": name, "mime_type": mime_type}
 

@@ -44,7 +44,7 @@ def outcome_of(error: BaseException, secrets: Redactor) -> RunOutcome:
     )
 
 
-def freeze(error: Exception, secrets: Redactor) -> Failure:
+def to_failure(error: Exception, secrets: Redactor) -> Failure:
     """What is not JSON is left out."""
     cause = cause_of(error, secrets)
     args = [cause]
@@ -58,27 +58,29 @@ def freeze(error: Exception, secrets: Redactor) -> Failure:
     return Failure(kinds=kinds, cause=cause, args=args, attributes=attributes)
 
 
-def thaw(failure: Failure) -> Exception:
+def to_exception(failure: Failure) -> Exception:
     """An exception that the same `except` clauses catch. Nothing is imported for it."""
-    known = {_name(kind): kind for kind in _family(Exception) if not issubclass(kind, _Plain)}
+    known = {
+        _name(kind): kind for kind in _subclasses(Exception) if not issubclass(kind, _PlainStr)
+    }
     for kind in filter(None, (known.get(_without_our_path(name)) for name in failure.kinds)):
         with suppress(Exception):  # This class cannot be made so, but one of its bases can.
-            error = _made(kind, failure)
+            error = _rebuild(kind, failure)
             with suppress(Exception):
                 str(error)
                 return error
             names = {"__module__": kind.__module__, "__qualname__": kind.__qualname__}
-            return _made(type(kind.__name__, (_Plain, kind), names), failure)
+            return _rebuild(type(kind.__name__, (_PlainStr, kind), names), failure)
     return Exception(*failure.args)
 
 
-class _Plain:
+class _PlainStr:
     """Words an exception whose own `__str__` needs an attribute that was left out."""
 
     __str__ = BaseException.__str__
 
 
-def _made(kind: type[Exception], failure: Failure) -> Exception:
+def _rebuild(kind: type[Exception], failure: Failure) -> Exception:
     error = kind.__new__(kind, *failure.args)
     error.args = tuple(failure.args)
     vars(error).update(failure.attributes)
@@ -98,7 +100,7 @@ def _without_our_path(name: str) -> str:
     return re.sub(r"^adk_longrun\.[\w.]*\.", "adk_longrun.", name)
 
 
-def _family(kind: type[Exception]) -> Iterator[type[Exception]]:
+def _subclasses(kind: type[Exception]) -> Iterator[type[Exception]]:
     yield kind
     for child in kind.__subclasses__():
-        yield from _family(child)
+        yield from _subclasses(child)

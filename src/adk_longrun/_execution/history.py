@@ -12,7 +12,7 @@ from contextlib import suppress
 from itertools import pairwise
 from typing import NamedTuple
 
-from .._core.journal import Entry, Timer
+from .._core.journal import Entry, StoredTimeout
 from .timeouts import Timeouts
 
 #: An outcome passes through nested tasks within this many turns of the event loop.
@@ -29,7 +29,7 @@ class _Moment(NamedTuple):
     is_leaving: bool
 
     @property
-    def expired(self) -> tuple[Timer, ...]:
+    def expired(self) -> tuple[StoredTimeout, ...]:
         return self.entry.expired[self.is_leaving]
 
 
@@ -79,7 +79,7 @@ class History:
         self._changed.set()
 
     def next_number(self, name: str) -> int:
-        self.count = self.count + 1
+        self.count += 1
         self.newest = name
         return self.count
 
@@ -106,7 +106,7 @@ class History:
         self._ended[entry.name] = (entry.ended_at or 0, future)
         await self._wait(future)
 
-    async def never(self) -> None:
+    async def wait_to_be_abandoned(self) -> None:
         """For what the body abandoned at first: wait until it does so again."""
         await self.catch_up()
         await asyncio.get_running_loop().create_future()
@@ -115,7 +115,8 @@ class History:
         """Wait until the stored history has been gone through."""
         self.is_caught_up |= not self.has_raced and not self.expected()
         if not self.is_caught_up:
-            self._starting.append(future := asyncio.get_running_loop().create_future())
+            future = asyncio.get_running_loop().create_future()
+            self._starting.append(future)
             await self._wait(future)
 
     def forget_deadlines(self) -> None:
@@ -157,7 +158,7 @@ class History:
             expected = self.expected()
             if not expected:
                 self._hand_out_new()
-            elif not await self._go_past(expected):
+            elif not await self._advance_to(expected):
                 self._timeouts.release()
                 return self._on_stuck(expected)
         return None
@@ -176,11 +177,13 @@ class History:
         if name is not None:
             _resolve(self._ended.pop(name)[1])
             return
-        self.is_caught_up, starting, self._starting = True, self._starting, []
+        self.is_caught_up = True
+        starting = self._starting
+        self._starting = []
         for future in starting:
             _resolve(future)
 
-    async def _go_past(self, expected: Entry) -> bool:
+    async def _advance_to(self, expected: Entry) -> bool:
         """Bring the next stored moment nearer. False if the body does not come to it."""
         moment = self._ahead[0]
         timeouts = self._timeouts

@@ -166,7 +166,9 @@ class Job:
             limit: Each try waits for its turn under this.
         """
         step = Step(name, func, args, retries, undo, repeat, limit, finally_blocks.cause())
-        self._operations.replay.admit("job.step(undo=)" if undo else "job.step", replays=bool(undo))
+        self._operations.replay.check_allowed(
+            "job.step(undo=)" if undo else "job.step", replays=bool(undo)
+        )
         step = replace(step, captures=self._operations.captures(func, args))
         return self._operations.steps.run(step)
 
@@ -187,11 +189,11 @@ class Job:
         """
         if self._run_state.branch:
             raise JobError("A map's function cannot call job.map. Make the items one flat list.")
-        self._admit_wait("job.map", replays=False)
+        self._check_wait_allowed("job.map", replays=False)
         return Map(self._operations, self._of_branch, name, func, items, concurrency).run()
 
-    def _admit_wait(self, what: str, *, replays: bool = True) -> None:
-        self._operations.replay.admit(what, replays=replays)
+    def _check_wait_allowed(self, what: str, *, replays: bool = True) -> None:
+        self._operations.replay.check_allowed(what, replays=replays)
         self._operations.cleanup.refuse_wait(what)
 
     def _of_branch(self, operations: Operations) -> "Job":
@@ -210,7 +212,7 @@ class Job:
         """Wait, across restarts too."""
         if seconds != 0:
             require_positive("seconds", seconds)
-        self._admit_wait("job.sleep")
+        self._check_wait_allowed("job.sleep")
         return self._operations.waits.sleep(seconds)
 
     def poll(
@@ -231,7 +233,7 @@ class Job:
             raise JobError("job.poll takes a function and its arguments, not a call of it.")
         with suppress(ValueError):  # A builtin has no signature.
             inspect.signature(check).bind(*args)  # Or the TypeError would be outlasted.
-        self._admit_wait("job.poll")
+        self._check_wait_allowed("job.poll")
         return self._operations.waits.poll(
             check, args, every, limit, self._operations.captures(check, args)
         )
@@ -243,7 +245,7 @@ class Job:
         if expires_seconds is not None:
             require_positive("expires_seconds", expires_seconds)
         check_topic(topic)
-        self._admit_wait("job.receive")
+        self._check_wait_allowed("job.receive")
         return self._operations.waits.receive(expires_seconds, topic)
 
     def ask(
@@ -263,7 +265,7 @@ class Job:
             operator_only: Accept no answer from the conversation. Use it for money.
         """
         asked = check_question(choices, expires_seconds, default, operator_only)
-        self._admit_wait("job.ask")
+        self._check_wait_allowed("job.ask")
         return self._operations.waits.ask(asked.but(text=str(question)), expires_seconds)
 
 

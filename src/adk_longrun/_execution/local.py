@@ -128,7 +128,8 @@ class LocalExecutor:
             parameters.load(run_input.args, run_input.private) | changed, {}
         )
         if run_input.private.is_complete:  # Its listed arguments are only for show.
-            listed, new = run_input.args, new.but(given=listed | new.given)
+            new = new.but(given=listed | new.given)
+            listed = run_input.args
         private = run_input.private.but(given=new.given, defaults=new.defaults)
         stored = None if private == run_input.private else private.model_dump(exclude_defaults=True)
         return RunOutcome(kind="started over", args=listed, private=stored)

@@ -32,7 +32,7 @@ from .._core.journal import (
 )
 from .._core.record import Activity, Wait, WaitKind
 from .._core.stored import Stored
-from .._core.values import Returned
+from .._core.values import ReturnCodec
 from . import failures, purposes, timeouts, variables
 from .channel import AfterStop, StopReason
 from .finally_blocks import Unwind
@@ -45,7 +45,7 @@ from .variables import Captures
 _SHOWN_ITEM_CHARS = 60
 
 
-class Waiting(Stored):
+class BranchWait(Stored):
     """What a parked branch waits for, so that a wake-up need replay only those that are due."""
 
     wait: Wait
@@ -61,7 +61,7 @@ class Branch:
         parent: Operations,
         key: str,
         call: "Callable[[Operations], partial[Any]]",
-        returned: Returned,
+        codec: ReturnCodec,
         captures: Captures,
         item: Any,
     ) -> None:
@@ -70,11 +70,11 @@ class Branch:
         self.key = key
         self._parent = parent
         self._call = call
-        self._returned = returned
+        self._codec = codec
         self._journal = parent.replay.journal
         self.entries = self._journal.branches.setdefault(key, {})
         noted = self.entries.get(WAITING)
-        self.waiting = Waiting.model_validate(noted.value) if noted else None
+        self.waiting = BranchWait.model_validate(noted.value) if noted else None
         #: Whether `waiting` has changed since it was stored. If the branch has emitted, a later
         #: check must not be taken for a rerun of that one, so it cannot wait.
         self.is_dirty = self.has_emitted = False
@@ -114,11 +114,12 @@ class Branch:
             operations.stop(parent.run_state.stop_reason, must_wait=parent.run_state.runs_again)
         operations.parking.signals = parent.parking.last_signal(self.tag)
         parent.parking.branches[self.tag] = operations.parking
-        self.task = parent.steps.at_work(self._run(operations, run_state))
+        self.task = parent.steps.start_task(self._run(operations, run_state))
         return self.task
 
     def stop(self, reason: StopReason, *, parent_runs_again: bool = False) -> None:
-        if self.task and (operations := self._operations) and not operations.is_stopped:
+        operations = self._operations
+        if self.task and operations and not operations.is_stopped:
             operations.stop(reason, must_wait=parent_runs_again)
             operations.interrupt()
 
@@ -134,7 +135,7 @@ class Branch:
             if outcome.kind == "done" and (self._is_whole or not run_state.knows_of_stop):
                 with suppress(asyncio.CancelledError):  # The job has moved to another process.
                     await self._keep(outcome.result, watch.changed)
-                    return self.blame(watch.changed) if watch.changed else outcome
+                    return self.failure_for_variable(watch.changed) if watch.changed else outcome
             if not run_state.runs_again and self.entries and self._journal.restartable:
                 await self._note_stopped()
         finally:
@@ -143,17 +144,17 @@ class Branch:
             return RunOutcome(kind="stopped")
         if watch.changed and (outcome.wait or self.error):
             self.error = None  # The body could catch that, and go on.
-            return self.blame(watch.changed)
+            return self.failure_for_variable(watch.changed)
         if outcome.wait:
             seen = outcome.signals_seen
             self.is_dirty = True
             self.has_emitted = run_state.has_emitted
-            self.waiting = Waiting(
+            self.waiting = BranchWait(
                 wait=outcome.wait, signals_seen=seen, activity=run_state.activity
             )
         return outcome
 
-    def blame(self, variable: str) -> RunOutcome:
+    def failure_for_variable(self, variable: str) -> RunOutcome:
         error = variables.advice(f"Branch {label_of(self.key)}", variable)
         return RunOutcome(kind="failed", error=error)
 
@@ -167,7 +168,7 @@ class Branch:
                 self._is_whole = not (
                     inspect.isawaitable(value) or operations.run_state.knows_of_stop
                 )
-            return self._returned.store(await value if inspect.isawaitable(value) else value)
+            return self._codec.store(await value if inspect.isawaitable(value) else value)
         except Exception as error:
             self.error = error
             raise
@@ -243,7 +244,7 @@ class Map:
         self._items = _listed(items)
         self._fingerprint = self._fingerprint_of_items()
         self._captures = parent.captures(function)
-        self._returned = Returned(function, f"value of map {name!r}")
+        self._codec = ReturnCodec(function, f"value of map {name!r}")
         #: The branches that have begun and not ended.
         self._open: list[Branch] = []
         #: How many signals had come at the last look for an answer.
@@ -315,7 +316,7 @@ class Map:
         values: list[Any] = []
         for indexes, entry in self._batches():
             values += entry.value if entry else [self._entries(n)[RETURNED].value for n in indexes]
-        return list(map(self._returned.load, values))
+        return list(map(self._codec.load, values))
 
     async def _store_batches(self) -> None:
         """A branch that has kept its steps, for an undo, keeps its own entry too."""
@@ -334,11 +335,13 @@ class Map:
 
     def _branch(self, index: int) -> Branch:
         def call(operations: Operations) -> "partial[Any]":
-            item = _fresh(self._items[index]) if self._replay.restartable else self._items[index]
+            item = (
+                _copy_item(self._items[index]) if self._replay.restartable else self._items[index]
+            )
             return partial(self._function, item, self._handle(operations))
 
         key = self._key(index)
-        return Branch(self._parent, key, call, self._returned, self._captures, self._items[index])
+        return Branch(self._parent, key, call, self._codec, self._captures, self._items[index])
 
     # Running
 
@@ -351,7 +354,7 @@ class Map:
             if not returned:
                 left.append(index)
             elif returned.changed:
-                self._replay.end(self._branch(index).blame(returned.changed))
+                self._replay.end(self._branch(index).failure_for_variable(returned.changed))
         parking.active_steps += 1  # Only in its own pause may the job park.
         try:
             await self._store_batches()
@@ -400,10 +403,13 @@ class Map:
         if branch.error is None or outcome.code_differs:
             self._replay.end(outcome)
         self._error = branch.error
-        return {"state": "failed", "failure": failures.freeze(branch.error, self._replay.secrets)}
+        return {
+            "state": "failed",
+            "failure": failures.to_failure(branch.error, self._replay.secrets),
+        }
 
     async def _start_those_due(self) -> None:
-        await self._tend_question()
+        await self._update_shown_question()
         for branch in self._open:
             if not branch.task and not _is_shown(branch) and self._is_due(branch):
                 branch.start()
@@ -421,8 +427,9 @@ class Map:
         parked = [each for each in self._open if not each.task]
         waits = [each.waiting.wait for each in parked if each.waiting]
         must_note = len(parked) == len(self._open) or any(each.has_emitted for each in parked)
-        if must_note and (notes := [each.note() for each in parked if each.is_dirty]):
-            await self._store(notes)
+        dirty = [each for each in parked if each.is_dirty]
+        if must_note and dirty:
+            await self._store([each.note() for each in dirty])
         wait = Wait(
             kind=_kind_of({each.kind for each in waits}),
             entry=entry.name,
@@ -451,7 +458,7 @@ class Map:
 
     # Questions
 
-    async def _tend_question(self) -> None:
+    async def _update_shown_question(self) -> None:
         """Show one branch's question at a time, until it has its answer or its time is up."""
         signals = self._parent.parking.signals
         for branch in filter(_is_shown, self._open):
@@ -492,7 +499,7 @@ class Map:
         if self._parent.run_state.runs_again:
             return None
         with timeouts.outside_the_body():
-            return self._parent.steps.at_work(self._clean_up())
+            return self._parent.steps.start_task(self._clean_up())
 
     async def _clean_up(self) -> None:
         with self._parent.cleanup.protecting(f"#map {self._name}"):
@@ -554,14 +561,15 @@ def _listed(items: Iterable[Any]) -> list[Any]:
     return listed
 
 
-def _fresh(item: Any) -> Any:
+def _copy_item(item: Any) -> Any:
     """A replay must not see what an earlier run has done to the item. A client is not copied."""
     if type(item) is dict:
-        return {key: _fresh(value) for key, value in item.items()}
+        return {key: _copy_item(value) for key, value in item.items()}
     if type(item) in (list, tuple, set):
-        return type(item)(map(_fresh, item))
+        return type(item)(map(_copy_item, item))
     if isinstance(item, BaseModel) or (is_dataclass(item) and hasattr(item, "__dict__")):
-        vars(item := copy.copy(item)).update(_fresh(vars(item)))
+        item = copy.copy(item)
+        vars(item).update(_copy_item(vars(item)))
     return item
 
 

@@ -40,20 +40,21 @@ class Notes:
 
     def name(self, label: str, *facts: Any) -> str:
         """A name for one piece of work. A replay gets the same one for the same facts."""
-        self._uses[key := digest([label, *facts, self._replay.run_state.inside])] += 1
+        key = digest([label, *facts, self._replay.run_state.inside])
+        self._uses[key] += 1
         return f"#{label[:100]} {key[:12]}-{self._uses[key]}"
 
     def can_keep(self, size: int = 0) -> bool:
         """A step or a check runs whole each time, so no note is kept from inside one."""
         replay = self._replay
         is_replayed = replay.restartable and not replay.is_bare and replay.run_state.inside is None
-        return is_replayed and not replay.after_stop and replay.is_half_empty(size)
+        return is_replayed and not replay.after_stop and replay.has_room_for_notes(size)
 
     def recall(self, name: str) -> Any:
         """The value of a note, or None. It raises the error that a note holds."""
         entry = self._replay.recall(name)
         if entry and entry.failure:
-            raise failures.thaw(entry.failure)
+            raise failures.to_exception(entry.failure)
         return entry.value if entry else None
 
     async def keep(self, name: str, value: Any) -> None:
@@ -61,7 +62,7 @@ class Notes:
 
     async def keep_error(self, name: str, error: Exception) -> None:
         """An operator's retry forgets it."""
-        failure = failures.freeze(error, self._replay.secrets)
+        failure = failures.to_failure(error, self._replay.secrets)
         await self._save(name, StepEntry, state="failed", failure=failure)
 
     async def go_on(self, name: str) -> None:
@@ -74,7 +75,7 @@ class Notes:
     @contextmanager
     def working(self) -> Iterator[None]:
         """As inside a step, the job does not park, and a timeout is not one of the body's."""
-        with self._parking.held_off(), timeouts.outside_the_body():
+        with self._parking.prevented(), timeouts.outside_the_body():
             yield
 
     async def ask(

@@ -140,8 +140,8 @@ class Operations:
         if reason in ("shutdown", "parked"):
             runs_again = True
         else:
-            is_awkward = run_state.replaying or bool(run_state.cleanup_steps)
-            runs_again = bool(replay.entries) and (must_wait or is_awkward)
+            is_mid_replay_or_cleanup = run_state.replaying or bool(run_state.cleanup_steps)
+            runs_again = bool(replay.entries) and (must_wait or is_mid_replay_or_cleanup)
         self._stopped_by = reason
         run_state.stop(reason, runs_again=runs_again and replay.restartable and not replay.is_bare)
 

@@ -8,6 +8,7 @@ from .._core import clock
 from .._core.errors import JobError
 from .._core.ids import digest
 from .._core.limits import RateLimit, RateRequest
+from .._core.retrying import backoff
 from .replay import Replay
 
 _LONGEST_RETRY_AFTER_SECONDS = 3600
@@ -24,9 +25,9 @@ def check_limit(limit: object) -> None:
         )
 
 
-def backoff(failed_tries: int) -> float:
+def retry_pause(failed_tries: int) -> float:
     """It varies, so that jobs that failed together do not try again together."""
-    return clock.with_jitter(min(2.0 ** min(failed_tries - 1, 6), 60))
+    return clock.with_jitter(backoff(failed_tries, longest=60))
 
 
 def retry_after(error: BaseException) -> float:

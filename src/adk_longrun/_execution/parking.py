@@ -40,7 +40,8 @@ class Parking:
         until = math.inf if wait.until is None else wait.until
         is_long = bool(wait.question) or until > since + IN_PLACE_SECONDS
         may_park = is_long and replay.restartable and not (replay.is_bare or replay.is_ending)
-        self._paused[changed := asyncio.Event()] = (wait, signals_seen)
+        changed = asyncio.Event()
+        self._paused[changed] = (wait, signals_seen)
         try:
             while (signals_seen is None or self.signals <= signals_seen) and not is_over():
                 changed.clear()
@@ -57,7 +58,7 @@ class Parking:
             del self._paused[changed]
 
     @contextmanager
-    def held_off(self) -> Iterator[None]:
+    def prevented(self) -> Iterator[None]:
         """Work is under way, so the job must not park."""
         self.active_steps += 1
         try:

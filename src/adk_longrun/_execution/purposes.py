@@ -86,9 +86,8 @@ def of_poll(
     arguments = of_arguments(check, args, captured, secrets)
     if getattr(check, "__name__", "") == "<lambda>":
         constants = (each for code in nested_code(check.__code__) for each in code.co_consts)
-        arguments["text"] = digest(sorted({each for each in constants if isinstance(each, str)}))[
-            :8
-        ]
+        texts = sorted({each for each in constants if isinstance(each, str)})
+        arguments["text"] = digest(texts)[:8]
     return arguments
 
 

@@ -96,7 +96,7 @@ class Replay:
         self.entries = journal.branches.setdefault(run_state.branch, {})
         self.timeouts = timeouts.Timeouts()
         self.variables = Variables()
-        self.history = History(self.entries.values(), self.timeouts, self._stuck)
+        self.history = History(self.entries.values(), self.timeouts, self._on_stuck_replay)
         if self.cleaning_up:
             self.history.forget_deadlines()
         #: The stop that has cancelled the body's task.
@@ -109,12 +109,12 @@ class Replay:
         self.on_threads: set[asyncio.Task[Any] | None] = set()
         last = max((each.position for each in self.entries.values()), default=0)
         self._positions = itertools.count(last + 1)
-        self._unmet = self.entries.keys() - BRANCH_NOTES
+        self._not_replayed = self.entries.keys() - BRANCH_NOTES
         self._unsaved: set[str] = set()
         self._in_operations: set[asyncio.Task[Any] | None] = set()
         #: The operations that a stop has cut off.
         self._stopped: set[str] = set()
-        run_state.replaying = bool(self._unmet)
+        run_state.replaying = bool(self._not_replayed)
         run_state.only_replays = bool(after_stop)
         run_state.runs_again = self.undoing
 
@@ -124,7 +124,7 @@ class Replay:
         is_over = self.run_state.stop_reason or self.outcome or self.has_ended or self.cleaning_up
         return bool(is_over) and not self.run_state.runs_again
 
-    def admit(self, what: str, *, replays: bool) -> None:
+    def check_allowed(self, what: str, *, replays: bool) -> None:
         """Refuse an operation where it cannot work. With `replays`, only a restartable job can."""
         if self.run_state.inside is not None:
             raise JobError(
@@ -177,7 +177,7 @@ class Replay:
             self._unwind()
         stored = self.entries.get(new.name)
         if stored and not _is_the_same(stored, new):
-            self.differs(f"comes to {new.title}, where it had come to {stored.title}")
+            self.fail_for_other_code(f"comes to {new.title}, where it had come to {stored.title}")
         if not stored:
             self.add(new)
         elif new.arguments != stored.arguments and not self.after_stop:
@@ -220,19 +220,19 @@ class Replay:
             position=next(self._positions), branch=self.run_state.branch
         )
 
-    def is_half_empty(self, more_bytes: int) -> bool:
+    def has_room_for_notes(self, more_bytes: int) -> bool:
         has_room = self.journal.bytes + more_bytes <= MAX_JOURNAL_BYTES // 2
         return has_room and len(self.entries) <= MAX_ENTRIES // 2
 
     def recall(self, name: str) -> Entry | None:
         """A stored entry that has no place in the history."""
-        if name in self._unmet:
-            self._met(name)
+        if name in self._not_replayed:
+            self._mark_replayed(name)
         return self.entries.get(name)
 
     def _left(self, name: str, *, abandoned: bool) -> None:
         entry = self.entries[name]
-        if (entry).left is None:
+        if entry.left is None:
             self.update(
                 name,
                 left=self.history.next_number(name),
@@ -240,11 +240,11 @@ class Replay:
                 abandoned=abandoned,
                 expired=(entry.expired[0], self.timeouts.take_expired()),
             )
-        self._met(name)
+        self._mark_replayed(name)
 
-    def _met(self, name: str) -> None:
-        self._unmet.discard(name)
-        if not self._unmet and not self.after_stop:
+    def _mark_replayed(self, name: str) -> None:
+        self._not_replayed.discard(name)
+        if not self._not_replayed and not self.after_stop:
             self.run_state.replaying = False
 
     async def begin(self, entry: Entry) -> None:
@@ -253,16 +253,17 @@ class Replay:
         if self.run_state.stop_reason:
             raise asyncio.CancelledError
         self.run_state.operation_began()
-        if entry.name in self._unmet and (entry.kind != "step" or entry.until is not None):
+        if entry.name in self._not_replayed and (entry.kind != "step" or entry.until is not None):
             self.run_state.resume_log()
 
-    async def give(self, name: str, load: Callable[[Any], Any], *, live: bool) -> Any:
+    async def hand_over(self, name: str, load: Callable[[Any], Any], *, live: bool) -> Any:
         """What an operation that has ended gives to the body, once it is its turn."""
-        await self.history.turn(entry := self.entries[name])
+        entry = self.entries[name]
+        await self.history.turn(entry)
         self.run_state.operation_ended(live=live)
         self._left(name, abandoned=False)
         if entry.failure:
-            raise failures.thaw(entry.failure)
+            raise failures.to_exception(entry.failure)
         return load(entry.value)
 
     def update(self, name: str, **changes: Any) -> Entry:
@@ -329,7 +330,8 @@ class Replay:
         with self.run_state.entering(name):
             if inspect.iscoroutinefunction(function):
                 return await function(*args)
-            self.on_threads.add(task := asyncio.current_task())
+            task = asyncio.current_task()
+            self.on_threads.add(task)
             try:
                 value = await self.journal.threads.in_thread(partial(function, *args))
             finally:
@@ -356,15 +358,15 @@ class Replay:
             task.cancel()
         return bool(self._in_operations)
 
-    def _stuck(self, expected: Entry) -> None:
+    def _on_stuck_replay(self, expected: Entry) -> None:
         what = f"does not come to {expected.title} as it did before"
-        new = [self.entries[name] for name in self._unsaved if name not in self._unmet]
+        new = [self.entries[name] for name in self._unsaved if name not in self._not_replayed]
         if new:
             what += f", and comes to {min(new, key=lambda each: each.position).title}"
         with suppress(Unwind, asyncio.CancelledError):
-            self.differs(what)
+            self.fail_for_other_code(what)
 
-    def differs(self, what: str) -> NoReturn:
+    def fail_for_other_code(self, what: str) -> NoReturn:
         self.end(_other_code(what))
 
     def fail(self, message: str) -> NoReturn:

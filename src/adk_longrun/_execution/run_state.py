@@ -44,10 +44,12 @@ class Log:
         if len(text) > _MAX_LINE_CHARS or "\n" in text:  # It may be cut before `onto` masks it.
             text = scrub(self._secrets.hide(text))
         for line in text.splitlines() or [""]:
-            self._position = (self._position[0], self._position[1] + is_placed)
+            if is_placed:
+                self._position = (self._position[0], self._position[1] + 1)
             if self._position > self._logged_to or not is_placed:
                 self._new.append(line[:_MAX_LINE_CHARS])
-                self._logged_to, self._count = max(self._position, self._logged_to), self._count + 1
+                self._logged_to = max(self._position, self._logged_to)
+                self._count += 1
         return had_none and bool(self._count)
 
     def next_operation(self) -> None:
@@ -190,7 +192,8 @@ class RunState:
             awaited = self.limit == _NEXT_REPORT
             before = self._milestone
             if self._floor and _share(done, total) < _share(*self._floor):
-                self.latest, awaited = (*self._floor, message), message != self.latest[2]
+                awaited = message != self.latest[2]
+                self.latest = (*self._floor, message)
             else:
                 self.latest = (done, total, message)
                 self._floor = None
@@ -250,8 +253,10 @@ class RunState:
         inside = self.inside
         with self._lock:
             self._raise_if_stopped()
-            self._emitted[where := inside or self.position] += 1
-            self._repeats[same := digest([inside, shown])] += 1
+            where = inside or self.position
+            self._emitted[where] += 1
+            same = digest([inside, shown])
+            self._repeats[same] += 1
             # A poll's next check is no rerun of its last, nor is any check of a retry.
             check = str(where).startswith("#") and [self.findings.job_id, self._activity.checks]
             place = [self.branch, where, check, self._emitted[where]]

@@ -13,11 +13,11 @@ from .._core.errors import JobError
 from .._core.journal import StepEntry
 from .._core.limits import RateLimit
 from .._core.record import Wait
-from .._core.values import Returned
+from .._core.values import ReturnCodec
 from . import failures, purposes, telemetry, variables
 from .cleanup import CLEANUP_SECONDS, Cleanup
 from .finally_blocks import Cause, Unwind
-from .pacing import Pacer, backoff, check_limit
+from .pacing import Pacer, check_limit, retry_pause
 from .parking import Parking
 from .replay import Replay
 from .undo import Undo
@@ -79,26 +79,26 @@ class Steps:
         if name in self._names:
             replay.fail(f"Two steps are named {name!r}. In a loop, put the index in the name.")
         self._names.add(name)
-        returned = Returned(step.function, f"value of step {name!r}")
+        codec = ReturnCodec(step.function, f"value of step {name!r}")
         new = self._entry_of(step)
         stored = replay.entries.get(name)
         is_history = stored and stored.entered is not None and (stored.ended or stored.abandoned)
         if step.cleanup and replay.is_ending and not is_history:
             cleaning_up = partial(
-                self._clean_up, replace(step, undo=None, captures=Captures()), new, returned
+                self._clean_up, replace(step, undo=None, captures=Captures()), new, codec
             )
             return await self._cleanup.run_step(name, cleaning_up)
         protecting = self._cleanup.protecting(name) if step.cleanup else nullcontext()
         with protecting, replay.operation(new) as entry:
             if replay.undoing:
-                await self._undo.reached(entry, self._undo.of_step(name, step.undo, returned))
+                await self._undo.reached(entry, self._undo.of_step(name, step.undo, codec))
             elif replay.cleaning_up:
                 await self._cleanup.reached(entry)
             if entry.abandoned:
-                await replay.history.never()
-            self._refuse_a_change(entry)
+                await replay.history.wait_to_be_abandoned()
+            self._refuse_changed_variable(entry)
             if entry.ended:
-                return await replay.give(name, returned.load, live=False)
+                return await replay.hand_over(name, codec.load, live=False)
             await replay.begin(entry)
             if stored and entry.is_cut_off and not step.repeat:
                 await replay.save(name, once=True)
@@ -106,10 +106,10 @@ class Steps:
             if step.cleanup == "error":
                 replay.run_state.note_cleanup()
                 replay.update(name, cleanup=True)
-            error = await self._tried_to_the_end(step, returned)
-            self._refuse_a_change(self._stored(name))
+            error = await self._try_until_ended(step, codec)
+            self._refuse_changed_variable(self._stored(name))
             try:
-                return await replay.give(name, returned.load, live=True)
+                return await replay.hand_over(name, codec.load, live=True)
             except Exception as stored_error:
                 if error and (isinstance(error, JobError) or not replay.restartable):
                     raise error from error.__cause__
@@ -129,11 +129,11 @@ class Steps:
     def _stored(self, name: str) -> StepEntry:
         return self._replay.entry(name, StepEntry)
 
-    def _refuse_a_change(self, entry: StepEntry) -> None:
+    def _refuse_changed_variable(self, entry: StepEntry) -> None:
         if entry.changed and not self._replay.after_stop:
             self._replay.fail(variables.advice(f"Step {entry.name!r}", entry.changed))
 
-    async def _clean_up(self, step: Step, new: StepEntry, returned: Returned) -> Any:
+    async def _clean_up(self, step: Step, new: StepEntry, codec: ReturnCodec) -> Any:
         """A step of a run that is ending. It is found by name, and is not part of the history."""
         replay = self._replay
         name = step.name
@@ -148,16 +148,17 @@ class Steps:
         if not stored or stored.state != "done":
             replay.run_state.note_cleanup()
             replay.update(name, cleanup=True, state="began", failure=None, failed_tries=0)
-            error = await self._tried_to_the_end(step, returned)
+            error = await self._try_until_ended(step, codec)
             if error:
                 raise error
-        return returned.load(replay.entries[name].value)
+        return codec.load(replay.entries[name].value)
 
-    def at_work(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+    def start_task(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
         """A task that keeps the job from parking, and that `finish` waits for."""
-        self._tries.add(task := asyncio.create_task(work))
+        task = asyncio.create_task(work)
+        self._tries.add(task)
         self._parking.active_steps += 1
-        task.add_done_callback(self._tried)
+        task.add_done_callback(self._on_task_done)
         return task
 
     async def finish(self) -> None:
@@ -165,7 +166,7 @@ class Steps:
         if self._tries:
             await asyncio.wait(self._tries)
 
-    async def _tried_to_the_end(self, step: Step, returned: Returned) -> BaseException | None:
+    async def _try_until_ended(self, step: Step, codec: ReturnCodec) -> BaseException | None:
         error = None
         pacer = Pacer(self._replay, step.limit, step.name)
         while not (entry := self._stored(step.name)).ended and not entry.changed:
@@ -176,18 +177,18 @@ class Steps:
             if step.limit and (turn_at := await self._ask_for_turn(pacer)):
                 self._replay.update(step.name, until=turn_at, waits_for_turn=True)
             else:
-                error = await self._guarded(step, returned, pacer)
+                error = await self._try_once(step, codec, pacer)
         return error
 
     async def _ask_for_turn(self, pacer: Pacer) -> float | None:
-        with self._parking.held_off():
+        with self._parking.prevented():
             return await pacer.ask()
 
-    async def _guarded(self, step: Step, returned: Returned, pacer: Pacer) -> BaseException | None:
+    async def _try_once(self, step: Step, codec: ReturnCodec, pacer: Pacer) -> BaseException | None:
         """One try. A cancel spares it if it is on a thread, has an `undo`, or cleans up."""
         replay = self._replay
         was_interrupted = replay.interrupted_by is not None
-        task = self.at_work(self._try(step, returned, pacer))
+        task = self.start_task(self._try(step, codec, pacer))
         try:
             error = await asyncio.shield(task)
         except asyncio.CancelledError:
@@ -205,18 +206,19 @@ class Steps:
             raise error
         return error
 
-    def _tried(self, task: asyncio.Task[Any]) -> None:
+    def _on_task_done(self, task: asyncio.Task[Any]) -> None:
         self._tries.discard(task)
         self._parking.active_steps -= 1
         self._parking.wake()
 
-    async def _try(self, step: Step, returned: Returned, pacer: Pacer) -> BaseException | None:
+    async def _try(self, step: Step, codec: ReturnCodec, pacer: Pacer) -> BaseException | None:
         replay = self._replay
         name = step.name
         replay.update(name, until=None, waits_for_turn=False)
         replay.update(name, undoable=step.undo is not None, once=not step.repeat)
         replay.journal.has_undo |= step.undo is not None
-        has_attached, replay.run_state.has_attached = replay.run_state.has_attached, False
+        has_attached = replay.run_state.has_attached
+        replay.run_state.has_attached = False
         try:
             # A later run must know that it had begun, and what had led the body to it.
             if self._stored(name).cleanup:
@@ -227,7 +229,7 @@ class Steps:
             try:
                 watching = replay.variables.watching(step.captures.changeable)
                 with watching as watch, telemetry.span(f"step {name}"):
-                    value = returned.store(await replay.call(name, step.function, *step.args))
+                    value = codec.store(await replay.call(name, step.function, *step.args))
             except Exception as error:
                 failed = self._failed(step, error, await pacer.note_failure(error))
                 await replay.save(name, changed=watch.changed, **failed)
@@ -250,9 +252,9 @@ class Steps:
         tries = self._stored(step.name).failed_tries + 1
         secrets = self._replay.secrets
         if isinstance(error, JobError) or tries > step.retries:
-            failure = failures.freeze(error, secrets)
+            failure = failures.to_failure(error, secrets)
             return {"failed_tries": tries, "state": "failed", "failure": failure}
-        pause = max(backoff(tries), retry_after)
+        pause = max(retry_pause(tries), retry_after)
         cause = failures.cause_of(error, secrets)
         self._replay.run_state.log(
             f"Step {step.name} failed. Trying again in {pause:.0f} s. {cause}"

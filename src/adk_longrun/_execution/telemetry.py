@@ -135,7 +135,8 @@ def _attributes(record: Record) -> dict[str, Any]:
 def _observe_open(_: metrics.CallbackOptions) -> Iterable[metrics.Observation]:
     """A series that has been reported falls to 0, since a backend would keep its last value."""
     if count_open:
-        _series.update(counts := count_open())
+        counts = count_open()
+        _series.update(counts)
         for name, state in list(_series):
             attributes = {"longrun.job.name": name, "longrun.job.state": state}
             yield metrics.Observation(counts.get((name, state), 0), attributes)

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from .._core import clock
-from .._core.journal import Timer
+from .._core.journal import StoredTimeout
 
 #: A loop of timeouts with no step or wait in it must not fill the journal.
 _KEPT_EXPIRIES = 100
@@ -36,7 +36,7 @@ def outside_the_body() -> Iterator[None]:
 
 @dataclass(eq=False)
 class _Timeout:
-    timer: Timer
+    timer: StoredTimeout
     callback: Callable[[], Any]
     #: Whoever set the timeout ends it by cancelling this.
     handle: asyncio.TimerHandle | None = None
@@ -57,7 +57,7 @@ class Timeouts:
         #: Those that have expired since the last moment of the history.
         self._expired: list[_Timeout] = []
         #: Those of an earlier run that this one has yet to set again.
-        self._inherited: list[Timer] = []
+        self._inherited: list[StoredTimeout] = []
 
     def add(
         self,
@@ -65,7 +65,7 @@ class Timeouts:
         callback: Callable[[], Any],
         schedule: Callable[..., asyncio.TimerHandle],
     ) -> asyncio.TimerHandle:
-        timeout = _Timeout(Timer(seconds, clock.now() + seconds), callback)
+        timeout = _Timeout(StoredTimeout(seconds, clock.now() + seconds), callback)
         timeout.handle = handle = schedule(self._fall_due, timeout)
         self._set = [*self._running(), timeout]
         self._restore()
@@ -91,7 +91,7 @@ class Timeouts:
 
     # What is stored
 
-    def take_expired(self) -> tuple[Timer, ...]:
+    def take_expired(self) -> tuple[StoredTimeout, ...]:
         """For a new moment of the history."""
         expired, self._expired = self._expired, []
         return tuple(each.timer for each in expired)
@@ -100,7 +100,7 @@ class Timeouts:
         for timeout in self._running():
             timeout.lasts = True
 
-    def lasting(self) -> tuple[Timer, ...]:
+    def lasting(self) -> tuple[StoredTimeout, ...]:
         """What a run must inherit, if it begins from the newest moment."""
         running = [each for each in self._running() if each.lasts]
         expired = self._expired if running else []
@@ -108,7 +108,7 @@ class Timeouts:
 
     # What a replay does
 
-    def repeat(self, timers: Iterable[Timer], *, or_any: bool = False) -> bool:
+    def repeat(self, timers: Iterable[StoredTimeout], *, or_any: bool = False) -> bool:
         """Make the next of these expire again. `or_any` serves a body that varies their lengths."""
         expired = list(self._expired)
         for timer in timers:
@@ -121,7 +121,7 @@ class Timeouts:
                 return self._expire_first(self._running())
         return False
 
-    def inherit(self, timers: Iterable[Timer]) -> None:
+    def inherit(self, timers: Iterable[StoredTimeout]) -> None:
         """Give these deadlines to the timeouts that have been set again, or are about to be."""
         self._inherited = list(timers)
         self._restore()
@@ -137,7 +137,7 @@ class Timeouts:
             for timeout in others:
                 self._bring_forward(timeout, self._inherited.pop(0))
 
-    def _bring_forward(self, timeout: _Timeout, timer: Timer) -> None:
+    def _bring_forward(self, timeout: _Timeout, timer: StoredTimeout) -> None:
         timeout.lasts = True
         left = timer.deadline - clock.now()
         if timer.deadline < timeout.timer.deadline:
@@ -166,7 +166,7 @@ class Timeouts:
         return True
 
 
-def _find(timer: Timer, among: list[_Timeout]) -> _Timeout | None:
+def _find(timer: StoredTimeout, among: list[_Timeout]) -> _Timeout | None:
     """The oldest of the same length, or else one that counts down to the same time."""
     found = [each for each in among if abs(each.timer.seconds - timer.seconds) < 1e-3]
     found += [each for each in among if abs(each.timer.seconds - timer.seconds) < _BLUR_SECONDS]

@@ -11,9 +11,10 @@ from typing import Any
 
 from .._core.errors import JobError
 from .._core.journal import Entry, RunOutcome, StepEntry, label_of, map_of, steps_among
-from .._core.values import Returned
+from .._core.retrying import retry
+from .._core.values import ReturnCodec
 from . import failures
-from .pacing import backoff
+from .pacing import retry_pause
 from .replay import Replay
 
 _TRIES = 8
@@ -46,11 +47,11 @@ class Undo:
         return bool(self._owed)
 
     def of_step(
-        self, name: str, undo: Callable[[Any], Any] | None, returned: Returned
+        self, name: str, undo: Callable[[Any], Any] | None, codec: ReturnCodec
     ) -> Undoing | None:
         async def undoing() -> None:
             assert undo is not None
-            error = await self._undo(self._replay.entries[name], undo, returned)
+            error = await self._undo(self._replay.entries[name], undo, codec)
             if error:
                 await self._replay.save(name, undo_error=error)
             else:
@@ -100,19 +101,25 @@ class Undo:
         return RunOutcome(kind="undone", undone=tuple(undone), not_undone=tuple(not_undone))
 
     async def _undo(
-        self, entry: Entry, undo: Callable[[Any], Any], returned: Returned
+        self, entry: Entry, undo: Callable[[Any], Any], codec: ReturnCodec
     ) -> str | None:
-        tries = 0
-        while True:
-            try:
-                async with asyncio.timeout(_TRY_SECONDS):
-                    await self._replay.call(entry.name, undo, returned.load(entry.value))
-                return None
-            except Exception as error:
-                tries = tries + 1
-                if tries == _TRIES or isinstance(error, JobError):
-                    return failures.cause_of(error, self._replay.secrets)
-            await asyncio.sleep(backoff(tries))
+        """Returns the error, if every try has failed."""
+
+        async def try_once() -> None:
+            async with asyncio.timeout(_TRY_SECONDS):
+                await self._replay.call(entry.name, undo, codec.load(entry.value))
+
+        try:
+            await retry(try_once, _pause_after)
+        except Exception as error:
+            return failures.cause_of(error, self._replay.secrets)
+        return None
+
+
+def _pause_after(error: Exception, failed_tries: int) -> float | None:
+    if failed_tries == _TRIES or isinstance(error, JobError):
+        return None
+    return retry_pause(failed_tries)
 
 
 def _end_of(entry: Entry) -> tuple[float, int]:

@@ -179,18 +179,18 @@ class Variables:
 
     def run_body(self, callback: Callable[..., Any], *args: Any) -> None:
         """One turn of one of the body's tasks."""
-        self._look()
+        self._check_for_changes()
         self._is_body_running = True
         try:
             callback(*args)
         finally:
-            self._look()
+            self._check_for_changes()
             self._is_body_running = False
 
     @contextmanager
     def watching(self, changeable: Sequence[tuple[str, Any]]) -> Iterator[VariableWatch]:
         """What runs meanwhile in this task, and in its threads and tasks, is not the body."""
-        self._look()
+        self._check_for_changes()
         self._is_body_running = False
         watched = []
         for name, holder in changeable:
@@ -206,7 +206,7 @@ class Variables:
         finally:
             with suppress(ValueError):  # The task was left behind, and is being collected.
                 current.reset(token)
-            self._look()
+            self._check_for_changes()
             for name, variable, changes in watched:
                 if variable.changes > changes:
                     watch.changed = watch.changed or name
@@ -214,7 +214,7 @@ class Variables:
                 if not variable.watchers:
                     del self._watched[id(variable.holder)]
 
-    def _look(self) -> None:
+    def _check_for_changes(self) -> None:
         for variable in self._watched.values():
             if variable.has_changed() and not self._is_body_running:
                 variable.changes += 1

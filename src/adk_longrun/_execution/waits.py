@@ -11,7 +11,7 @@ from .._core.ids import digest
 from .._core.journal import AskEntry, Entry, PollEntry, ReceiveEntry, SleepEntry
 from .._core.limits import RateLimit
 from .._core.record import Question, Wait
-from .._core.values import Returned
+from .._core.values import ReturnCodec
 from . import failures, purposes, variables
 from .cleanup import Cleanup
 from .pacing import Pacer
@@ -27,7 +27,7 @@ _FAILING_CHECKS = 3
 
 E = TypeVar("E", bound=Entry)
 #: Takes the entry of a wait that has begun, and gives the changes that end it.
-Waiting = Callable[[E], Awaitable[dict[str, Any]]]
+WaitFunction = Callable[[E], Awaitable[dict[str, Any]]]
 
 
 class Waits:
@@ -58,7 +58,7 @@ class Waits:
         replay = self._replay
         parking = self._parking
         run_state = self._replay.run_state
-        returned = Returned(check, "value of the poll")
+        codec = ReturnCodec(check, "value of the poll")
 
         async def check_once(entry: Entry, pacer: Pacer) -> Any:
             await pacer.confirm()
@@ -77,11 +77,11 @@ class Waits:
                 signals_seen = parking.signals
                 problem = None
                 pause = every
-                with parking.held_off():
+                with parking.prevented():
                     try:
                         value = await check_once(entry, pacer)
                         if value is not None:
-                            done = {"state": "done", "value": returned.store(value)}
+                            done = {"state": "done", "value": codec.store(value)}
                             return done | {"signals": (before, signals_seen)}
                     except Exception as error:
                         pause = max(every, await pacer.note_failure(error))
@@ -101,12 +101,12 @@ class Waits:
         purpose = purposes.of_function(check)
         arguments = purposes.of_poll(check, args, captures.values, replay.secrets)
         new = self._entry(PollEntry, None, purpose=purpose, arguments=arguments, signals=signals)
-        return await self._run(new, wait, returned.load)
+        return await self._run(new, wait, codec.load)
 
     async def _wait_for_turn(self, pacer: Pacer, wait: Wait) -> None:
         while pacer.reason:
             signals_seen = self._parking.signals
-            with self._parking.held_off():
+            with self._parking.prevented():
                 turn_at = await pacer.ask()
             if turn_at is None:
                 return
@@ -151,7 +151,9 @@ class Waits:
             # returns here only once the question has expired.
             if not replay.is_bare:
                 # No answer that was meant for the first wording may reach the second.
-                id = f"q{entry.name[1:]}" + f"-{digest(text)[:4]}" * entry.reworded
+                id = f"q{entry.name[1:]}"
+                if entry.reworded:
+                    id += f"-{digest(text)[:4]}"
                 asked = _wait(entry).but(
                     question=question.but(id=replay.question_id(id), text=text)
                 )
@@ -169,12 +171,12 @@ class Waits:
 
     def _entry(self, kind: type[E], seconds: float | None, **facts: Any) -> E:
         now = clock.now()
-        self._refuse_a_second()
+        self._refuse_second_wait()
         self._count += 1
         until = None if seconds is None else now + seconds
         return kind(name=f"#{self._count}", began_at=now, until=until, **facts)
 
-    def _refuse_a_second(self) -> None:
+    def _refuse_second_wait(self) -> None:
         if self._is_waiting and not self._replay.outcome:
             self._replay.fail(
                 "A job can have one wait at a time, and a map is one. Await each before the next, "
@@ -184,11 +186,11 @@ class Waits:
     async def map(
         self,
         new: E,
-        wait: Waiting[E],
+        wait: WaitFunction[E],
         load: Callable[[Any], Any],
         undo: Undoing,
     ) -> Any:
-        self._refuse_a_second()
+        self._refuse_second_wait()
         if new.name in self._maps:
             self._replay.fail(f"Two maps are named {new.name[5:]!r}. Put an index in the name.")
         self._maps.add(new.name)
@@ -197,7 +199,7 @@ class Waits:
     async def _run(
         self,
         new: E,
-        wait: Waiting[E],
+        wait: WaitFunction[E],
         load: Callable[[Any], Any] = lambda value: value,
         undo: Undoing | None = None,
     ) -> Any:
@@ -212,7 +214,7 @@ class Waits:
                 elif replay.cleaning_up:
                     await self._cleanup.reached(entry)
                 if entry.abandoned:
-                    await replay.history.never()
+                    await replay.history.wait_to_be_abandoned()
                 if isinstance(new, AskEntry) and not replay.after_stop:
                     await self._ask_again_if_reworded(new)
                     entry = replay.entry(name, type(new))
@@ -224,7 +226,7 @@ class Waits:
                         await replay.save()
                     await replay.save(name, **await wait(entry))
                 self._check_answer(replay.entries[name])
-                return await replay.give(name, load, live=is_live)
+                return await replay.hand_over(name, load, live=is_live)
             finally:
                 self._is_waiting = False
 
@@ -235,7 +237,7 @@ class Waits:
         if entry.question == new.question and entry.purpose in (None, new.purpose):
             return
         if entry.reworded:
-            replay.differs(
+            replay.fail_for_other_code(
                 f"asks {new.question!r:.200}, though it has asked again once already, as "
                 f"{entry.question!r:.200}"
             )
@@ -254,12 +256,12 @@ class Waits:
 
     def _check_answer(self, entry: Entry) -> None:
         if isinstance(entry, AskEntry) and entry.acted_on and entry.acted_on != [entry.value]:
-            self._replay.differs(
+            self._replay.fail_for_other_code(
                 f"gets another answer to {entry.question!r:.200} than the one that it has acted on"
             )
 
     def _failed(self, error: Exception) -> dict[str, Any]:
-        return {"state": "failed", "failure": failures.freeze(error, self._replay.secrets)}
+        return {"state": "failed", "failure": failures.to_failure(error, self._replay.secrets)}
 
 
 def _wait(entry: Entry) -> Wait:

@@ -18,6 +18,7 @@ from sqlalchemy.dialects import postgresql, sqlite
 from .._core.errors import StoreError, StoreFull, StoreUnavailable
 from .._core.offloading import PATIENCE_SECONDS
 from .._core.redaction import scrub
+from .._core.retrying import backoff, retry
 from .._core.text import one_line
 from . import forks
 
@@ -43,6 +44,7 @@ _OUR_LOCKS = 1819242087
 _DISK_FULL = ("SQLITE_FULL", "SQLITE_IOERR_WRITE", "53100")
 _READ_ONLY = "25006"
 _PAST_A_LIMIT = "54"
+_FAILURES_BEFORE_WARNING = 4
 _THREADS = 3
 #: One for each of those threads, and one for the engine's own. A burst may open more for a moment.
 _CONNECTIONS = _THREADS + 1
@@ -93,17 +95,15 @@ class Database:
         """Do blocking work, and keep trying for `patience` seconds if the store is down."""
         loop = asyncio.get_running_loop()
         give_up_at = loop.time() + patience
-        pause = 0.05
-        while True:
-            try:
-                return await self._on_a_thread(work)
-            except retry_on as error:
-                if loop.time() >= give_up_at:
-                    raise
-                if pause == 0.4:
-                    logger.warning("Still trying: %s", error)
-            pause = min(pause * 2, 1)
-            await asyncio.sleep(pause)
+
+        def pause_after(error: Exception, failures: int) -> float | None:
+            if not isinstance(error, retry_on) or loop.time() >= give_up_at:
+                return None
+            if failures == _FAILURES_BEFORE_WARNING:
+                logger.warning("Still trying: %s", error)
+            return backoff(failures, first=0.1, longest=1)
+
+        return await retry(lambda: self._on_a_thread(work), pause_after)
 
     async def _on_a_thread(self, work: Callable[[], T]) -> T:
         if not self._threads:

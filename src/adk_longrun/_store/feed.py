@@ -31,7 +31,8 @@ def announce(connection: sa.Connection, notices: Sequence[Change]) -> None:
         return
     if connection.dialect.name == "sqlite":
         row = {"at": time.time(), "notices": json.dumps(notices)}
-        if (number := connection.execute(_APPEND, row).lastrowid) % 500 == 0:
+        number = connection.execute(_APPEND, row).lastrowid
+        if number % 500 == 0:
             old = changes.c.at < time.time() - _KEEP_SECONDS
             connection.execute(changes.delete().where(old, changes.c.number < number))
     else:

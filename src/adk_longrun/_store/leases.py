@@ -52,7 +52,7 @@ class Leases:
         mine = {"holder": _ME, "process": listed, "expires_at": expires_at, "wanted_until": 0}
         is_free = leases.c.holder.is_(None) | (leases.c.holder == _ME)
         is_waiting = (inbox.c.scope_key == leases.c.key) & (inbox.c.tries == 0)
-        has_mail = sa.exists().where(is_waiting).correlate(leases)
+        has_message = sa.exists().where(is_waiting).correlate(leases)
         changed = {"version": sa.bindparam("new_version"), "changed_at": NOW}
         self._take = (
             insert(database.dialect, leases)
@@ -66,7 +66,7 @@ class Leases:
             leases.update()
             .where(leases.c.key.in_(_KEYS), leases.c.holder.in_(_HOLDERS))
             .values(expires_at=expires_at)
-            .returning(leases.c.holder, (leases.c.wanted_until > now) | has_mail)
+            .returning(leases.c.holder, (leases.c.wanted_until > now) | has_message)
         )
         self._announce = held.values(changed)
         self._release = held.values(holder=None, process=None, **changed)

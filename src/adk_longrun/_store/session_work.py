@@ -91,7 +91,7 @@ class SessionWork:
         this = inbox.update().where(inbox.c.scope_key == scope.key, inbox.c.id == message_id)
         with self._begin() as transaction:
             transaction.connection.execute(this.values(content=None))
-            transaction.ease(scope.key)
+            transaction.note_work_done(scope.key)
             if for_on_turn:
                 add = insert(self.database.dialect, turns).on_conflict_do_nothing()
                 transaction.connection.execute(add, _row(scope, message_id) | {"ended": True})
@@ -113,7 +113,7 @@ class SessionWork:
         with self._begin() as transaction:
             its = turns.update().where(turns.c.scope_key == scope.key)
             transaction.connection.execute(its.values(ended=True))
-            transaction.ease(scope.key)
+            transaction.note_work_done(scope.key)
             transaction.wake(scope, suffix=ON_TURN)
 
     @offloaded
@@ -157,10 +157,10 @@ class SessionWork:
                 ]
                 gone = table.delete().where(*theirs).returning(table.c.scope_key)
                 for key in transaction.connection.scalars(gone).all():
-                    transaction.ease(key)
-                    transaction.ease(key + ON_TURN)
+                    transaction.note_work_done(key)
+                    transaction.note_work_done(key + ON_TURN)
 
-    def tidy(self) -> None:
+    def prune(self) -> None:
         """Delete the rows that have served their purpose."""
         long_ago = clock.now() - _DAY
         with self._begin() as transaction:

@@ -104,22 +104,22 @@ class Transaction:
         self._had_news: dict[str, str] = {}
         #: By key: the sessions that are owed more, with whether that is a message, and less.
         self._woken: dict[str, tuple[Scope, bool]] = {}
-        self._eased: set[str] = set()
+        self._work_done: set[str] = set()
 
     def wake(self, scope: Scope, *, suffix: str = "", has_message: bool = False) -> None:
         """The session is owed something."""
         self._woken[scope.key + suffix] = (scope, has_message)
 
-    def ease(self, key: str) -> None:
+    def note_work_done(self, key: str) -> None:
         """Something that the session was owed is done."""
-        self._eased.add(key)
+        self._work_done.add(key)
 
     def write_wakeups(self) -> None:
         """It comes last and goes in order, so that no two transactions wait for each other."""
-        for key in sorted(self._woken.keys() | self._eased):
+        for key in sorted(self._woken.keys() | self._work_done):
             if key in self._woken:
                 wakeups.wake(self.connection, key, *self._woken[key])
-            if key in self._eased:
+            if key in self._work_done:
                 wakeups.settle(self.connection, key)
 
     def lock(self, job_id: str) -> Record:
@@ -160,7 +160,7 @@ class Transaction:
             self.wake(saved.scope)
         key = self._had_news.get(saved.id)
         if key and not (saved.has_news and key == saved.scope.key):
-            self.ease(key)
+            self.note_work_done(key)
         return saved
 
     def save_scope(self, record: Record) -> None:
@@ -177,7 +177,7 @@ class Transaction:
         piece = source.read(_PIECE_BYTES)
         while piece or not number:
             self.put_blob(job_id, f"{file_blob(file)}:{number:06d}", piece)
-            number = number + 1
+            number += 1
             piece = source.read(_PIECE_BYTES)
 
     def has_file(self, job_id: str, file: File) -> bool:
@@ -268,7 +268,7 @@ class Transaction:
             if not (row.delivered and row.settled):  # A session or an attempt may be watching it.
                 self.notices.append(Change("deleted", row.scope_key, row.id))
             if row.has_news:
-                self.ease(row.scope_key)
+                self.note_work_done(row.scope_key)
         for table in (blobs, journal, signals, rates):
             self.connection.execute(table.delete().where(table.c.job_id.in_(job_ids)))
         return [Place(id=row.slot, queue="") for row in rows if row.slot]

@@ -14,6 +14,7 @@ import sqlalchemy as sa
 from .._core import clock
 from .._core.queries import ON_TURN
 from .._core.record import Scope
+from .._core.retrying import backoff
 from .database import insert
 from .rows import column_text
 from .tables import inbox, jobs, turns, wakeups
@@ -88,7 +89,7 @@ def settle(
     now = clock.now()
     changes: dict[str, Any] = {"has_message": is_session and owed.message}
     if has_failed:
-        pause = min(2 ** min(row.failures, 10), _LONGEST_BACKOFF_SECONDS)
+        pause = backoff(row.failures + 1, longest=_LONGEST_BACKOFF_SECONDS)
         changes |= {"failures": row.failures + 1, "due_at": now + pause}
     elif seen is not None:
         still_due = min(row.due_at or now, now)

@@ -130,8 +130,10 @@ async def _start(
         if response:
             return response | {"message": _REUSED}
     if function.question:  # A call that joins a task must not word it, and so announce it, again.
-        twin = new.twin_among(cache.records(), siblings)
-        new = new.but(questions=twin.questions if twin else await _ask(function, listed, private))
+        duplicate = new.duplicate_among(cache.records(), siblings)
+        new = new.but(
+            questions=duplicate.questions if duplicate else await _ask(function, listed, private)
+        )
         private = Private()
     for watcher in job_watchers.get():
         await watcher(new)

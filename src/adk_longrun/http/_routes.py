@@ -189,7 +189,8 @@ def router(
     )
     async def resolve_job(job_id: str, request: Request, scope: Scope = scope_of) -> dict[str, Any]:
         """Answer a job's question with `{"answer": ..., "question_id": ...}`."""
-        await (jobs := SessionJobs(inside.task(scope))).record(job_id)
+        jobs = SessionJobs(inside.task(scope))
+        await jobs.record(job_id)
         given = await read_json(request, Answer, MAX_ANSWER_BYTES)
         return await jobs.resolve(job_id, given.answer, given.question_id)
 

@@ -148,7 +148,9 @@ class Reading:
                     continue
                 spoken = [each for each in self.history[self.heard_at :] if isinstance(each, str)]
                 self.messages.append(("\n".join(spoken), text))
-                self.said, self._answered, self.heard_at = text, [], len(self.history)
+                self.said = text
+        self._answered = []
+        self.heard_at = len(self.history)
 
     def _update(self, quotation: quoting.Quotation) -> None:
         exchange = self._by_id.get(quotation.call_id) or self._guess(quotation)
@@ -177,7 +179,8 @@ class Reading:
         if free and not job_id:
             return free[0]
         arguments = quotation.response.get(quoting.STARTED_BY_APP, {})
-        self.calls.append(trimmed := Exchange(quotation.name, arguments, {}))
+        trimmed = Exchange(quotation.name, arguments, {})
+        self.calls.append(trimmed)
         self.responded.append(trimmed)
         return trimmed
 

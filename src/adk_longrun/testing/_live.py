@@ -91,9 +91,8 @@ class MockLive:
     async def _serve(self, socket: ServerConnection) -> None:
         self._socket = socket
         with suppress(ConnectionClosed):
-            self.setups.append(
-                setup := _parse(await socket.recv()).setup or types.LiveClientSetup()
-            )
+            setup = _parse(await socket.recv()).setup or types.LiveClientSetup()
+            self.setups.append(setup)
             connection = _Connection(
                 socket, setup, self._answer, self._resumable, self._problems, self._seconds_per_word
             )
@@ -223,7 +222,8 @@ class _Connection:
             await self._offer_handle()
 
     async def _speak(self, words: str) -> None:
-        self._contents.append(text := types.ModelContent(words))
+        text = types.ModelContent(words)
+        self._contents.append(text)
         config = self._setup.generation_config
         if config and config.response_modalities == [types.Modality.TEXT]:
             return await self._say(model_turn=text)
@@ -240,7 +240,8 @@ class _Connection:
 
     async def _offer_handle(self) -> None:
         if self._setup.session_resumption:
-            self._resumable[handle := uuid.uuid4().hex] = list(self._contents)
+            handle = uuid.uuid4().hex
+            self._resumable[handle] = list(self._contents)
             update = {"new_handle": handle, "resumable": True}
             await _send(self._socket, session_resumption_update=update)
 

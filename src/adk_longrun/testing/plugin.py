@@ -76,7 +76,8 @@ def no_real_models(monkeypatch: pytest.MonkeyPatch) -> Iterator[None]:
     monkeypatch.setattr(genai.Client, "__init__", guarded_init)
     kinds = BaseLlm.__subclasses__()
     while kinds:
-        guard(kind := kinds.pop())
+        kind = kinds.pop()
+        guard(kind)
         kinds += kind.__subclasses__()
     # ADK imports other providers' classes on first use.
     monkeypatch.setattr(BaseLlm, "__pydantic_init_subclass__", classmethod(guard), raising=False)

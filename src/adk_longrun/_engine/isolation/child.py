@@ -132,7 +132,8 @@ class _Relay:
             self._loop.call_soon_threadsafe(self._loop.call_at, when, self._send_news, False)
 
     def _send_news(self, urgent: bool) -> None:
-        self._has_news, self._sent_at = False, self._loop.time()
+        self._has_news = False
+        self._sent_at = self._loop.time()
         self._link.send("news", urgent=urgent, snapshot=self.snapshot())
 
     async def save(self, entries: list[Entry]) -> dict[str, Any] | None:

@@ -62,9 +62,9 @@ class ProcessExecutor:
     def tell(self, control: Control) -> None:
         self._control = control
         with suppress(RuntimeError):  # The loop has closed.
-            self._loop.call_soon_threadsafe(self._send_mail)
+            self._loop.call_soon_threadsafe(self._send_control)
 
-    def _send_mail(self) -> None:
+    def _send_control(self) -> None:
         if self._link and self._warden:
             self._link.send("control", **self._control.model_dump())
             if self._control.stop:
@@ -92,8 +92,8 @@ class ProcessExecutor:
             await link.close()
             return RunOutcome(kind="failed", error=f"The job's process could not start: {error}")
         try:
-            link.send("run_input", **self._introduction(), run_input=self._run_input.encode())
-            self._send_mail()
+            link.send("run_input", **self._where_to_import(), run_input=self._run_input.encode())
+            self._send_control()
             outcome = await self._relay(link)
             self._loop.call_later(_GRACE_SECONDS, warden.terminate)
             await link.close()
@@ -118,7 +118,7 @@ class ProcessExecutor:
             start_new_session=True,  # Ctrl-C is for the parent, which then stops its jobs in order.
         )
 
-    def _introduction(self) -> dict[str, Any]:
+    def _where_to_import(self) -> dict[str, Any]:
         body = self._function.body
         module = body.__module__
         script = None

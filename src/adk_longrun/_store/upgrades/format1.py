@@ -79,8 +79,8 @@ def _record(old: dict[str, Any]) -> Record:
     if state == "pending":
         text = old["progress"][2] or ""
         question = Question(id="q1", text=text, choices=old["choices"], default=old["default"])
-    (result, result_cut) = bounded(old["result"])
-    (details, details_cut) = bounded(old["details"], wide=True)
+    result, result_cut = bounded(old["result"])
+    details, details_cut = bounded(old["details"], wide=True)
     flat = dict(
         **{key: old[key] for key in _UNCHANGED},
         args_digest=digest(old["args"]),
@@ -94,7 +94,7 @@ def _record(old: dict[str, Any]) -> Record:
         activity=Activity(
             progress=old["progress"],
             reports=old["reports"],
-            nudges_read=len(old["nudges"]) * (state in FINAL),
+            nudges_read=len(old["nudges"]) if state in FINAL else 0,
         ),
         wait=Wait(kind="ask", entry="", question=question) if question else None,
         result=result,

@@ -12,7 +12,7 @@ _UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 
 
 class Age(click.ParamType):  # type: ignore[type-arg]  # It is generic only in newer clicks.
-    """Gives seconds."""
+    """An age such as 30d, which it converts to seconds."""
 
     name = "age"
 
@@ -26,7 +26,7 @@ class Age(click.ParamType):  # type: ignore[type-arg]  # It is generic only in n
 
 
 def store() -> Jobs:
-    """In the wrong folder or with a mistyped URL, a command should say so, and create no store."""
+    """The job store. In the wrong folder or with a mistyped URL, it fails and creates no store."""
     name = _engine.missing_store()
     if name:
         raise StoreError(

@@ -49,7 +49,7 @@ def worker(folder: Path, drain_seconds: int, max_jobs: int | None) -> None:
 
     def stop(number: int, _: object) -> None:
         stopping.set()
-        signal.signal(number, signal.SIG_DFL)  # A second one ends the process at once.
+        signal.signal(number, signal.SIG_DFL)  # A second signal ends the process at once.
 
     for number in signal.Signals:
         if number.name in ("SIGTERM", "SIGINT", "SIGBREAK"):  # The last is Windows's Ctrl-Break.

@@ -21,24 +21,29 @@ _in_use: ContextVar["Address | None"] = ContextVar("address", default=None)
 
 
 class Address(Redactor):
+    """A `Redactor` for the secrets in one server's URL and headers."""
+
     def __init__(self, url: str) -> None:
         super().__init__()
         self.add_url(url)
 
     def hide_in_words(self, text: str) -> str:
-        """For the server's own words, whose links to other places are worth keeping."""
+        """Mask text that the server wrote. Its links to other places are kept."""
         return self.scrub(self.hide(text, wide=True), wide=False)
 
     def hide_in_error(self, text: str) -> str:
-        """A redirect or an agent's card can lead to another secret URL, so each one is cut."""
+        """Mask an error, and cut every URL in it to its origin.
+
+        A redirect or an agent's card can lead to another URL that holds a secret.
+        """
         return self.hide_in_words(_ANY_URL.sub(_origin_only, text))
 
     @contextmanager
     def hidden_in_errors(self) -> Iterator[None]:
-        """An error that tells too much is replaced, since a job keeps its traceback and causes."""
+        """Replace an exception that shows a secret, since a job stores its traceback and causes."""
         try:
             yield
-        except JobError:  # Ours, and it ends a job where a ConnectionError would be retried.
+        except JobError:  # A JobError ends the job, but a ConnectionError would be retried.
             raise
         except Exception as error:
             told = "".join(traceback.format_exception(error))

@@ -24,7 +24,7 @@ def safe_name(text: str) -> str:
 
 
 def free_name(text: str, is_taken: Callable[[str], bool]) -> str:
-    """The safe name, with a number before it if another file has that."""
+    """The safe name, with a number in front if another file has that name already."""
     name = safe_name(text)
     numbered = (f"{number}-{name}" for number in itertools.count(2))
     return next(each for each in itertools.chain([name], numbered) if not is_taken(each))

@@ -25,14 +25,14 @@ _TOPIC = re.compile(r"[\w.:/-]{1,100}")
 
 
 class Private(Stored):
-    """The inputs of a job that no listing shows."""
+    """The inputs of a job that listings do not show: its context, secrets and defaults."""
 
-    #: The arguments whose listed form is not what was given, such as secrets.
+    #: The real values of the arguments that are listed in another form, such as secrets.
     given: dict[str, Any] = {}  # noqa: RUF012  (pydantic copies a default)
     #: The defaults as they were at the call, so that a deploy does not change a queued job.
     defaults: dict[str, Any] = {}  # noqa: RUF012
     context: Any = None
-    #: Whether `given` is all that the body takes, so that the listed arguments are only for show.
+    #: Whether `given` holds every argument. The listed ones are then only for display.
     is_complete: bool = False
 
 
@@ -70,7 +70,10 @@ class Parameters:
 
     @property
     def declared(self) -> list[inspect.Parameter]:
-        """One with an underscore and a default is the body's own, for `job.start_over` to set."""
+        """The parameters that the model sees.
+
+        One with an underscore and a default is hidden, and only `job.start_over` sets it.
+        """
         every = self.for_model.values()
         return [each for each in every if each.name[0] != "_" or each.default is each.empty]
 
@@ -147,7 +150,7 @@ class Parameters:
         return self.parse(defaults | ({} if private.is_complete else listed) | private.given)
 
     def _is_default(self, name: str, stored: Any) -> bool:
-        """If so the body keeps its own default object, as an undecorated function would."""
+        """Whether this is still the default. The body then gets its own default object."""
         return _round_trips(self._adapters[name], stored, self.for_model[name].default)
 
 
@@ -169,7 +172,7 @@ def _describe(name: str, problem: Any) -> str:
 def check_question(
     choices: Collection[str] | None, expires_seconds: Any, default: Any, operator_only: bool
 ) -> Question:
-    """A question with these options and no words yet, for `person_task` and `Job.ask`."""
+    """Check the options of a question, and return it with no text yet."""
     if isinstance(choices, str) or not all(isinstance(each, str) for each in choices or ()):
         raise TypeError(f"choices must be a list of answers, each a string, not {choices!r}.")
     to_bytes(default)  # It is stored, so refuse now what cannot be.
@@ -196,7 +199,10 @@ def check_topic(topic: object) -> None:
 
 
 def word_question(text: str) -> str:
-    """A person must see all that they approve, so a long question is refused and never cut."""
+    """Mask a question.
+
+    A long one is refused, not cut, since a person must see all that they approve.
+    """
     if not 0 < len(text.strip()) <= MAX_SHOWN_CHARS:
         raise JobError(
             f"A question must have 1 to {MAX_SHOWN_CHARS:,} characters, not {len(text):,}."

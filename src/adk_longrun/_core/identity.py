@@ -41,7 +41,7 @@ def qualified_name(body: Callable[..., Any]) -> str:
 
 
 def is_closure(body: Callable[..., Any]) -> bool:
-    """Whether it was made by a factory or bound to an object, so that it can have namesakes."""
+    """Whether a factory made it or it is bound to an object, so that others can share its name."""
     if "<" in getattr(body, "__qualname__", "<") or inspect.ismethod(body):
         return True
     # A `functools.wraps` wrapper takes the name of the function that it wraps. If the module still
@@ -53,14 +53,17 @@ def is_closure(body: Callable[..., Any]) -> bool:
 
 
 class Captured:
-    """What a closure or a method holds now, and so what tells it from others with its code."""
+    """The values that a closure or a method holds. They tell it from others with the same code."""
 
     def __init__(self, body: Callable[..., Any]) -> None:
         self._held = _held_by(body)
         self._copies = {name: _plain(value, [id(body)]) for name, value in self._held.items()}
 
     def difference(self, other: Self) -> str | None:
-        """The name of a value that differs. An object that both share may have changed since."""
+        """The name of a value that differs between the two, or None.
+
+        An object that both hold is skipped, since it may have changed between the two definitions.
+        """
         for name in sorted(self._held.keys() & other._held.keys()):
             is_shared = self._held[name] is other._held[name]
             if not is_shared and self._copies[name] != other._copies[name]:
@@ -90,7 +93,7 @@ def _held_by(function: Any) -> dict[str, Any]:
 
 
 def _plain(value: Any, seen: list[int]) -> Any:
-    """Data is copied. A client or any other object counts by its type."""
+    """A copy to compare. Data counts by its value, and a client or other object by its type."""
     if isinstance(value, _SCALARS) or hasattr(type(value), "get_secret_value"):
         return value
     if isinstance(value, type):
@@ -117,6 +120,6 @@ def _key(value: Any) -> Any:
 
 
 def fingerprint(credentials: Any) -> str:
-    """Tells an adapter's credentials from another's. It is stored, so it is slow to guess."""
+    """A hash of an adapter's credentials. It is stored, so it is made slow to guess."""
     text = json.dumps(credentials, sort_keys=True, default=str).encode()
     return hashlib.pbkdf2_hmac("sha256", text, b"adk-longrun", 50_000).hex()[:12]

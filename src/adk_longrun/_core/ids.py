@@ -20,11 +20,14 @@ def digest(value: Any) -> str:
 
 
 def branch_tag(round: int, branch: str) -> str:
-    """Ends a branch's id and its callback URL, and marks the signals that are sent to those."""
+    """A short name for one branch of a `map`.
+
+    It ends the branch's `job.id` and callback URL, and marks the signals that are sent to those.
+    """
     return f"b{digest([round, branch])[:12]}"
 
 
 def split_id(id: str) -> tuple[str, str | None]:
-    """The job behind a `job.id`, and the tag if it is a branch's. Any other text is left whole."""
+    """Split a `job.id` into the job's id and any branch tag. Other text is returned whole."""
     found = _OF_A_PART.fullmatch(id)
     return (found[1], found[2]) if found else (id, None)

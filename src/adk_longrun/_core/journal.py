@@ -1,4 +1,7 @@
-"""What a body has done so far, and how its run ended."""
+"""The journal: a stored entry for each step and wait of a body, and how a run ended.
+
+A replay runs the body from its top, and takes the outcome of each finished entry from here.
+"""
 
 import json
 import math
@@ -15,7 +18,7 @@ from .stored import Stored
 class Failure(Stored):
     """An exception, as much of it as JSON can hold."""
 
-    #: The full names of its class and of that one's bases.
+    #: The full names of its class and of all that class's bases.
     kinds: list[str]
     cause: str
     args: list[Any]
@@ -23,7 +26,7 @@ class Failure(Stored):
 
 
 class StoredTimeout(NamedTuple):
-    """One of a body's own timeouts. A replay knows it again by its length."""
+    """An `asyncio` timeout that a body has set. A replay recognises it by its length."""
 
     seconds: float
     deadline: float
@@ -36,9 +39,9 @@ class Entry(Stored):
     kind: str
     #: For an entry of a `map`'s branch, that branch. Each has a history and names of its own.
     branch: str | None = None
-    #: "damaged" is the stand-in for an entry that cannot be read. A "dropped" one is to be deleted.
+    #: An entry that cannot be read is given as "damaged". Saving one as "dropped" deletes it.
     state: Literal["began", "done", "failed", "undone", "damaged", "dropped"] = "began"
-    #: What it is for, such as a poll's check. Entries of format 2 do not say.
+    #: Names the function that it runs, so that a replay notices changed code. Format 2 has none.
     purpose: str | None = None
     #: Fingerprints of the values that it was given. Entries of earlier releases have none.
     arguments: dict[str, str] | None = None
@@ -48,23 +51,24 @@ class Entry(Stored):
     position: int = 0
 
     # Starts and ends share one sequence number, so that a replay can repeat their order.
-    #: When the body came to it. None if a replay need not come to it.
+    #: The number of its start. None if a replay may skip the entry.
     entered: int | None = None
-    #: When the body got its outcome, or abandoned it. None if it has done neither.
+    #: The number of its end, when the body got its outcome or abandoned it. None until then.
     left: int | None = None
     left_at: float | None = None
     #: Whether the body stopped waiting for it, as at a timeout.
     abandoned: bool = False
-    #: The body's timeouts that expired between the moment before and its entering, or its leaving.
+    #: The body's timeouts that expired just before its start, and just before its end.
     expired: tuple[tuple[StoredTimeout, ...], tuple[StoredTimeout, ...]] = ((), ())
-    #: The timeouts that the job has parked under. Only those of the newest moment's entry count.
+    #: The timeouts that were running when the job parked. They are read only from the entry with
+    #: the newest start or end.
     timers: tuple[StoredTimeout, ...] = ()
 
     #: When a wait expires, or a step is tried again.
     until: float | None = None
     value: Any = None
     failure: Failure | None = None
-    #: Whether a stop found the body here. The replay that cleans up goes no further.
+    #: Whether the body was here when the job was stopped. The clean-up replay goes no further.
     stopped: bool = False
 
     @pydantic.model_serializer(mode="wrap")
@@ -92,7 +96,7 @@ class Entry(Stored):
         return f"{self.kind} {self.name}"
 
     def for_retry(self) -> Self:
-        """Without what held only for the job that failed."""
+        """A copy for the job that retries this one, without the notes about the failed run."""
         return self.but(stopped=False)
 
 
@@ -109,9 +113,9 @@ class StepEntry(Entry):
     undo_error: str | None = None
     #: Whether the step was clean-up after an error or a stop.
     cleanup: bool = False
-    #: The variable of the body that it has changed, which fails the job.
+    #: The name of a variable of the body that the step has changed, which fails the job.
     changed: str | None = None
-    #: For what a branch has returned: its item, if that is a short text or a number.
+    #: On the entry for a branch's value: the branch's item, if that is a short text or a number.
     item: str | None = None
     #: If set, `value` is a list of what this many branches have returned, from this one on.
     batch: int = 0
@@ -122,7 +126,7 @@ class StepEntry(Entry):
 
     @property
     def is_cut_off(self) -> bool:
-        """Whether it began, and may have partly run."""
+        """Whether it began and never ended, so that it may have partly run."""
         return not (self.ended or self.abandoned) and self.until is None
 
     def _own_title(self) -> str:
@@ -138,8 +142,8 @@ class SleepEntry(Entry):
 
 class PollEntry(Entry):
     kind: Literal["poll"] = "poll"
-    #: The signals that are numbered above the first and up to the second woke the check that
-    #: ended it. Until then, both are how many had come when it began.
+    #: The range of signal numbers that woke its last check: above the first, and up to the second.
+    #: Until the poll ends, both are the number of signals that had come when it began.
     signals: tuple[int, int] | None = None
 
 
@@ -162,7 +166,8 @@ class AskEntry(Entry):
     lasts: float | None = None
     #: Whether the question has been asked again in other words.
     reworded: bool = False
-    #: The answer to its first wording, in a list, if the body has acted on that.
+    #: The answer to the first wording, if the body has acted on it. The list tells a null answer
+    #: from none.
     acted_on: list[Any] | None = None
 
     def for_retry(self) -> Self:
@@ -210,7 +215,7 @@ def label_of(branch: str) -> str:
 
 
 def map_of(branch: str) -> str:
-    """The name of its map's entry."""
+    """The name of the entry of the `map` that this branch belongs to."""
     return f"#map {branch.rpartition('[')[0]}"
 
 
@@ -222,7 +227,10 @@ def by_branch(entries: Iterable[Entry]) -> dict[str | None, dict[str, Entry]]:
 
 
 def carried_over(entries: list[Entry], *, keeps_failures: bool) -> list[Entry]:
-    """What a retry keeps. A branch with a step that was undone runs again, and so does its map."""
+    """The entries that a retry starts with.
+
+    A branch with an undone step runs again, and so does its map.
+    """
     kept = []
     undone = {e.branch for e in entries if e.branch and e.state == "undone"}
     maps = set(map(map_of, undone))
@@ -238,11 +246,12 @@ def carried_over(entries: list[Entry], *, keeps_failures: bool) -> list[Entry]:
 
 
 def _history_carried_over(entries: list[Entry], keeps_failures: bool) -> list[Entry]:
-    """The history before anything that runs again, and the later steps.
+    """The entries of one history that a retry keeps.
 
-    From there on the body may take another way, so it need not come to those steps. The later
-    waits go, since they have only a number and may have been about what now runs again. What
-    timed out runs again as if it had failed.
+    A step that failed, timed out or was undone runs again, and from that point the body may take
+    another path. Everything before the point is kept as it is. Later steps keep their values, but
+    the replay need not come to them. Later waits are dropped, since a wait has only a number and
+    may have been about the step that now runs again.
     """
 
     def runs_again(entry: Entry) -> bool:
@@ -277,7 +286,7 @@ class Snapshot(Stored):
     activity: Activity
     files: dict[str, File]
     state: dict[str, Any]
-    #: Those that may not be stored yet.
+    #: The findings that the body does not yet know to be stored.
     findings: tuple[Finding, ...] = ()
 
 

@@ -47,7 +47,7 @@ class Limits(Stored):
 
     @property
     def names(self) -> list[LimitName]:
-        """Those that are set."""
+        """The names of the limits that are set."""
         both: list[LimitName] = ["concurrency", "per_tenant"]
         return [name for name in both if getattr(self, name)]
 
@@ -95,7 +95,7 @@ class RateRequest(Stored):
 
 
 class RateTurn(Stored):
-    """The store's answer, by this machine's clock."""
+    """The store's answer to a `RateRequest`. Its time is by this machine's clock."""
 
     is_granted: bool
     #: When it was granted, or else when to ask again.

@@ -17,7 +17,7 @@ SHOWN = "shown"
 
 @dataclass(frozen=True, kw_only=True)
 class Update:
-    """On one more response for a call: a job's, or with no `job`, one that the app injected."""
+    """The mark on a further function response. With no `job`, the app has injected the response."""
 
     final: bool
     job: str | None = None
@@ -29,9 +29,9 @@ class Update:
     at: float = 0
     #: The id of the question that the job was asking.
     question: str | None = None
-    #: Of an injected response as it was before callbacks replaced it, so that a repeat is known.
+    #: A hash of an injected response before callbacks changed it, to recognise a repeat.
     digest: str | None = None
-    #: The record's, which grows if more is known of a job after its end.
+    #: The record's revision, which grows if more is known of a job after its end.
     revision: int = 0
     #: The artifact's name for each file that could not be saved yet, by the file's id.
     unsaved: dict[str, str] | None = None
@@ -63,7 +63,7 @@ class Update:
 
 @dataclass(frozen=True, kw_only=True)
 class Line:
-    """On status lines."""
+    """The mark on an event that holds status lines."""
 
     #: The call that the response before this line has closed, if that came as a user's message.
     closes: str | None = None
@@ -77,13 +77,13 @@ class Line:
     node_job: str | None = None
     #: The lines, if the event's content does not show them.
     text: str | None = None
-    #: As on an `Update`.
+    #: Whether it came before the user's message, though it was stored after it.
     goes_first: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
 class Speech:
-    """On words that the model gave to `keep_waiting` or `ask_user`, shown as its reply."""
+    """The mark on words that the model gave to `keep_waiting` or `ask_user`, shown as its reply."""
 
     #: Whether the user is to answer.
     hand_back: bool
@@ -93,12 +93,12 @@ class Speech:
 
 @dataclass(frozen=True)
 class Interim:
-    """On a reply that is not the agent's output, because a job is still open."""
+    """The mark on a reply that is not the agent's output, because a job is still open."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class FindingsMark:
-    """On the findings of a node's job. No model reads those, so the user is shown them."""
+    """The mark on the findings of a node's job. No model reads those, so the user is shown them."""
 
     findings_of: str
     #: The number of the last one.
@@ -120,7 +120,7 @@ def encode(mark: Mark) -> dict[str, Any]:
 
 
 def decode(stored: object) -> Mark | None:
-    """A client can put anything here, so what is not well formed is no mark."""
+    """Read a mark, or None if it is malformed. A client can put anything in an event's metadata."""
     if not isinstance(stored, dict):
         return None
     if "final" in stored:

@@ -7,7 +7,7 @@ from contextlib import suppress
 from typing import Any
 from urllib.parse import unquote, urlsplit
 
-#: Takes a file's bytes, type and name, and gives what stands for it in a result.
+#: Takes a file's bytes, type and name, and returns what replaces the file in a result.
 Keep = Callable[[bytes, str | None, str | None], Any]
 
 
@@ -26,7 +26,7 @@ def without_base64(reply: dict[str, Any], keep: Keep) -> dict[str, Any]:
 
 
 def result_of(reply: dict[str, Any]) -> Any:
-    """Text alone is a string, and structured content alone is itself. Otherwise all of it comes."""
+    """A job's result for a reply: its text, its structured content, or both if it has both."""
     structured = reply.get("structuredContent")
     content = list(map(_plain, reply.get("content") or ()))
     if structured is None:
@@ -45,7 +45,7 @@ def _plain(block: dict[str, Any]) -> Any:
 
 
 def _repeats(block: Any, structured: Any) -> bool:
-    """A server also gives its structured content as text, and may wrap a lone value in a key."""
+    """Whether a text block only repeats the structured content, or the one value that it wraps."""
     values = [structured, *(structured.values() if isinstance(structured, dict) else ())]
     same = values if len(values) == 2 else values[:1]
     if not isinstance(block, str) or block in same:

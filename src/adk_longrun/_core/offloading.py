@@ -36,7 +36,7 @@ class Offloaded(Generic[P, T]):
         return await self._database.call(partial(self.blocking, *args, **kwargs), 0)
 
     async def persistently(self, *args: P.args, **kwargs: P.kwargs) -> T:
-        """Keep trying until the store takes it, for what must not be lost."""
+        """Keep trying until the store accepts the call. It is for writes that must not be lost."""
         return await self._database.call(
             partial(self.blocking, *args, **kwargs), math.inf, StoreError
         )

@@ -1,4 +1,4 @@
-"""Given a record and the time: is a model turn due, and why? Everything here is pure."""
+"""When a job earns the model a turn: its news, its check-ins and its usual time. All is pure."""
 
 import math
 import statistics
@@ -80,7 +80,7 @@ class Delivered:
 
 
 def news(record: Record, delivered: Delivered, now: float) -> Reason | None:
-    """What has happened to a job that the model has yet to hear."""
+    """Why the model should get a turn about this job now, or None. Check-ins are decided apart."""
     if record.damaged:
         return "unknown"
     if record.final:
@@ -98,10 +98,12 @@ def news(record: Record, delivered: Delivered, now: float) -> Reason | None:
 
 
 def untold(record: Record, delivered: Delivered) -> list[Finding]:
+    """The findings that the model has not been given."""
     return [each for each in record.delivery.findings if each.number > delivered.finding]
 
 
 def findings_due_at(record: Record, delivered: Delivered) -> float:
+    """When the waiting findings get a turn. The more turns they have had, the longer they wait."""
     waiting = untold(record, delivered)
     if not waiting:
         return math.inf
@@ -114,7 +116,7 @@ def findings_due_at(record: Record, delivered: Delivered) -> float:
 
 
 def complete_at(record: Record) -> float:
-    """A job that is being stopped gets a moment to attach its files and undo its steps."""
+    """When a job's end can be told. A stopped job gets a moment to attach files and undo steps."""
     return 0 if record.over else (record.ended_at or 0) + _STOP_SECONDS
 
 
@@ -132,6 +134,7 @@ def check_in_times(jobs: Sequence[tuple[Record, Delivered]], spoke_at: float) ->
 
 
 def _own_time(record: Record, delivered: Delivered, spoke_at: float) -> float:
+    """When one job's next check-in is due, before it is aligned with those of other jobs."""
     if record.final or record.options.check_ins is None:
         return math.inf
     asked_at = _asked_time(record, delivered)
@@ -213,6 +216,7 @@ def _quiet_since(record: Record, delivered: Delivered) -> float:
 
 
 def _overdue_at(record: Record) -> float:
+    """When the job will have taken longer than expected. No check-in comes before that."""
     options = record.options
     run = record.run
     if options.expected_seconds:
@@ -254,6 +258,7 @@ def evidence(record: Record, delivered: Delivered, now: float) -> dict[str, Any]
 
 
 def _diagnosis(record: Record, now: float) -> str:
+    """One word for why the job is quiet, which the model reads as the check-in's `state`."""
     activity = record.activity
     wait = record.wait
     if record.state == "orphaned" or record.question:

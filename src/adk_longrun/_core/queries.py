@@ -1,4 +1,4 @@
-"""What the runtime asks of the store, and what the store tells every process."""
+"""The filters by which jobs are looked up, and the notices on the store's change feed."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -15,7 +15,7 @@ class Filter:
     """Which jobs. A field that is None matches all."""
 
     ids: Sequence[str] | None = None
-    #: A conversation's own view, which leaves out the jobs of an earlier session of that id.
+    #: The jobs of one session. It leaves out those of a deleted session that had the same id.
     scope: Scope | None = None
     app: str | None = None
     user: str | None = None
@@ -47,5 +47,5 @@ class Change(NamedTuple):
     version: int = 0
     queue: str = ""
     due_at: float | None = None
-    #: Names the connection to the store that wrote it, which has no need to hear it again.
+    #: Names the `Store` object that wrote it, whose process needs no notice.
     origin: str = ""

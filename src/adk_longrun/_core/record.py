@@ -1,4 +1,4 @@
-"""The job record. `transitions.py` has every change to it.
+"""The job record: all that the store knows of one job. `transitions.py` has every change to it.
 
 These fields are the store's format. See docs/architecture.md before changing one.
 """
@@ -56,7 +56,7 @@ class Progress(NamedTuple):
 class Activity(Stored):
     """The part of a job that changes often. It is written without the rest of the record."""
 
-    #: Counts the writes, so that the newer of two copies can be told.
+    #: Counts the writes. Of two copies, the one with the higher serial is newer.
     serial: int = 0
     progress: Progress = Progress()
     reports: int = 0
@@ -130,7 +130,8 @@ class Finding(Stored):
     data: Any = None
     #: The characters in its JSON.
     size: int
-    #: Fingerprints of its place and its data, by which a rerun's repeat is known.
+    #: Hashes of its data and of where in the body it was emitted, so that a rerun's repeat is
+    #: dropped.
     key: str
 
 
@@ -152,7 +153,10 @@ class File(Stored):
 
 
 class Late(Stored):
-    """What a `background` tool did with its context. It enters the session with the result."""
+    """What a `background` tool changed through its context.
+
+    It enters the session with the result.
+    """
 
     state: dict[str, Any] = {}  # noqa: RUF012
     #: What each of those keys held before, so that a newer value is not overwritten.
@@ -161,9 +165,10 @@ class Late(Stored):
     read: dict[str, str] = {}  # noqa: RUF012
     #: The written keys that it may have read, since it copied the whole state.
     copied: tuple[str, ...] = ()
-    #: The calls of the same reply whose writes its own take in.
+    #: The other calls of the same reply whose writes are included in `state`.
     merged_calls: tuple[str, ...] = ()
-    #: Whether it ended before its reply's first responses were stored. Those take in its writes.
+    #: Whether it ended before its reply's first responses were stored, which then include its
+    #: writes.
     ended_first: bool = False
     #: The `temp:` keys that it wrote. Their values are never stored.
     temp_keys: tuple[str, ...] = ()
@@ -177,16 +182,16 @@ class Late(Stored):
     artifacts: dict[str, int] = {}  # noqa: RUF012
     #: What it asked for that cannot be done once its turn has ended.
     not_applied: tuple[str, ...] = ()
-    #: Set by release 0.3.0: whether its result held a model or a dataclass.
+    #: Whether its result held a model or a dataclass. Only records of format 3 set it.
     had_objects: bool = False
 
 
 class Node(Stored):
-    """What is known of a job that a graph's node has started, since no event holds its call."""
+    """For a job that a graph's node has started: its call, since no event holds that."""
 
-    #: Cut to fit.
+    #: The node's arguments, cut to fit.
     args: Any = None
-    #: Whether a harness runs the graph, and so may make it go on.
+    #: Whether a harness runs the graph, and so can resume it when the job ends.
     is_pushed: bool = False
     #: Whether the node has raised the job's failure, so that another attempt starts a new job.
     has_raised: bool = False
@@ -202,9 +207,9 @@ class Caller(Stored):
     first_job: str | None = None
     #: Whether the job that asked had ended by then, and was undoing a step or cleaning up.
     is_cleanup: bool = False
-    #: The names of the app's plugins. Jobs of release 0.3.0 have None.
+    #: The names of the app's plugins. Records of format 3 have None.
     plugins: tuple[str, ...] | None = None
-    #: Names those very objects, which only the calling process has.
+    #: Identifies the plugin objects themselves, which only the calling process has.
     plugins_id: str | None = None
     max_llm_calls: int | None = None
     #: Whether it passes the outcome through the app's callbacks before the job stores it.
@@ -216,7 +221,7 @@ class Caller(Stored):
 class Code(Stored):
     """Which object runs a job. `Record.function` is the name by which every process knows it."""
 
-    #: The very object that was called, which only the calling process has.
+    #: Identifies the function object that was called, which only the calling process has.
     instance: str | None = None
     #: Whether only that object will do, as for a closure with no name.
     process_local: bool = False
@@ -225,7 +230,7 @@ class Code(Stored):
 
 
 class InputDigests(Stored):
-    """Calls join only if both digests are equal. The inputs themselves are stored apart."""
+    """Hashes of a job's inputs. A call joins an open job only if both hashes are equal."""
 
     args_digest: str = ""
     private_digest: str | None = None
@@ -233,7 +238,7 @@ class InputDigests(Stored):
 
 
 class Options(Stored):
-    """The author's options, copied so that a process without the function can apply them."""
+    """The options that are stored with each job, for the processes that lack its function."""
 
     for_person: bool = False
     restartable: bool = False
@@ -242,16 +247,16 @@ class Options(Stored):
     expected_seconds: float | None = None
     deadline_seconds: float | None = None
     check_ins: dict[str, float] | None = None
-    #: Whether the author has left its check-ins to its usual time, and that time if it is known.
+    #: Whether its check-ins go by its function's usual time, and that time if it is known.
     learns: bool = False
     usual_seconds: int | None = None
     hint: str | None = None
-    #: For messages. The limits in force are those of the process that takes the job.
+    #: Used only to word messages. The limits in force are those of the process that takes the job.
     limits: Limits = Limits.model_construct()
 
 
 class Place(Stored):
-    """A job's row in a queue. Once a process has taken it, the row is the job's slot."""
+    """A job's row in a queue. Once a process has taken the row, it counts as the job's slot."""
 
     id: str
     queue: str
@@ -262,14 +267,14 @@ class Place(Stored):
 
 
 class Run(Stored):
-    """Where a job stands with the processes that run it."""
+    """Which process runs a job or is to run it, and how its earlier runs went."""
 
     #: A fencing token. Only the attempt that has it may write to the job.
     ticket: str | None = None
     worker: str | None = None
-    #: Where it waits for a process to take it.
+    #: Its row in a queue, while it waits for a process to take it.
     place: Place | None = None
-    #: What counts it against its function's limits.
+    #: The taken row that counts it against its function's limits.
     slot: Place | None = None
     #: The first run and each run after an interruption. Going on after a wait is not one.
     attempts: int = 0
@@ -279,8 +284,8 @@ class Run(Stored):
     interrupted: bool = False
     queued_at: float | None = None
     started_at: float | None = None
-    #: Its time so far, less that in a queue or waiting for a person: the stretches that have
-    #: ended, and the start of the one that has not.
+    #: Its working time, which leaves out queues and waits for a person: the total of the finished
+    #: stretches, and the start of the current one.
     worked_seconds: float = 0
     working_since: float | None = None
 
@@ -308,7 +313,7 @@ class Received(Stored):
 
 
 class JobOutcome(Stored):
-    """What a job has made, and how it ended."""
+    """What a job has produced, and how it ended."""
 
     #: The result and the details as the model may see them: masked, and cut to fit.
     result: Any = None
@@ -318,7 +323,7 @@ class JobOutcome(Stored):
     cancelled_by: str | None = None
     #: For a person's task: the name of whoever answered, for operators.
     who: str | None = None
-    #: Whether it failed only because its replay met other code.
+    #: Whether it failed only because the code has changed since its journal was written.
     code_differs: bool = False
     files: dict[str, File] = {}  # noqa: RUF012
     state_delta: dict[str, Any] = {}  # noqa: RUF012
@@ -328,8 +333,8 @@ class JobOutcome(Stored):
     #: The names of the steps that were undone, and what went wrong with the others.
     undone: tuple[str, ...] = ()
     not_undone: tuple[str, ...] = ()
-    #: "owed" once it has ended and must be replayed to clean up. "possible" if its replay met
-    #: other code, so that it cleans up when its retry ends or it is cancelled.
+    #: "owed" once it has ended and must be replayed to clean up. "possible" after `code_differs`:
+    #: it then cleans up when its retry ends, or when it is cancelled.
     cleanup: Literal["possible", "owed", "failed"] | None = None
     cleanup_error: str | None = None
     retried_as: str | None = None
@@ -338,7 +343,7 @@ class JobOutcome(Stored):
 
 
 class Delivery(Stored):
-    """What a job's session has yet to hear."""
+    """What remains to be delivered to a job's session."""
 
     #: The secret that signs this job's marks. Jobs of format 1 have none.
     seal: str | None = None
@@ -452,7 +457,7 @@ class Record(Stored):
 
     @property
     def is_typical(self) -> bool:
-        """Whether its length says how long the next job of its function will take."""
+        """Whether its length counts towards its function's usual time."""
         is_whole = not (self.retry_of or self.run.restarts)
         return self.state == "done" and self.options.learns and is_whole
 
@@ -500,18 +505,18 @@ class Record(Stored):
 
     @property
     def is_past_limits(self) -> bool:
-        """Whether it may run with no new slot: it holds one, or has only to undo and clean up."""
+        """Whether it needs no new slot to run: it holds one, or has only to undo and clean up."""
         return self.final or self.run.slot is not None
 
     @property
     def holder(self) -> str | None:
-        """The process whose death would affect it."""
+        """The process whose death would interrupt it."""
         return (
             self.run.worker if self.claimed or (self.code.process_local and not self.over) else None
         )
 
     def duplicate_among(self, others: Iterable["Record"], siblings: Set[str]) -> "Record | None":
-        """The open job that this one's call would join.
+        """The open job with the same function and inputs, which this one's call would join.
 
         That is never the job of one of its `siblings`, the other calls of the same reply. A job
         that was migrated may have no private digest.
@@ -552,6 +557,7 @@ class Record(Stored):
 
     @property
     def news_at(self) -> float:
+        """When it last changed its state or reported."""
         return max(self.changed_state_at, self.activity.reported_at)
 
     @property

@@ -1,8 +1,8 @@
-"""Masks secrets. The environment, a job's context, a URL and headers each have some to give.
+"""Masks secrets. They come from the environment, a job's context, a URL or request headers.
 
-A result is data, so it loses only what is surely a secret. Errors and logs are read for their
-gist and often quote a request, so they are masked `wide`. Always mask first and cut afterwards,
-since half of a secret cannot be found.
+A result is data, so it loses only what is certainly a secret. Errors and logs often quote a
+request, so they are masked `wide`: anything that looks like a secret goes too. Always mask first
+and cut afterwards, since half of a secret cannot be found.
 """
 
 import functools
@@ -72,13 +72,14 @@ _RANDOM = re.compile(r"(?=.{16}).*(\d[A-Za-z]|[a-z][A-Z]{2})")
 
 
 class Redactor:
-    """`hide` masks the secrets that it has been given, and `scrub` all others too."""
+    """`hide` masks the secrets that it was given. `scrub` also masks those of the environment."""
 
     def __init__(self, context: Any = None, callback_token: str = "") -> None:
         self._sure: set[str] = set()
         #: These are masked only `wide`.
         self._possible: set[str] = set()
-        #: By `wide`. The environment is read once, since a secret may be renewed meanwhile.
+        #: The environment's secrets, keyed by `wide`. They are read once, since one may be rotated
+        #: while a job runs.
         self._of_environment: dict[bool, list[str]] = {}
         found = (callback_token, *_in_context(context, is_secret=isinstance(context, str)))
         self._sure.update(each for each in found if len(each) >= 6)
@@ -90,7 +91,7 @@ class Redactor:
                 self._sure.add(credential)
 
     def add_url(self, url: str) -> None:
-        """Any part of it but the host and the port may be a credential."""
+        """Treat every part of the URL but its host and port as a possible credential."""
         parts = urlsplit(url)
         keys = _KEY_PARAMETER.findall(parts.query)
         pieces = re.split("[:/&=;]", f"{parts.username or ''}/{parts.path}/{parts.query}")
@@ -101,12 +102,12 @@ class Redactor:
         self._possible.update(_spellings([*whole, *re.split("[:/&=;]", "/".join(whole))]))
 
     def hide(self, value: Any, *, wide: bool = False) -> Any:
-        """For text or JSON that is about to be stored."""
+        """Mask text or JSON that is about to be stored."""
         secrets = _longest_first(self._given(wide))
         return _hidden(value, secrets) if secrets else value
 
     def scrub(self, text: str, *, wide: bool = True) -> str:
-        """For text that is about to be shown. It also replaces what cannot be encoded."""
+        """Mask text that is about to be shown. It also replaces what cannot be encoded."""
         if wide not in self._of_environment:
             self._of_environment[wide] = _in_environment(tuple(os.environ.items()), wide)
         secrets = self._of_environment[wide]
@@ -168,7 +169,7 @@ def _in_environment(variables: tuple[tuple[str, str], ...], wide: bool) -> list[
 
 
 def _in_context(value: Any, is_secret: bool) -> Iterator[str]:
-    """The texts that have no key, or one that sounds secret."""
+    """The secrets in a job's context: text under a key that sounds secret, or under no key."""
     if isinstance(value, dict):
         for key, each in value.items():
             yield from _in_context(each, is_secret or bool(_SECRET_KEY.search(key)))

@@ -62,7 +62,7 @@ class Schedule(NamedTuple):
         return f"{at:%A} {at.day} {at:%B %Y at %H:%M:%S} {self.zone or at.tzname()}"
 
     def after(self, now: float) -> "Schedule | None":
-        """At its first firing after this one and after now, if it has one."""
+        """The schedule at its next firing, or None if it has no more."""
         due = None
         if self.cron:
             due = _next(self.cron, max(now, self.due), self._tz)
@@ -100,7 +100,7 @@ def schedule(
 
 
 def zone_named(name: str) -> ZoneInfo:
-    """Such a name as EST would not follow summer time."""
+    """Look up a timezone. An abbreviation such as EST is refused, as it ignores summer time."""
     name = str(name).strip()
     try:
         if "/" in name or name.upper() in ("UTC", "GMT"):
@@ -172,7 +172,7 @@ def _recurring(now: float, cron: str, zone: ZoneInfo | None) -> Schedule:
 
 
 def _refuse_surprises(fields: list[str]) -> None:
-    """Valid cron that does not mean what it seems to."""
+    """Refuse cron that is valid but does not mean what it seems to."""
     for text, (unit, count, cure) in zip(fields, _FIELDS, strict=True):
         for term in text.split(","):
             span, _, step = term.partition("/")
@@ -193,7 +193,7 @@ def _refuse_surprises(fields: list[str]) -> None:
 
 
 def _next(cron: str, after: float, zone: tzinfo) -> float | None:
-    """In the hour that the clocks repeat, cronsim may begin with a time that has passed."""
+    """The next firing. Earlier times are skipped, since cronsim gives some in a repeated hour."""
     minute, hour, days = cron.split(maxsplit=2)
     if hour not in ("*", "*/1"):
         # cronsim takes any star for "all day", and would then skip or repeat a local time.

@@ -10,7 +10,7 @@ UNREADABLE = (ValueError, TypeError, KeyError, RecursionError)
 
 
 def readable(stored: str | bytes | None) -> dict[str, Any]:
-    """A JSON object for a listing, to which a missing or damaged one adds nothing."""
+    """Parse a stored JSON object for a listing. A missing or damaged one is empty."""
     try:
         return dict(json.loads(stored or "{}"))
     except UNREADABLE:
@@ -23,6 +23,7 @@ class Stored(BaseModel):
     model_config = ConfigDict(frozen=True, extra="allow", defer_build=True)
 
     def but(self, **changes: Any) -> Self:
+        """A copy with these fields changed."""
         unknown = changes.keys() - self.__pydantic_fields__.keys()
         if unknown:
             raise TypeError(f"{type(self).__name__} has no field {min(unknown)!r}.")

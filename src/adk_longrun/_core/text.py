@@ -17,7 +17,11 @@ _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
 def one_line(text: str, limit: int = LINE_CHARS, *, wide: bool = True) -> str:
-    """A secret may have line breaks, and a line break may hide a pattern, so it masks twice."""
+    """Mask the text and cut it to one line.
+
+    It is masked before and after the lines are joined, since a secret may hold a line break, and a
+    line break may split a pattern.
+    """
     line = " ".join(scrub(text, wide=False).split())
     return printable(_cut(scrub(line, wide=wide), limit))
 

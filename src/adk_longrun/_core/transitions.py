@@ -77,7 +77,10 @@ def _enter(record: Record, state: State, now: float) -> Record:
 
 
 def _end(record: Record, state: State, now: float, **outcome: Any) -> Record:
-    """A running attempt keeps its ticket, to store what it has finished before it lets go."""
+    """Enter a final state.
+
+    A running attempt keeps its ticket, to store the work that it has finished.
+    """
     if not record.graph.in_graph:  # No other call can join or reuse it now.
         record = record.with_inputs(private_digest=None)
     record = record.but(wait=None, questions=(), ended_at=now).with_outcome(**outcome)
@@ -85,7 +88,7 @@ def _end(record: Record, state: State, now: float, **outcome: Any) -> Record:
 
 
 def _stop(record: Record, state: State, now: float, **outcome: Any) -> Record:
-    """End a job against its body's will, so that its steps are undone and it cleans up."""
+    """End a job from outside, by a cancel or a deadline. Its undo and its clean-up become owed."""
     record = _owe_cleanup(record).with_run(crashes=0)
     return _end(record, state, now, undo="owed" if record.outcome.undo else None, **outcome)
 
@@ -95,7 +98,10 @@ def _owe_cleanup(record: Record) -> Record:
 
 
 def _wake(record: Record, now: float) -> Record:
-    """Only the end of a question enters the history, since a poll may wake a million times."""
+    """Queue a parked job.
+
+    Only the end of a question is added to the history, since a poll may wake a million times.
+    """
     woken = record.but(state="queued").with_run(queued_at=now)
     has_stopped_asking = record.state == "pending" and not record.questions
     return _enter(woken, "queued", now) if has_stopped_asking else woken
@@ -110,6 +116,7 @@ def create(record: Record, now: float) -> Record:
 
 
 def join(record: Record, calls: list[str]) -> Record:
+    """Let more calls share the job."""
     return record.but(calls=list(dict.fromkeys(record.calls + calls)))
 
 
@@ -126,13 +133,14 @@ def _mark_runner_found(record: Record, now: float) -> Record:
 
 
 def claim(record: Record, ticket: str, worker: str, now: float) -> Record:
+    """Give the job to an attempt, which `ticket` names."""
     record = _mark_runner_found(record, now).with_run(ticket=ticket, worker=worker)
     if record.final:  # The ticket is for its undo or its clean-up.
         return record
     run = record.run
     record = _close_questions_of_run(record)
     is_a_check = record.wait and (record.wait.kind == "poll" or record.questions)
-    if run.interrupted or not is_a_check:  # One more check is no news.
+    if run.interrupted or not is_a_check:  # Waking for one more check is not added to the history.
         is_new_attempt = run.interrupted or not run.attempts
         attempts = run.attempts + 1 if is_new_attempt else run.attempts
         record = record.with_run(attempts=attempts, started_at=run.started_at or now)
@@ -141,7 +149,7 @@ def claim(record: Record, ticket: str, worker: str, now: float) -> Record:
 
 
 def reassign(record: Record, function: str, now: float) -> Record:
-    """A running attempt goes on."""
+    """Give the job to the function of another name. An attempt that is running is not stopped."""
     return _note(record.but(function=function, code=Code()), now, f"reassigned to {function}")
 
 
@@ -153,7 +161,7 @@ def move(record: Record, scope: Scope) -> Record:
 
 
 def keep(record: Record, activity: Activity, state: dict[str, Any]) -> Record:
-    """Take in what the body has reported and set so far."""
+    """Store what the body has reported and set so far."""
     newest = max(activity, record.activity, key=lambda each: each.serial)
     return record.but(activity=newest).with_outcome(state_delta=state)
 
@@ -170,7 +178,7 @@ def emit(record: Record, findings: Sequence[Finding]) -> Record:
 
 
 def _revise(record: Record) -> Record:
-    """It has ended, and there is more to tell of it."""
+    """Note that a finished job has more to tell, so that it is delivered again."""
     delivery = record.delivery
     return record.with_delivery(revision=delivery.revision + 1, delivered=delivery.abandoned)
 
@@ -194,7 +202,7 @@ def set_inner_sessions(record: Record, sessions: Sequence[str]) -> Record:
 
 
 def track_entry(record: Record, entry: Entry, now: float) -> Record:
-    """Take in an entry that the body has saved: an undo, the end of a wait, or a question."""
+    """Apply a journal entry that the body has saved: an undo, the end of a wait, or a question."""
     if record.final:
         return record
     if isinstance(entry, StepEntry) and entry.undoable:
@@ -220,7 +228,7 @@ def _open(record: Record, asked: OpenQuestion, now: float) -> Record:
 
 
 def _keep_questions(record: Record, questions: Sequence[OpenQuestion], now: float) -> Record:
-    """Close the other questions. A running job that has none left is no longer pending."""
+    """Keep only these questions open. A running job with none left is no longer pending."""
     record = record.but(questions=tuple(questions))
     if not record.claimed:
         return record
@@ -234,7 +242,10 @@ def _close_questions_of_run(record: Record) -> Record:
 
 
 def start_over(record: Record, now: float) -> Record:
-    """An endless loop's record must not grow, nor its crashes add up."""
+    """Begin a new round.
+
+    The history and the crash count are cut, so that an endless loop's record does not grow.
+    """
     activity = record.activity.but(
         serial=record.activity.serial + 1,
         log_position=(0, 0),
@@ -282,7 +293,7 @@ def fail_to_store(record: Record, error: str, now: float) -> Record:
 
 
 def release(record: Record) -> Record:
-    """Give up the ticket. That is all, if the job was cancelled or has passed its deadline."""
+    """Give up the ticket, so that no attempt holds the job."""
     return record.with_run(ticket=None)
 
 
@@ -296,7 +307,10 @@ def finish_undo(
 
 
 def leave_cleanup(record: Record) -> Record:
-    """The run has ended without cleaning up. After a difference in its code, a retry may come."""
+    """Note that the run ended without cleaning up.
+
+    After a change of code, that waits for a retry.
+    """
     if record.outcome.code_differs:
         return record.with_outcome(cleanup="possible")
     return _owe_cleanup(record)
@@ -314,7 +328,7 @@ def finish_cleanup(record: Record, error: str | None, now: float) -> Record:
 
 
 def count_work(record: Record, now: float) -> Record:
-    """Start or stop its clock, after any other transition."""
+    """Start or stop the job's working-time clock. It runs after every other transition."""
     since = record.run.working_since
     if record.is_working == (since is not None):
         return record
@@ -361,7 +375,7 @@ def interrupt(record: Record, now: float, *, orderly: bool) -> Record:
     elif gave_up:
         times = "once" if crashes == 1 else f"{crashes} times"
         error = f"The job was interrupted {times} and will not be run again."
-        # It gets one try at cleaning up, since its replay may be what brings processes down.
+        # It gets only one try at cleaning up, since its replay may be what crashes processes.
         one_short = record.options.max_attempts - 1
         record = _owe_cleanup(record).with_run(interrupted=True, crashes=one_short)
     else:
@@ -379,7 +393,7 @@ def _make_orphan(record: Record, now: float) -> Record:
 
 
 def fail_for_lack_of_name(record: Record, now: float) -> Record:
-    """Its name has come to fit several closures, and its own is in another process."""
+    """Fail a job whose name now fits several closures, when its own is in another process."""
     error = NEEDS_NAME.format(function=record.function)
     record = record.with_outcome(undo=None, cleanup=None)
     return record if record.final else _end(record, "failed", now, error=error)
@@ -389,7 +403,10 @@ def fail_for_lack_of_name(record: Record, now: float) -> Record:
 
 
 def cancel(record: Record, by: str, now: float) -> Record:
-    """A failed job stays failed, but is given up: its steps are undone, and it has no retry."""
+    """Cancel an open job.
+
+    A failed job stays failed, but its steps are undone and it cannot be retried.
+    """
     outcome = record.outcome
     if not record.final:
         return _stop(record, "cancelled", now, cancelled_by=by)
@@ -405,7 +422,7 @@ def cancel(record: Record, by: str, now: float) -> Record:
 
 
 def undo_again(record: Record, now: float) -> Record:
-    """Try again whichever has failed of a cancelled job's undo and its clean-up."""
+    """Try again the undo or the clean-up of a cancelled job, whichever has failed."""
     if record.outcome.undo == "failed":
         record = _note(record.with_outcome(undo="owed", not_undone=()), now, "undoing again")
     if record.outcome.cleanup == "failed":
@@ -463,7 +480,10 @@ def nudge(record: Record, message: str, now: float) -> Record:
 
 
 def signal(record: Record, delivery_id: str | None, now: float, tag: str = "") -> Record:
-    """A late signal, or a repeat of one delivery, changes nothing. A `tag` names a branch."""
+    """Count a signal, and wake the job if it is listening.
+
+    A late signal, or a repeated `delivery_id`, changes nothing. A `tag` names a branch.
+    """
     received = record.received
     ids = () if delivery_id is None else (digest([tag, delivery_id] if tag else delivery_id),)
     if record.final or (ids and ids[0] in received.signal_ids):
@@ -519,7 +539,7 @@ def join_graph(record: Record, new: Record) -> Record:
 
 
 def raise_in_node(record: Record) -> Record:
-    """Its node has taken its failure."""
+    """Note that its node has raised its failure."""
     node = record.graph.node
     record = record.with_graph(node=node and node.but(has_raised=True))
     return record if record.graph.graph_goes_on else record.with_delivery(delivered=True)
@@ -533,7 +553,7 @@ def fail_graph(record: Record) -> Record:
 
 
 def leave_graph(record: Record) -> Record:
-    """Its graph has ended. Nothing else will read a node's result."""
+    """Note that its graph has ended, so that no later run reuses its result."""
     if record.final:
         record = record.with_inputs(private_digest=None)
         if record.graph.node:
@@ -542,7 +562,7 @@ def leave_graph(record: Record) -> Record:
 
 
 def abandon(record: Record, now: float) -> Record:
-    """Its session is gone. Nobody has asked for the cancel, so it has no `cancelled_by`."""
+    """Cancel and hide a job whose session is gone. Nobody asked, so it has no `cancelled_by`."""
     record = record if record.final else _stop(record, "cancelled", now)
     return record.with_delivery(abandoned=True, delivered=True)
 

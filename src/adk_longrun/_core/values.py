@@ -25,12 +25,12 @@ _dumps = json.JSONEncoder(ensure_ascii=False, allow_nan=False).encode
 
 
 def to_bytes(value: Any) -> bytes:
-    """`json.loads` reads this back."""
+    """Encode JSON as UTF-8, in a form that `json.loads` reads back."""
     return _encode(value, _SPLIT_DEPTH).encode(errors="surrogatepass")
 
 
 def _encode(value: Any, depth: int) -> str:
-    """Long lists near the top go in slices, since the encoder stops all other threads."""
+    """Long lists near the top are encoded in slices, since the encoder blocks all other threads."""
     if depth and type(value) is list and len(value) > _SLICE:
         slices = (value[start : start + _SLICE] for start in range(0, len(value), _SLICE))
         return f"[{', '.join(_dumps(each)[1:-1] for each in slices)}]"
@@ -96,7 +96,7 @@ def resolve_hints(
 
 
 class ReturnCodec:
-    """The way of a function's value into the journal and back, by its return annotation."""
+    """Turns a function's value into JSON for the journal and back, by its return annotation."""
 
     def __init__(self, function: Callable[..., Any], what: str) -> None:
         self._what = what
@@ -115,7 +115,8 @@ class ReturnCodec:
             stored = dump(self._adapter, [value])[0]
         except ValueError as error:
             raise JobError(f"The {self._what} is not JSON: {error}.") from None
-        as_json(stored, self._what, MAX_STEP_BYTES)  # For its size alone: a NaN must stay one.
+        # This only checks the size. Its copy would turn NaN into null.
+        as_json(stored, self._what, MAX_STEP_BYTES)
         self.load(stored)
         return stored
 
@@ -136,7 +137,7 @@ def _return_hint(function: Callable[..., Any]) -> Any:
     return typing.get_args(hint)[-1] if typing.get_origin(hint) in (Awaitable, Coroutine) else hint
 
 
-#: A replay asks again for each step. A closure is left out, since the cache would keep it alive.
+#: Cached, since a replay asks for every step's hint. Closures skip it, or it would keep them alive.
 _lasting_hint = functools.lru_cache(maxsize=1024)(_return_hint)
 
 
@@ -148,7 +149,10 @@ def _adapter(hint: Any) -> pydantic.TypeAdapter[Any]:
 
 
 def pack_context(context: Any) -> Any:
-    """JSON for a value that may hold bytes. Each dict is wrapped, so none is taken for bytes."""
+    """JSON for a value that may hold bytes.
+
+    Dicts are wrapped too, so none is mistaken for bytes.
+    """
     size = 0
 
     def pack(item: Any) -> Any:

@@ -21,7 +21,8 @@ if TYPE_CHECKING:
 _current: "Engine | None" = None
 _opening = threading.Lock()
 _barred: str | None = None
-#: The engines of the processes that this one was forked from. Collecting one would close sockets.
+#: The engines of the processes that this one was forked from. They are kept, since garbage
+#: collection would close the parent's sockets.
 _inherited: "list[Engine | None]" = []
 
 
@@ -126,7 +127,7 @@ def using(engine: "Engine", drain_seconds: float = 0) -> Iterator[None]:
 
 @contextmanager
 def barred(reason: str) -> Iterator[None]:
-    """Refuse to open the engine meanwhile."""
+    """Refuse to open the engine inside this block."""
     global _barred
     _barred = reason
     try:

@@ -81,7 +81,7 @@ class AttemptOwner(Protocol):
 
 
 class Attempt:
-    """It is also its body's `Channel`."""
+    """Runs a claimed job's body once, and stores what it does. It is the body's `Channel`."""
 
     _loop: asyncio.AbstractEventLoop
 
@@ -99,7 +99,7 @@ class Attempt:
         self._folder = Path(tempfile.gettempdir(), f"adk-longrun-{secrets.token_hex(12)}")
         self._control = Control()
         self._after_stop: AfterStop | None = None
-        #: Why it has given up on a write, and so on the job.
+        #: Set once a write has failed for good, which fails the job.
         self._write_error: str | None = None
         self._lock = threading.RLock()
         #: Keeps two writes from storing their copies of a file in the wrong order.
@@ -162,10 +162,13 @@ class Attempt:
             public_url=settings().public_url or self._owner.host.stand_in_url,
         )
 
-    # What the world tells the body
+    # From the store to the body
 
     def observe(self, record: Record) -> None:
-        """Take in a change to the record. Safe from any thread."""
+        """Pass a change to the record, such as a cancel or a signal, to the body.
+
+        Safe from any thread.
+        """
         with self._lock:
             if self.record and record.version <= self.record.version:
                 return
@@ -192,11 +195,14 @@ class Attempt:
             if stops:  # A thread may never stop, so store now what it has done.
                 self.news(True)
 
-    # What the body tells the store
+    # From the body to the store
 
     @property
     def report_seconds(self) -> float:
-        """How long its reports may wait. Several must fit between two check-ins."""
+        """How long a progress report may wait to be stored.
+
+        Several must fit between two check-ins.
+        """
         check_ins = self.record and self.record.options.check_ins
         return min(_REPORT_SECONDS, check_ins["every"] / 4) if check_ins else _REPORT_SECONDS
 
@@ -204,7 +210,10 @@ class Attempt:
         self._owner.reporter.note(self, urgent, self._loop)
 
     def take_report(self) -> tuple[Record, Activity] | None:
-        """Its new activity, for the reporter to write with others'. It stores the rest itself."""
+        """The job's new activity, which the reporter writes in a batch.
+
+        New files and findings are stored separately, in the background.
+        """
         record = self.record
         executor = self._executor
         if not record or not executor or self.phase is not Phase.RUNNING:
@@ -224,7 +233,7 @@ class Attempt:
         return await self._owner.rates.ask.persistently(self.job_id, request)
 
     async def _write(self, method: Callable[..., T], *args: Any) -> T | None:
-        """Outlasts any outage. A write that keeps failing in another way fails the job."""
+        """Write to the store, waiting out any outage. Any other lasting error fails the job."""
         write = partial(self._owner.store.database.call, partial(method, *args), math.inf)
 
         def should_retry(error: Exception) -> bool:
@@ -241,7 +250,7 @@ class Attempt:
         return None
 
     async def _fail_job_for(self, error: Exception) -> None:
-        """If not even this can be written, the fault is not the job's, and it keeps trying."""
+        """Fail the job for a write error. If this write fails too, the caller keeps trying."""
         message = f"The job's work could not be stored. {failures.cause_of(error, Redactor())}"
 
         def fail(record: Record, now: float) -> Record:
@@ -311,7 +320,10 @@ class Attempt:
     def _end(
         self, outcome: RunOutcome, shown: dict[str, Any], record: Record, now: float
     ) -> Record:
-        """What the end of this run does to the job. `shown` is what the model may see of it."""
+        """The transition for the end of this run.
+
+        `shown` is the outcome as the model may see it.
+        """
         if outcome.kind == "stopped" and self._control.stop == "shutdown":
             return transitions.interrupt(record, now, orderly=True)
         if self._after_stop and self._after_stop.to == "undo":
@@ -344,7 +356,10 @@ class Attempt:
 
     @contextmanager
     def _editing(self, *, with_files: bool = True) -> Iterator[Edit | None]:
-        """A change that also keeps the snapshot. Gives None if the ticket is no longer ours."""
+        """Lock the job and store the body's snapshot.
+
+        Yields None if another attempt has the job.
+        """
         with self._writing:
             snapshot = self._snapshot()
             with self._owner.editing(self.job_id) as edit:
@@ -388,7 +403,7 @@ def stop_reason(ended: Record) -> StopReason:
 
 
 def after_stop(record: Record) -> AfterStop | None:
-    """Undo comes first, and the clean-up in a replay of its own."""
+    """What the replay of an ended job is for. The undo comes first, and then the clean-up."""
     if not record.final:
         return None
     return AfterStop(
@@ -457,7 +472,7 @@ def _run_input_of(
 
 
 def _store_entries(edit: Edit, given: list[Entry]) -> dict[str, Any] | None:
-    """As `Channel.save`. Once the job has been stopped, no new work may begin."""
+    """Implements `Channel.save`. Once the job has been stopped, no new work may begin."""
     signalled: dict[str, Any] = {}
     job_id = edit.record.id
     transaction = edit.transaction

@@ -122,7 +122,7 @@ async def limit_message(store: "Store", record: Record) -> str | None:
 
 
 def _what_it_waits_for(record: Record, holders: list[Record]) -> Description:
-    if any(job.id == record.id for job in holders):  # It has had its turn since it was read.
+    if any(job.id == record.id for job in holders):  # It has got a slot since its record was read.
         return {}
     of_tenant = sum(job.tenant == record.tenant for job in holders)
     limit = record.options.limits.reached(len(holders), of_tenant)

@@ -43,6 +43,8 @@ logger = logging.getLogger("adk_longrun")
 
 
 class Dispatcher:
+    """Writes jobs, runs their attempts, and tells this process of each change."""
+
     def __init__(self, host: Host, queue: Queue) -> None:
         self.host = host
         self.database = host.database
@@ -50,16 +52,17 @@ class Dispatcher:
         self.rates = Rates(host.database)
         self.sessions = SharedSessions(host.database, self.write)
         self.reporter = Reporter(self._store_reports, self.in_background)
-        #: By ticket.
+        #: The attempts that run in this process, by ticket.
         self.attempts: dict[str, Attempt] = {}
         self._queue = queue
         #: A secret that every process on this store shares.
         self._signing_key = self.store.secret()
         self._attempts_by_job: dict[str, list[Attempt]] = {}
         self._attempts_lock = threading.Lock()
-        #: The closures of open jobs, which must not be freed.
+        #: The closures of open jobs. The registry holds them weakly, so this keeps them alive.
         self._closures: dict[str, JobFunction] = {}
-        #: The limits of the queues that this process has used, for a function that has no name.
+        #: The limits of the queues that this process has used. A closure has no name to look them
+        #: up by.
         self._local_limits: dict[str, Limits] = {}
         self._tasks: set[asyncio.Task[Any]] = set()
 
@@ -72,7 +75,10 @@ class Dispatcher:
 
     @contextmanager
     def write(self, scope: Scope | None = None) -> Iterator[Transaction]:
-        """A transaction. Once it commits, this process and every other hears of what it did."""
+        """A transaction.
+
+        When it commits, its changes are announced to this process and all others.
+        """
         transaction = None
         is_committed = False
         try:
@@ -97,7 +103,10 @@ class Dispatcher:
 
     @contextmanager
     def editing_in(self, transaction: Transaction, job_id: str) -> Iterator[Edit]:
-        """A deadline or a wake-up time that has passed is applied first."""
+        """Lock a job, and save it afterwards.
+
+        A deadline or wake-up that is due is applied first.
+        """
         before = transaction.lock(job_id)
         now = clock.now()
         edit = Edit(transaction, transitions.tick(before, now), now)
@@ -111,7 +120,7 @@ class Dispatcher:
         return edit.record
 
     def apply_due_times(self, job_id: str) -> None:
-        """Let time take its effect on a job."""
+        """Apply a deadline or a wake-up time that has passed."""
         with suppress(JobNotFound), self.editing(job_id):
             pass
 
@@ -128,11 +137,11 @@ class Dispatcher:
             return
         edit.record = transaction.save(transitions.count_work(edit.record, edit.now))
         announced = Announcement(before, edit.record, edit.traceback)
-        # It is added after the job's attempt, and so comes before that begins.
+        # `afterwards` runs last first, so the change is announced before any attempt begins.
         transaction.afterwards.append(lambda committed: announce(announced) if committed else None)
 
     def _end_inner_jobs(self, edit: Edit) -> None:
-        """They end in the job's own transaction, so that no crash leaves one running."""
+        """End the jobs of its inner agents in the same transaction, so that a crash leaves none."""
         transaction = edit.transaction
         record = edit.record
         for session in record.inner.inner_sessions:
@@ -152,6 +161,7 @@ class Dispatcher:
     # Getting a job to a process
 
     def _dispatch(self, edit: Edit) -> None:
+        """Start a runnable job here if nothing limits it, and otherwise put it in its queue."""
         record = edit.record
         function = registry.find(record)
         if function and record.code.process_local:
@@ -255,7 +265,7 @@ class Dispatcher:
         )
         transaction = edit.transaction
         attempt = Attempt(self, claimed.id, ticket, function)
-        with self._attempts_lock:  # From now on it hears of every change to its job.
+        with self._attempts_lock:  # From now on, `publish` passes it every change to its job.
             self.attempts[ticket] = attempt
             self._attempts_by_job.setdefault(claimed.id, []).append(attempt)
 
@@ -285,7 +295,7 @@ class Dispatcher:
 
     @offloaded
     def _read_after_failed_commit(self, record: Record) -> Record:
-        """A commit that failed may yet get through. This waits for its locks, and reads the job."""
+        """Read the job once its locks are free, since a failed commit may yet get through."""
         with self.write(record.scope) as transaction:
             if record.retry_of and not record.version:
                 transaction.lock(record.retry_of)
@@ -296,11 +306,14 @@ class Dispatcher:
         return list(self._attempts_by_job.get(job_id, ()))
 
     def callback_token(self, job_id: str) -> str:
-        """It is computed, so that the store, which operators read, does not hold it."""
+        """The secret in a job's callback URL.
+
+        It is computed, not stored, since operators read the store.
+        """
         proof = hmac.new(self._signing_key, f"callback {job_id}".encode(), hashlib.sha256)
         return f"{job_id}-{proof.hexdigest()[:40]}"
 
-    # Telling those in this process who care
+    # Announcing changes within this process
 
     async def _store_reports(self, reports: Sequence[tuple[Record, Activity]]) -> None:
         """Progress that is refused is dropped, so that it does not hold up that of other jobs."""
@@ -317,6 +330,7 @@ class Dispatcher:
                 cache.post(record.but(activity=activity))
 
     def publish(self, record: Record) -> None:
+        """Pass a saved record to its session's job cache and to its attempts."""
         if record.final:
             self._closures.pop(record.id, None)
         cache = job_caches.get(record.scope.key)
@@ -359,23 +373,23 @@ def _delete_unused_data(edit: Edit, before: Record | None) -> None:
 
 
 def _should_end_inner_jobs(before: Record, record: Record) -> bool:
-    """Its clean-up may ask an agent again, so this happens when it ends and when it is over."""
+    """True when the job ends, and again after its clean-up, which may have asked an agent."""
     return bool(record.inner.inner_sessions) and record.final and (record.over or not before.final)
 
 
 def _has_unused_inputs(record: Record) -> bool:
-    """A failed job's private inputs serve a retry."""
+    """Whether its private inputs can go. A failed job keeps them for a retry."""
     return record.inputs.has_private and record.over and not record.may_be_retried
 
 
 def _has_unused_files(record: Record) -> bool:
-    """Once its session is gone, nobody can be given them."""
+    """Whether its files can go, because its session has been deleted."""
     has_files = any(file.is_stored for file in record.outcome.files.values())
     return has_files and record.delivery.abandoned and record.over
 
 
 def _has_unused_values(record: Record) -> bool:
-    """Whether nothing can replay an abandoned job. Its values may hold an inner agent's files."""
+    """Whether its steps' values can go, since its session is deleted and no replay can come."""
     if not (record.delivery.abandoned and record.over and record.activity.has_steps):
         return False
     outcome = record.outcome

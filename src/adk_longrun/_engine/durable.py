@@ -1,4 +1,4 @@
-"""A real process: a database, DBOS's queues, and threads that watch for other processes' doings."""
+"""The engine of a real process: a database, DBOS's queues, and the threads that watch them."""
 
 import asyncio
 import atexit
@@ -42,8 +42,10 @@ from .watcher import Watcher
 
 
 class EngineLoop:
+    """The thread and the event loop on which attempts run."""
+
     def __init__(self) -> None:
-        # A loop keeps the context that it is made in, and the caller's holds an agent.
+        # A loop keeps the context that it is made in. The caller's would keep an agent alive.
         self._loop = contextvars.Context().run(asyncio.new_event_loop)
         self._closing = asyncio.Event()
         self._thread = threading.Thread(target=self._run, name="longrun-engine", daemon=True)
@@ -91,6 +93,8 @@ class _Phase(enum.Enum):
 
 
 class ThreadedHost:
+    """The `Host` of a real process. Its threads beat, renew leases, read the feed and supervise."""
+
     def __init__(self, is_worker: bool, max_jobs: int | None) -> None:
         chosen = settings()
         self.opened_with: Settings | None = chosen
@@ -148,7 +152,7 @@ class ThreadedHost:
             self._routines.append(Routine("heartbeat", self._heartbeat))
         self._supervisor.run_all_checks()
 
-    # Being seen to be alive
+    # Heartbeats and leases
 
     def keep_leases(self) -> None:
         self._lease_keeper.wake()

@@ -1,4 +1,4 @@
-"""What callers can do with jobs."""
+"""The engine: every operation on jobs, such as start, cancel, resolve, signal and retry."""
 
 import hmac
 import itertools
@@ -38,6 +38,8 @@ MAX_DEPTH = 200
 
 
 class Engine:
+    """The operations on jobs. Each `@offloaded` method is awaited, and runs on a store thread."""
+
     def __init__(self, host: Host, queue: Queue) -> None:
         self.host = host
         self.dispatcher = Dispatcher(host, queue)
@@ -53,7 +55,7 @@ class Engine:
 
     @offloaded
     def serve(self) -> None:
-        """Get ready to run jobs. An engine that is only opened reads and steers them."""
+        """Begin to run jobs. Until then, the engine only reads and changes them."""
         self.host.serve()
 
     def close(self, drain_seconds: float = 0) -> None:
@@ -113,7 +115,7 @@ class Engine:
         return record.with_run(worker=self.process_id)
 
     def _note_inner_job(self, transaction: Transaction, job_id: str, new: Record) -> Record:
-        """Tell a job that its inner agent starts the job `new`. Gives the outer job."""
+        """Note on the job `job_id` that its inner agent starts `new`. Returns the outer job."""
         with self.dispatcher.editing_in(transaction, job_id) as edit:
             outer = edit.record
             scope = new.scope
@@ -132,7 +134,7 @@ class Engine:
 
     @offloaded
     def retry(self, job_id: str, force: bool = False) -> Record:
-        """A new job that carries on from a failed one, or a cancelled one to be undone again."""
+        """Start a new job from a failed one's journal, or redo a cancelled one's failed undo."""
         with self.dispatcher.editing(job_id) as edit:
             failed = edit.record
             outcome = edit.record.outcome
@@ -166,7 +168,7 @@ class Engine:
 
     @offloaded
     def get(self, job_id: str, scope: Scope | None = None) -> Record:
-        """It also takes the `job.id` of a round or a branch."""
+        """Read a job. It also takes the `job.id` of a round or a branch."""
         job_id = split_id(job_id)[0]
         record = self.store.get(job_id) if JOB_ID.fullmatch(job_id) else None
         if record is None or (scope and (scope != record.scope or record.delivery.abandoned)):
@@ -188,7 +190,9 @@ class Engine:
 
     def _inner_jobs(self, app: str, user: str, session: str | None, outer: list[str]) -> list[str]:
         found = [] if session is None else self.store.inner_ids(Scope(app, user, session))
-        if outer:  # The session id of a job that has no user of its own names the job that asked.
+        # Inner jobs of format 3 have a shared user, and their session's id names the job that
+        # asked.
+        if outer:
             known = {*outer, *found}
             for record in self.store.find.blocking(Filter(app=SHARED_APP, user=SHARED_USER)):
                 if record.id not in known and known.intersection(
@@ -293,7 +297,7 @@ class Engine:
                 else:
                     edit.transaction.put_signal(job_id, record.received.signals, data, topic, tag)
             edit.record = record
-        if edit.record.outcome.retried_as:  # The service knows only the job that it was asked by.
+        if edit.record.outcome.retried_as:  # The sender still has the id of the job that failed.
             return self.signal.blocking(
                 to.replace(job_id, edit.record.outcome.retried_as), data, topic, delivery_id
             )
@@ -305,7 +309,10 @@ class Engine:
     def signal_by_token(
         self, token: str, data: Any, topic: str | None, delivery_id: str | None
     ) -> Record:
-        """A branch's token is its job's, and then its tag."""
+        """Signal the job of a callback URL.
+
+        A branch's token is its job's, with its tag after it.
+        """
         parts = token.split("-")
         to = "-".join(parts[:2] + parts[3:])
         given = "-".join(parts[:3]).encode(errors="replace")
@@ -327,7 +334,7 @@ class Engine:
 
     @offloaded
     def mark_delivered(self, job_id: str, revision: int) -> None:
-        """It stays undelivered if its outcome has grown since the `revision` that was told."""
+        """Mark the job as delivered, unless it has changed since this `revision`."""
         self.apply.blocking(
             job_id, lambda job, _: transitions.set_delivered(job, job.delivery.revision <= revision)
         )
@@ -351,7 +358,10 @@ class Engine:
 
     @offloaded
     def abandon_conversation(self, scope: Scope, before: float | None = None) -> None:
-        """As `abandon`, with its inner agents' jobs. No index finds those, so it costs more."""
+        """As `abandon`, and also for its inner agents' jobs.
+
+        Those have no index, so it is slower.
+        """
         outer = self.store.ids(Filter(scope=scope, created_before=before))
         self.abandon.blocking(scope, before)
         for inner in self.store.get_many.blocking(self._inner_jobs(*scope, outer)):
@@ -404,7 +414,7 @@ _FIND_OUT = "Find out whether it took effect."
 
 
 def kept_entries(failed: Record, entries: list[Entry], force: bool) -> list[Entry]:
-    """Raises `JobRefused` if the retry is a risk and is not forced."""
+    """The journal that a retry starts with. Raises `JobRefused` if it is unsafe and not forced."""
     whole = [each for each in entries if each.state != "damaged"]
     lost = [_lost_entry(whole)] if len(whole) < len(entries) else []
     kept = carried_over(whole + lost, keeps_failures=failed.outcome.code_differs)
@@ -437,7 +447,10 @@ def kept_entries(failed: Record, entries: list[Entry], force: bool) -> list[Entr
 
 
 def _lost_entry(whole: list[Entry]) -> Entry:
-    """A damaged entry runs again, like an undone one. It stood at the first gap in the history."""
+    """A stand-in for a damaged entry, at the first gap in the history.
+
+    It runs again, as an undone step does.
+    """
     moments = {n for each in whole if not each.branch for n in (each.entered, each.left)}
     gap = next(number for number in itertools.count(1) if number not in moments)
     return StepEntry(name="?", state="undone", began_at=0, left=gap)

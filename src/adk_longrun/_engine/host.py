@@ -12,15 +12,15 @@ from .settings import Settings
 
 
 class Host(Protocol):
-    """Where an engine's work runs, and what tells it that time has passed."""
+    """The threads and timers that an engine runs on: real ones, or those of virtual time."""
 
     database: Database
     process_id: str
     #: Where users' code runs.
     threads: Threads
-    #: None if it takes no notice of the settings.
+    #: The settings that it was opened with. None for virtual time, which ignores them.
     opened_with: Settings | None
-    #: Serves for callback URLs when no public URL is set.
+    #: The base of callback URLs when no public URL is set.
     stand_in_url: str | None
     #: False if it leaves every job to workers.
     runs_jobs: bool
@@ -30,7 +30,7 @@ class Host(Protocol):
     def is_taking_jobs(self) -> bool: ...
 
     def soon(self, work: Callable[[], object]) -> None:
-        """Do it on the event loop of the attempts. Safe from any thread."""
+        """Call `work` on the event loop of the attempts. Safe from any thread."""
 
     def executor(self, function: JobFunction, run_input: RunInput, channel: Channel) -> Executor:
         """What runs one body."""
@@ -39,10 +39,10 @@ class Host(Protocol):
         """A job may have a new due time, or a queue may have a job to take."""
 
     def keep_leases(self) -> None:
-        """Call `Sessions.renew_due` for as long as it asks to be called."""
+        """Keep calling `SharedSessions.renew_due`, at the intervals that it returns."""
 
     def serve(self) -> None:
-        """Begin to take jobs. Until then the engine only reads and steers them."""
+        """Begin to take jobs. Until then, the engine only reads and changes them."""
 
     def take_no_more(self) -> None:
         """Leave the jobs that have not begun to other processes."""

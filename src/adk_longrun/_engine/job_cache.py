@@ -27,7 +27,7 @@ class Wakeup:
             self._loop.call_soon_threadsafe(self._woken.set)
 
     async def wait(self, seconds: float = math.inf) -> bool:
-        """Whether it was woken."""
+        """Wait for a `wake`, or until the time is up. Returns whether it was woken."""
         with suppress(TimeoutError):
             async with asyncio.timeout(None if seconds == math.inf else seconds):
                 await self._woken.wait()
@@ -66,7 +66,7 @@ class JobCache:
         return version <= self._versions.get(job_id, -1)
 
     def post(self, record: Record) -> None:
-        """Copies come by several ways and in any order. The newest stays."""
+        """Take in a copy of a record. Copies come in any order, and the newest stays."""
         with _lock:
             known = self._records.get(record.id)
             if self.knows(record.id, record.version):

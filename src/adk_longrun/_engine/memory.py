@@ -31,6 +31,8 @@ def memory_engine() -> Engine:
 
 
 class VirtualHost:
+    """The `Host` of virtual time. Everything runs on the test's event loop."""
+
     dispatcher: Dispatcher
 
     def __init__(self) -> None:
@@ -116,7 +118,7 @@ class _Row(NamedTuple):
 
 
 class MemoryQueue:
-    """The same rules as DBOS's, in an order that is the same on every run."""
+    """A `Queue` with the same rules as DBOS's, and an order that is the same on every run."""
 
     def __init__(self) -> None:
         self._rows: dict[str, _Row] = {}

@@ -1,8 +1,8 @@
-"""Finds the function of a job, and never another one.
+"""Finds the function that runs a job.
 
-A record names its function in two ways. `instance` is the very object that was called, which only
-the calling process has. `function` is the name by which other processes know it. A closure or a
-bound method with no `name=` is local: its jobs can run only on that instance.
+A record names its function in two ways. `instance` identifies the object that was called, which
+only the calling process has. `function` is the name by which other processes know it. A closure or
+a bound method with no `name=` is process-local: its jobs can run only on that object.
 
 No decorator runs when a function is unpickled, so it registers then, as a new instance with the
 name that it had.
@@ -24,7 +24,7 @@ class Registry:
         self._lock = threading.Lock()
         self._instances = weakref.WeakValueDictionary[str, JobFunction]()
         self._named: dict[str, JobFunction] = {}
-        #: What each of those held when it was defined.
+        #: The values that each named function had captured when it was defined.
         self._captured: dict[str, Captured] = {}
         #: The names that no other code may take.
         self._taken: set[str] = set()
@@ -66,20 +66,23 @@ class Registry:
         return None if function is None or function.is_local else function
 
     def runnable(self) -> dict[str, JobFunction]:
-        """Those whose jobs any process may run, by name."""
+        """The functions whose jobs any process may run, by name."""
         with self._lock:
             return {name: each for name, each in self._named.items() if not each.is_local}
 
 
 def _code_of(function: JobFunction) -> object:
-    """It stays the same when a module is edited and loaded again."""
+    """Identifies a function's definition.
+
+    It stays the same when its module is edited and reloaded.
+    """
     code = getattr(function.body, "__code__", None)
     place = code if function.name == "<lambda>" else getattr(code, "co_qualname", None)
     return qualified_name(function.body), place, function.remote
 
 
 def _are_made_by_one_factory(old: JobFunction, new: JobFunction) -> bool:
-    """A factory can disguise its closures as a module's functions, but they share their code."""
+    """Closures from one factory share their code, even if they pose as a module's functions."""
     is_unnamed = not (old.stored_name or new.stored_name)
     return is_unnamed and _share_code(old, new)
 
@@ -90,7 +93,7 @@ def _share_code(old: JobFunction, new: JobFunction) -> bool:
 
 
 def _refuse_a_difference(function: JobFunction, variable: str | None) -> None:
-    """After a restart, the jobs of both would run in whichever was defined last."""
+    """Refuse two closures under one name: after a restart, all jobs would run in the last one."""
     if variable:
         raise ValueError(
             f"The name {function.key!r} is taken by a function with the same code and another "

@@ -41,7 +41,7 @@ class Reporter:
         self._wakeup: Wakeup | None = None
 
     def note(self, attempt: Reporting, urgent: bool, loop: asyncio.AbstractEventLoop) -> None:
-        """The attempt has news. Safe from any thread."""
+        """Schedule a write of the attempt's progress. Safe from any thread."""
         with suppress(RuntimeError):  # The loop has closed.
             loop.call_soon_threadsafe(self._note, attempt, urgent, context=contextvars.Context())
 

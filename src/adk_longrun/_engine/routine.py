@@ -1,4 +1,4 @@
-"""A thread that does one thing again and again, and outlasts its failures."""
+"""A thread that calls one function in a loop, and carries on after its errors."""
 
 import logging
 import threading

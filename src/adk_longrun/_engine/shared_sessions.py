@@ -1,4 +1,4 @@
-"""An engine's part in sharing sessions between processes: their rows, and news of them."""
+"""Lets processes share sessions: it renews this process's leases, and passes on others' notices."""
 
 import math
 import threading
@@ -17,7 +17,7 @@ from .._store.session_work import SessionWork
 from .._store.transaction import Transaction
 from .job_cache import Wakeup
 
-# A notice is lost only with a connection, so this slow look is enough of a net.
+# A notice is lost only when a connection breaks, so the table need not be read often.
 _RESYNC_SECONDS = 5
 _CLOCK_SLACK_SECONDS = 10
 _PRUNE_SECONDS = 3600
@@ -26,7 +26,7 @@ _RENEWAL_CHECK_SECONDS = 0.5
 
 
 class Leaseholder(Protocol):
-    """What has a lease. The token is its name in the store."""
+    """The holder of a lease. The store knows it by a token."""
 
     key: str
 
@@ -40,12 +40,12 @@ class SessionWatch:
 
     def __init__(self, wakeup: Wakeup) -> None:
         self.wakeup = wakeup
-        #: A change of this version is no news.
+        #: The last version of the session that was seen. A notice with the same one is ignored.
         self.version = 0
         self._has_news = False
 
     def on_change(self, version: int) -> None:
-        """Version 0 is a message that waits, which is always news."""
+        """Version 0 stands for a new message, which always wakes the task."""
         if not version or version != self.version:
             self.version = version or self.version
             self._has_news = True
@@ -65,7 +65,7 @@ class SharedSessions:
         self.database = database
         self.leases = Leases(database, write)
         self.owed = SessionWork(database, write)
-        #: False of the kit's store, which no other process can reach.
+        #: False for the in-memory store of virtual time, which no other process can reach.
         self.is_shared = not database.is_sqlite or bool(database.url.database)
         #: Woken whenever any job has changed.
         self.sweepers: list[Wakeup] = []
@@ -76,7 +76,7 @@ class SharedSessions:
         self._lock = threading.Lock()
 
     def keep(self, token: str, holder: Leaseholder) -> bool:
-        """Have `renew_due` look after this lease. Says whether it is the only one."""
+        """Have `renew_due` renew this lease. Returns whether it is the process's only one."""
         with self._lock:
             self._leaseholders[token] = holder
             return len(self._leaseholders) == 1
@@ -86,7 +86,7 @@ class SharedSessions:
             self._leaseholders.pop(token, None)
 
     def renew_due(self) -> float:
-        """Returns how many seconds may pass before the next call, unless a lease is taken."""
+        """Renew the leases that are due. Returns the seconds until it should be called again."""
         with self._lock:
             holders = dict(self._leaseholders)
         due = {token: holder for token, holder in holders.items() if holder.is_due(token)}
@@ -125,7 +125,7 @@ class SharedSessions:
             for wakeup in list(self.sweepers):
                 wakeup.wake()
         elif change.topic == "resync":
-            with suppress(StoreError):  # The next one will do.
+            with suppress(StoreError):  # The next resync tries again.
                 self._resync_and_prune(clock.now())
 
     def _resync_and_prune(self, now: float) -> None:

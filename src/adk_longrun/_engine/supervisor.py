@@ -1,6 +1,7 @@
-"""Looks after what no attempt does: deadlines, wake-ups, queues, and other processes' deaths.
+"""Applies deadlines and wake-ups, takes jobs from queues, and recovers those of dead processes.
 
-Every process has one, and each of its acts is safe to repeat, to race, or to die halfway through.
+Every process has a supervisor. Each of its actions is safe to repeat, to race with another process,
+and to be cut off halfway.
 """
 
 import math
@@ -20,9 +21,9 @@ from .._store.queue import QueueBusy
 from .dispatcher import Dispatcher
 from .routine import Routine
 
-#: The change feed is what is fast. This is how often the tables are read in case it failed.
+#: The change feed brings changes at once. The tables are also read this often, in case it fails.
 _AGENDA_SECONDS = 1
-#: Jobs that come closer together than this share a look at their queue.
+#: Jobs that are queued within this time of each other are taken together.
 _TAKE_SECONDS = 0.015
 
 
@@ -33,7 +34,7 @@ class Supervisor:
         self._locks = locks
         self._lock = threading.Lock()
         self._routine: Routine | None = None
-        # When each chore is next due, by `time.monotonic`.
+        # When each check is next due, by `time.monotonic`.
         self._agenda_at = self._peers_at = 0.0
         self._peers_seen_at = self._taken_at = -math.inf
         #: For each peer: since when its lock has been free, and since when it has had this beat.
@@ -46,12 +47,12 @@ class Supervisor:
         return self._routine
 
     def run_all_checks(self) -> None:
-        """Do every chore now."""
+        """Check the jobs and the other processes now."""
         self._agenda_at = self._peers_at = 0
         self._step()
 
     def check_jobs_by(self, at: float = 0) -> None:
-        """Read the agenda no later than this."""
+        """Check the due times and the queues no later than this."""
         if at < self._agenda_at:
             self._agenda_at = at
             if self._routine:
@@ -70,7 +71,7 @@ class Supervisor:
             if time.monotonic() >= self._peers_at:
                 try:
                     self._check_peers()
-                finally:  # If it fails again and again, the other chores still get their turns.
+                finally:  # A check that keeps failing must not hold up the other one.
                     self._peers_at = time.monotonic() + self._locks.check_seconds
             if time.monotonic() >= self._agenda_at:
                 self._agenda_at = time.monotonic() + _AGENDA_SECONDS
@@ -102,7 +103,7 @@ class Supervisor:
         peers = self._processes.others()
         now = time.monotonic()
         if now - self._peers_seen_at > 3 * timing.heartbeat_seconds:
-            # We, or the store, were away ourselves.
+            # This process was paused or the store was down, so the timings mean nothing.
             self._beats = {}
             self._free_since = {}
         self._peers_seen_at = now
@@ -122,7 +123,10 @@ class Supervisor:
                 self._beats[peer.id] = (peer.beat_at, again_at - timing.frozen_seconds)
 
     def _first_seen(self, peer: Peer, now: float) -> tuple[float, float]:
-        """Silence is timed by our own clock, since the peer's may differ."""
+        """The peer's last heartbeat and when we first saw it.
+
+        Its own clock may differ from ours.
+        """
         known = self._beats.get(peer.id)
         return known if known and known[0] == peer.beat_at else (peer.beat_at, now)
 
@@ -131,7 +135,10 @@ class Supervisor:
         self._processes.remove(dead.id)
 
     def _requeue_from_frozen_process(self, frozen: Peer) -> None:
-        """It may thaw, so it keeps the jobs that nobody else could finish."""
+        """Take its restartable jobs.
+
+        It keeps the others, since it may come back and finish them.
+        """
         self._interrupt(frozen, lambda record: record.final or record.options.restartable)
 
     def _interrupt(self, peer: Peer, which: Callable[[Record], bool]) -> None:

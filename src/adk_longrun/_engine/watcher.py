@@ -21,7 +21,10 @@ class Watcher:
         self._resync_at = time.monotonic() + _RESYNC_SECONDS
 
     def read(self) -> float:
-        """One query at most, however many conversations wait."""
+        """Apply the next notices.
+
+        It reads all their jobs in one query, however many sessions wait.
+        """
         dispatcher = self._dispatcher
         changes = [each for each in self._feed.read() if each.origin != dispatcher.store.origin]
         if time.monotonic() >= self._resync_at:
@@ -29,7 +32,7 @@ class Watcher:
         try:
             self._refresh(changes)
         except Exception:
-            self._resync_at = 0  # These notices are lost.
+            self._resync_at = 0  # These notices are lost, so resync at once.
             raise
         for change in changes:
             dispatcher.notify(change)

@@ -24,7 +24,7 @@ _CLOCK_SLACK_SECONDS = 0.02
 
 
 class Attachments:
-    """With no `folder`, as for a bare `Job`, it checks a file and copies nothing."""
+    """The files of one run. With no `folder`, as for a bare `Job`, it only checks them."""
 
     def __init__(self, run_state: RunState, folder: Path | None) -> None:
         self._run_state = run_state
@@ -68,7 +68,10 @@ class Attachments:
                     (self._folder / before.id).unlink()
 
     def _is_taken(self, name: str, source: str | None) -> bool:
-        """A new run of the same code may have put its file in another temporary folder."""
+        """Whether another file has this name.
+
+        A rerun's copy in another temporary folder is the same file.
+        """
         file = self._run_state.files.get(name)
         if file is None:
             return False
@@ -77,7 +80,10 @@ class Attachments:
         return file.path != source and file.step != self._run_state.inside
 
     def _is_repeat(self, before: File, path: Path | None) -> bool:
-        """Whether an earlier run stored this very attach. The path may be another job's by now."""
+        """Whether an earlier run stored this same attachment.
+
+        Its path may be another job's by now.
+        """
         run_state = self._run_state
         if before.id not in self._earlier or run_state.inside is not None:
             return False
@@ -119,7 +125,10 @@ _BEGINNINGS = {
 
 
 class Parts:
-    """`prefix` begins the name of a file that has none, so that it replaces no other job's."""
+    """Finds the bytes and media in a result, and attaches each as a file.
+
+    `prefix` begins the name of a file that has none, so that it replaces no other job's artifact.
+    """
 
     def __init__(self, attach: Attach, prefix: str) -> None:
         self._attach = attach
@@ -158,7 +167,7 @@ class Parts:
         return plain if len(self._names) > count else item
 
     def _of_genai(self, item: Any) -> Any:
-        """It goes by names, since a worker need not import google-genai."""
+        """Types are matched by name, so that a worker need not import google-genai."""
         match type(item).__name__:
             case "Content" | "UserContent" | "ModelContent":
                 return [self._of_genai(part) for part in item.parts or () if not part.thought]

@@ -13,7 +13,7 @@ StopReason = Literal["cancelled", "deadline", "shutdown", "parked"]
 
 
 class Control(Stored):
-    """What the world has to say to a running body. Each replaces the one before."""
+    """What a running body is told from outside: nudges, signals, a stop. Each replaces the last."""
 
     nudges: tuple[str, ...] = ()
     #: How many signals have ever come.
@@ -61,13 +61,13 @@ class Channel(Protocol):
     """The attempt, as its body sees it."""
 
     def news(self, urgent: bool) -> None:
-        """The body has a new snapshot. Safe from any thread."""
+        """Tell the attempt that there is a new snapshot to store. Safe from any thread."""
 
     async def save(self, entries: list[Entry]) -> dict[str, Any] | None:
-        """Store entries with the body's snapshot. Gives None if that is refused.
+        """Store entries with the body's snapshot. Returns None if the job was stopped or has moved.
 
-        A `receive` that has begun is stored as done if a signal is there for it. The answer has
-        that signal's data, under the entry's name. So it has the answer to a question.
+        A `receive` whose signal has come, or an `ask` whose answer has, is stored as done. The
+        result has that signal's data or that answer, under the entry's name.
         """
 
     async def ask_rate(self, request: RateRequest) -> RateTurn:

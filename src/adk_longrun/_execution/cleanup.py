@@ -41,12 +41,12 @@ class Cleanup:
         is_repeated = run_state.inside is None or run_state.stop_reason == "shutdown"
         if run_state.runs_again and is_repeated and (run_state.stop_reason or cause):
             return "parked"
-        if cause == "error":  # The body asks so as to clean up, and is told to.
+        if cause == "error":  # A failing body reads this only to decide on its clean-up.
             run_state.note_cleanup()
         return run_state.stop_reason
 
     def refuse_wait(self, what: str) -> None:
-        """A stopped job cannot park. Its author must hear why the clean-up was cut short."""
+        """Refuse a wait in the clean-up of a stopped job, which cannot park."""
         replay = self._replay
         has_stopped = replay.run_state.stop_reason or replay.outcome
         if has_stopped and replay.is_ending and finally_blocks.cause():
@@ -57,7 +57,7 @@ class Cleanup:
 
     @contextmanager
     def protecting(self, name: str) -> Iterator[None]:
-        """A stop does not cut this piece of clean-up short."""
+        """Inside this block, a stop does not cancel the clean-up step of this name."""
         self._replay.run_state.cleanup_steps.add(name)
         try:
             yield
@@ -101,7 +101,7 @@ class Cleanup:
             self._limit.cancel()
 
     def note_error(self, error: BaseException) -> None:
-        """An exception has ended the body. It is a problem if it came out of the clean-up."""
+        """Take the exception that ended the body as a clean-up error, if the clean-up had begun."""
         if self._limit and isinstance(error, Exception):
             self.note_problem(failures.cause_of(error, self._replay.secrets))
 
@@ -119,10 +119,13 @@ class Cleanup:
         for task in filter(None, [self._replay.task, *self._steps]):
             task.cancel()
 
-    # A replay that is only to clean up
+    # The replay of a stopped job, which only cleans up
 
     async def reached(self, entry: Entry) -> None:
-        """Returns only if the body had got past this operation before it was stopped."""
+        """The replay has come to this entry.
+
+        It waits here for the cancel, unless the body had got past it.
+        """
         is_unread = entry.kind == "ask" and entry.left is None
         if entry.abandoned:
             return
@@ -130,7 +133,7 @@ class Cleanup:
             await asyncio.get_running_loop().create_future()
 
     async def raise_the_stop(self) -> None:
-        """Cancel the body, once it has gone through its history."""
+        """Cancel the body once it has replayed its history, so that its `finally` blocks run."""
         replay = self._replay
         assert replay.after_stop is not None
         assert replay.task is not None

@@ -45,7 +45,10 @@ def outcome_of(error: BaseException, secrets: Redactor) -> RunOutcome:
 
 
 def to_failure(error: Exception, secrets: Redactor) -> Failure:
-    """What is not JSON is left out."""
+    """An exception as JSON for the journal.
+
+    Arguments and attributes that are not JSON are left out.
+    """
     cause = cause_of(error, secrets)
     args = [cause]
     attributes = {}
@@ -59,12 +62,15 @@ def to_failure(error: Exception, secrets: Redactor) -> Failure:
 
 
 def to_exception(failure: Failure) -> Exception:
-    """An exception that the same `except` clauses catch. Nothing is imported for it."""
+    """Rebuild a stored exception, so that the same `except` clauses catch it.
+
+    Nothing is imported.
+    """
     known = {
         _name(kind): kind for kind in _subclasses(Exception) if not issubclass(kind, _PlainStr)
     }
     for kind in filter(None, (known.get(_without_our_path(name)) for name in failure.kinds)):
-        with suppress(Exception):  # This class cannot be made so, but one of its bases can.
+        with suppress(Exception):  # If this class cannot be rebuilt, try its next base.
             error = _rebuild(kind, failure)
             with suppress(Exception):
                 str(error)
@@ -75,7 +81,7 @@ def to_exception(failure: Failure) -> Exception:
 
 
 class _PlainStr:
-    """Words an exception whose own `__str__` needs an attribute that was left out."""
+    """A mixin for an exception whose own `__str__` needs an attribute that was left out."""
 
     __str__ = BaseException.__str__
 

@@ -27,7 +27,7 @@ class Unwind(BaseException):
 
 
 def cause() -> Cause | None:
-    """None if the caller is not clean-up code."""
+    """Why the calling code is cleaning up, or None if it is not clean-up code."""
     error = sys.exception()
     if _is_stop(error):
         return "error"

@@ -20,14 +20,15 @@ _HALF = 16
 
 
 class Findings:
-    """Safe from any thread."""
+    """The findings of one run. Safe from any thread."""
 
     def __init__(self, secrets: Redactor, run_input: RunInput | None = None) -> None:
         self.job_id = run_input.job_id if run_input else ""
         self._secrets = secrets
         self._lock = threading.Lock()
         keys = run_input.finding_keys if run_input else []
-        #: The two halves of the keys of this round's findings.
+        #: A finding's key is two hashes: of its data with its place in the body, and of its data
+        #: with how often that has been emitted.
         self._placed = {key[:_HALF] for key in keys}
         self._counted = {key[_HALF:] for key in keys}
         self._unread = deque(run_input.snapshot.findings if run_input else ())
@@ -39,7 +40,7 @@ class Findings:
             return self._unread[0].at if self._unread else None
 
     def shown(self, data: Any) -> Any:
-        """As the model will read it."""
+        """The finding as the model will read it. Raises `JobError` if it is too large."""
         shown, is_cut = bounded(self._secrets.hide(as_json(data, "finding")))
         if is_cut:
             raise JobError(
@@ -49,10 +50,10 @@ class Findings:
         return shown
 
     def add(self, shown: Any, place: Any, repeat: Any, *, is_replaying: bool) -> bool:
-        """Says whether it is new.
+        """Add a finding unless an earlier run has stored it. Returns whether it is new.
 
-        Tasks that run side by side may come to other places on a replay. So in code that is known
-        to have run before, it is enough that this `repeat` of the same data has been stored.
+        Tasks that run side by side may emit at other places on a replay. So while replaying, a
+        finding also counts as stored if the same data has been emitted as many times before.
         """
         placed, counted = (digest([each, shown])[:_HALF] for each in (place, repeat))
         size = len(json.dumps(shown, ensure_ascii=False))
@@ -81,7 +82,7 @@ class Findings:
             )
 
     def note(self, stored: int, read: int) -> None:
-        """So many have reached the store, and the model."""
+        """Note how many findings have been stored, and how many the model has read."""
         with self._lock:
             self._stored = max(self._stored, stored)
             while self._unread and self._unread[0].number <= read:

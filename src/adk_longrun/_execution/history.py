@@ -1,7 +1,8 @@
-"""Gives a body the outcomes of its steps and waits one at a time, and repeats that order.
+"""Makes a replay see the outcomes of steps and waits in the same order as the first run did.
 
-Whatever combines them, such as `gather`, `as_completed` or a timeout, then comes out on a replay as
-it did at first. Nothing new may start until the stored history has been gone through.
+Each start and each end of a step or a wait is a "moment", with a sequence number. Outcomes are
+handed to the body one at a time, in that order. So `gather`, `as_completed` and timeouts come out
+the same on every replay. No new work starts until all the stored moments have been repeated.
 """
 
 import asyncio
@@ -23,6 +24,8 @@ _LONGEST_GAP_SECONDS = 600
 
 
 class _Moment(NamedTuple):
+    """The start or the end of one entry."""
+
     number: int
     at: float
     entry: Entry
@@ -34,7 +37,10 @@ class _Moment(NamedTuple):
 
 
 class History:
-    """`on_stuck` gets the entry that a replay should have come to, and has not."""
+    """The moments of one body or branch.
+
+    `on_stuck` gets an entry that a replay fails to come to.
+    """
 
     def __init__(
         self, entries: Iterable[Entry], timeouts: Timeouts, on_stuck: Callable[[Entry], None]
@@ -59,7 +65,8 @@ class History:
         self._on_stuck = on_stuck
         self._entered: set[str] = set()
         self._open: set[str] = set()
-        #: Those that wait for their outcome's turn, each with the time at which it ended.
+        #: The ended entries whose outcomes have yet to be handed over, each with the time at which
+        #: it ended.
         self._ended: dict[str, tuple[float, asyncio.Future[None]]] = {}
         self._starting: list[asyncio.Future[None]] = []
         self._changed = asyncio.Event()
@@ -95,7 +102,7 @@ class History:
 
     @property
     def has_outcomes(self) -> bool:
-        """Whether the body is about to be given something."""
+        """Whether an outcome or a timeout is about to be handed to the body."""
         return self.is_caught_up and self._is_awaited()
 
     async def turn(self, entry: Entry) -> None:
@@ -107,7 +114,7 @@ class History:
         await self._wait(future)
 
     async def wait_to_be_abandoned(self) -> None:
-        """For what the body abandoned at first: wait until it does so again."""
+        """For an entry that the first run gave up on: wait until the body cancels it again."""
         await self.catch_up()
         await asyncio.get_running_loop().create_future()
 
@@ -120,7 +127,7 @@ class History:
             await self._wait(future)
 
     def forget_deadlines(self) -> None:
-        """The job was stopped first, so a timeout that it parked under is not to expire."""
+        """Keep the stored timeouts from expiring, since the job was stopped before they did."""
         self._timers = ()
 
     def close(self) -> None:
@@ -164,7 +171,7 @@ class History:
         return None
 
     def _hand_out_new(self) -> None:
-        """The oldest outcome or timeout. With none, new work may start."""
+        """Hand over the oldest outcome or timeout. If there is none, let new work start."""
         if self._timers:
             self._timeouts.inherit(self._timers)
             self._timers = ()
@@ -184,7 +191,7 @@ class History:
             _resolve(future)
 
     async def _advance_to(self, expected: Entry) -> bool:
-        """Bring the next stored moment nearer. False if the body does not come to it."""
+        """Take one step towards the next stored moment. False if the body never comes to it."""
         moment = self._ahead[0]
         timeouts = self._timeouts
         is_here = moment.is_leaving and expected.name in self._open
@@ -209,7 +216,7 @@ class History:
 
 
 async def settle() -> None:
-    """Let the body act on all that it has been given."""
+    """Let the body's tasks run until they have acted on the outcomes so far."""
     for _ in range(_SETTLING_TURNS):
         await asyncio.sleep(0)
 

@@ -232,7 +232,8 @@ class Job:
         if not callable(check):
             raise JobError("job.poll takes a function and its arguments, not a call of it.")
         with suppress(ValueError):  # A builtin has no signature.
-            inspect.signature(check).bind(*args)  # Or the TypeError would be outlasted.
+            # Otherwise the poll would retry the TypeError for hours.
+            inspect.signature(check).bind(*args)
         self._check_wait_allowed("job.poll")
         return self._operations.waits.poll(
             check, args, every, limit, self._operations.captures(check, args)
@@ -270,5 +271,5 @@ class Job:
 
 
 def operations_of(job: Job) -> Operations:
-    """For the library's own code that runs in a body."""
+    """The parts behind a `Job`, for the library's own code that runs in a body."""
     return job._operations  # noqa: SLF001

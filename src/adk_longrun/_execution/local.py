@@ -24,6 +24,8 @@ from .run_state import RunState
 
 
 class LocalExecutor:
+    """Runs a body once in this process. It is the attempt's `Executor`."""
+
     def __init__(
         self, function: JobFunction, run_input: RunInput, channel: Channel, where: threads.Threads
     ) -> None:
@@ -77,7 +79,8 @@ class LocalExecutor:
         if self._operations.is_stopped and not is_whole:
             outcome = RunOutcome(kind="stopped")
         problem = self._journal.cleanup_error
-        if problem and outcome.kind == "started over":  # No later round could put that right.
+        # The next round has a new journal, so it could not redo the clean-up.
+        if problem and outcome.kind == "started over":
             return RunOutcome(kind="failed", error=f"The clean-up of a round failed. {problem}")
         return outcome.but(owes_cleanup=self._run_state.runs_again, cleanup_error=problem)
 
@@ -135,7 +138,10 @@ class LocalExecutor:
         return RunOutcome(kind="started over", args=listed, private=stored)
 
     def _done(self, result: Any) -> RunOutcome:
-        """A `background` tool's body gives an `RunOutcome`, since it has more than a result."""
+        """The outcome for a body's value.
+
+        A `background` tool's body returns a whole `RunOutcome`.
+        """
         outcome = (
             result if isinstance(result, RunOutcome) else RunOutcome(kind="done", result=result)
         )

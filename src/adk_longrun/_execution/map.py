@@ -54,7 +54,10 @@ class BranchWait(Stored):
 
 
 class Branch:
-    """`call` takes the branch's operations, and gives the map's function with its arguments."""
+    """One item of a map, with a journal and a `Job` of its own.
+
+    `call` takes the branch's operations, and returns the map's function bound to its arguments.
+    """
 
     def __init__(
         self,
@@ -75,14 +78,15 @@ class Branch:
         self.entries = self._journal.branches.setdefault(key, {})
         noted = self.entries.get(WAITING)
         self.waiting = BranchWait.model_validate(noted.value) if noted else None
-        #: Whether `waiting` has changed since it was stored. If the branch has emitted, a later
-        #: check must not be taken for a rerun of that one, so it cannot wait.
+        #: `is_dirty` means that `waiting` is not stored yet. After `has_emitted` it must be stored
+        #: at once, or the next check would be taken for a rerun, and its findings dropped.
         self.is_dirty = self.has_emitted = False
         self.task: asyncio.Task[RunOutcome] | None = None
         self.error: Exception | None = None
         self.tag = branch_tag(self._journal.round, key)
         self._operations: Operations | None = None
-        #: Whether a sync function has returned without hearing of a stop.
+        #: Whether a sync function has returned without seeing a stop, so that its value is
+        #: complete.
         self._is_whole = False
 
     @property
@@ -93,6 +97,7 @@ class Branch:
         return entry if isinstance(entry, AskEntry) else None
 
     def note(self) -> Entry:
+        """The entry that stores what the branch waits for."""
         assert self.waiting is not None
         self.is_dirty = self.has_emitted = False
         value = self.waiting.model_dump(mode="json", exclude_defaults=True)
@@ -143,7 +148,7 @@ class Branch:
         if operations.is_stopped or outcome.kind == "done":
             return RunOutcome(kind="stopped")
         if watch.changed and (outcome.wait or self.error):
-            self.error = None  # The body could catch that, and go on.
+            self.error = None  # The body could catch the branch's own error and go on.
             return self.failure_for_variable(watch.changed)
         if outcome.wait:
             seen = outcome.signals_seen
@@ -174,7 +179,10 @@ class Branch:
             raise
 
     async def _on_thread(self, call: Callable[[], Any]) -> Any:
-        """A thread cannot be interrupted, so a stop waits for it as it does for a sync body."""
+        """Run a sync function to its end.
+
+        A thread cannot be interrupted, so a stop waits for it.
+        """
         future = asyncio.ensure_future(self._journal.threads.in_thread(call))
         while not future.done():
             with suppress(asyncio.CancelledError):
@@ -182,7 +190,7 @@ class Branch:
         return future.result()
 
     async def _note_stopped(self) -> None:
-        """It has failed or been stopped, and has cleaned up. No replay is to do that again."""
+        """Store that the branch has cleaned up, so that no replay does it again."""
         note = StepEntry(name=STOPPED, branch=self.key, state="done", began_at=0)
         self.entries[STOPPED] = note
         async with self._journal.saving:
@@ -194,7 +202,7 @@ class Branch:
         return str(self._journal.secrets.hide(str(self._item)))[:_SHOWN_ITEM_CHARS]
 
     async def _keep(self, value: Any, changed: str | None) -> None:
-        """Its value takes the place of its history, unless that has a step to be undone."""
+        """Store the branch's value. It replaces the branch's entries, unless one has an undo."""
         journal = self._journal
         entries = self.entries
         now = clock.now()
@@ -219,7 +227,7 @@ _BATCH = 100
 
 
 class Map:
-    """`handle` makes the `Job` of a branch."""
+    """One call of `job.map`. `handle` makes the `Job` of a branch."""
 
     def __init__(
         self,
@@ -277,7 +285,10 @@ class Map:
         return values
 
     def _fingerprint_of_items(self) -> str:
-        """It is in the branches' names and ids, so a map that release 0.3.0 began keeps its own."""
+        """A hash of the items.
+
+        It is in the branches' ids, so a map from format 3 keeps its old one.
+        """
         journal = self._replay.journal
         name = f"#map {self._name}"
         fingerprint = purposes.of_items(self._items, journal.secrets)
@@ -319,7 +330,7 @@ class Map:
         return list(map(self._codec.load, values))
 
     async def _store_batches(self) -> None:
-        """A branch that has kept its steps, for an undo, keeps its own entry too."""
+        """Merge each full batch of values into one entry, unless a branch has an undo."""
         branches = self._replay.journal.branches
         for indexes, batch in self._batches():
             if batch or len(indexes) < _BATCH:
@@ -355,7 +366,7 @@ class Map:
                 left.append(index)
             elif returned.changed:
                 self._replay.end(self._branch(index).failure_for_variable(returned.changed))
-        parking.active_steps += 1  # Only in its own pause may the job park.
+        parking.active_steps += 1  # This keeps the job from parking, except in `_pause`.
         try:
             await self._store_batches()
             while not (failure := self._collect()):
@@ -377,7 +388,7 @@ class Map:
             parking.wake()
 
     def _collect(self) -> tuple[Branch, RunOutcome] | None:
-        """Take in the runs that have ended. Gives the first that has failed."""
+        """Take in the branches' runs that have ended. Returns the first that has failed."""
         for branch in [each for each in self._open if each.task and each.task.done()]:
             assert branch.task is not None
             outcome = branch.task.result()
@@ -495,7 +506,7 @@ class Map:
             await asyncio.wait([stopping])
 
     def _start_stopping_branches(self) -> asyncio.Task[None] | None:
-        """The map has failed or been stopped. Unless it will run again, its branches clean up."""
+        """After a failure or a stop, have the branches clean up, unless the map will run again."""
         if self._parent.run_state.runs_again:
             return None
         with timeouts.outside_the_body():
@@ -528,7 +539,7 @@ class Map:
     # Undoing
 
     async def _undo(self) -> None:
-        """The branch with the newest step goes first."""
+        """Undo the branches, beginning with the one whose step ended last."""
         ends = {}
         for index in range(len(self._items)):
             steps = steps_among(self._entries(index).values())
@@ -562,7 +573,10 @@ def _listed(items: Iterable[Any]) -> list[Any]:
 
 
 def _copy_item(item: Any) -> Any:
-    """A replay must not see what an earlier run has done to the item. A client is not copied."""
+    """Copy an item's data, so that a replay does not see an earlier run's changes.
+
+    A client is shared.
+    """
     if type(item) is dict:
         return {key: _copy_item(value) for key, value in item.items()}
     if type(item) in (list, tuple, set):
@@ -574,7 +588,7 @@ def _copy_item(item: Any) -> Any:
 
 
 def _kind_of(kinds: Set[WaitKind]) -> WaitKind:
-    """What the job waits for, if its branches wait for these. An answer comes with a signal."""
+    """The job's kind of wait, given its branches'. An answer counts as a signal."""
     if "poll" in kinds:
         return "poll"
     if kinds & {"receive", "ask"}:

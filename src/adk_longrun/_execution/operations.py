@@ -23,7 +23,10 @@ from .waits import Waits
 
 
 class Operations:
-    """`next_round` makes the outcome of `job.start_over`. A branch has a `parent` instead."""
+    """The steps, waits, undo and clean-up of one run of a body, or of one branch of a map.
+
+    `next_round` makes the outcome of `job.start_over`. A branch has a `parent` instead.
+    """
 
     def __init__(
         self,
@@ -63,7 +66,10 @@ class Operations:
         )
 
     def captures(self, function: Callable[..., Any], args: Sequence[Any] = ()) -> Captures:
-        """Only a restartable body must leave its variables alone."""
+        """What a step's function takes from the body.
+
+        Changes are watched only in a restartable job.
+        """
         if self.replay.is_bare:
             return Captures()
         tasks = [each.replay.task for each in (self._parent, self) if each and each.replay.task]
@@ -101,7 +107,7 @@ class Operations:
             return RunOutcome(kind="stopped")
 
     async def _end_other_tasks(self) -> None:
-        """Steps that are at work may finish. The rest are cancelled, and may then clean up."""
+        """Let running steps finish, cancel the other operations, and await their clean-up."""
         replay = self.replay
         replay.history.close()
         if self.run_state.stop_reason and (self.is_stopped or replay.cleaning_up):
@@ -130,10 +136,12 @@ class Operations:
             return self.replay.outcome or failures.outcome_of(error, self.replay.secrets)
 
     def stop(self, reason: StopReason, *, must_wait: bool = False) -> None:
-        """Tell the run to stop, from any thread. With `must_wait`, its clean-up is for later.
+        """Tell the run to stop, from any thread.
 
-        It is also left to a replay if the body is not yet where it had got, or is in the middle of
-        a `finally`, whose other steps a cancel would skip.
+        With `must_wait`, a later replay does its clean-up.
+
+        The clean-up is also left to a replay if the body is still replaying, or is in the middle of
+        a `finally`, whose remaining steps a cancel would skip.
         """
         replay = self.replay
         run_state = self.run_state
@@ -146,7 +154,7 @@ class Operations:
         run_state.stop(reason, runs_again=runs_again and replay.restartable and not replay.is_bare)
 
     def interrupt(self) -> None:
-        """Call it on the body's loop, after `stop`."""
+        """Cancel the body's task. Call it on the body's loop, after `stop`."""
         replay = self.replay
         task = self.replay.task
         replay.interrupted_by = self._stopped_by
@@ -156,5 +164,5 @@ class Operations:
         self.undo.stop()
 
 
-#: Those of the branch that the calling code is part of.
+#: The operations of the branch that the calling code is part of.
 running: ContextVar[Operations | None] = ContextVar("running", default=None)

@@ -26,7 +26,7 @@ def check_limit(limit: object) -> None:
 
 
 def retry_pause(failed_tries: int) -> float:
-    """It varies, so that jobs that failed together do not try again together."""
+    """The pause before a step's next try. It has jitter, so that jobs do not retry together."""
     return clock.with_jitter(backoff(failed_tries, longest=60))
 
 
@@ -82,7 +82,7 @@ class Pacer:
         return turn.at
 
     async def confirm(self) -> None:
-        """Call it just before the work begins, to replace a turn that has been missed."""
+        """Ask for a new turn if the granted one has lapsed. Call it just before the work begins."""
         if not (self._request and self._channel):
             return
         while clock.now() > self._granted_at + self._slack:
@@ -92,7 +92,7 @@ class Pacer:
         self._slack = self._request.slack
 
     async def note_failure(self, error: Exception) -> float:
-        """Pause the limit for as long as the error asks. Gives those seconds."""
+        """Pause the limit for as long as the error's `Retry-After` asks. Returns those seconds."""
         seconds = retry_after(error)
         if seconds and self._request and self._channel:
             await self._channel.ask_rate(self._request.but(pause=seconds))

@@ -1,4 +1,7 @@
-"""Lets an operation pause: in place if that is brief, and otherwise by parking the job."""
+"""Lets a step or a wait pause: in place if the pause is short, and otherwise by parking the job.
+
+A parked job holds no thread or task. Its run ends, and it is replayed when its wait is over.
+"""
 
 import asyncio
 import math
@@ -19,11 +22,11 @@ class Parking:
     def __init__(self, replay: Replay) -> None:
         #: How many signals have ever come.
         self.signals = 0
-        #: How many steps are at work. The job cannot park until none is.
+        #: How many steps are running. The job cannot park while any is.
         self.active_steps = 0
-        #: As the record has it: the last signal for each branch, and for the whole job.
+        #: The number of the last signal for each branch's tag, and under "" for the whole job.
         self.signalled: dict[str, int] = {}
-        #: Those of the branches that are running, by tag.
+        #: The `Parking` of each running branch, by tag.
         self.branches: dict[str, Parking] = {}
         self._replay = replay
         self._paused: dict[asyncio.Event, tuple[Wait, int | None]] = {}
@@ -35,7 +38,7 @@ class Parking:
         signals_seen: int | None = None,
         is_over: Callable[[], bool] = bool,
     ) -> None:
-        """Go on at `wait.until`, at a signal after `signals_seen`, or when it `is_over`."""
+        """Return at `wait.until`, at a signal after `signals_seen`, or once `is_over()`."""
         replay = self._replay
         until = math.inf if wait.until is None else wait.until
         is_long = bool(wait.question) or until > since + IN_PLACE_SECONDS
@@ -59,7 +62,7 @@ class Parking:
 
     @contextmanager
     def prevented(self) -> Iterator[None]:
-        """Work is under way, so the job must not park."""
+        """Keep the job from parking inside this block."""
         self.active_steps += 1
         try:
             yield
@@ -68,7 +71,10 @@ class Parking:
             self.wake()
 
     def wake(self) -> None:
-        """A signal has come or a step has ended. Call it on the body's loop."""
+        """Have the paused operations look again, after a signal or a step.
+
+        Call it on the body's loop.
+        """
         for changed in self._paused:
             changed.set()
         for tag, branch in self.branches.items():
@@ -76,7 +82,7 @@ class Parking:
             branch.wake()
 
     def last_signal(self, tag: str) -> int:
-        """The number of the last one that a branch could have heard."""
+        """The number of the last signal that this branch could receive."""
         return max(self.signalled.get(tag, 0), self.signalled.get("", 0))
 
     async def _park_if_idle(self, changed: asyncio.Event) -> None:

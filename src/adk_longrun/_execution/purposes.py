@@ -1,4 +1,7 @@
-"""Says what a step, a poll or a map is for, in words that stay the same while its code does."""
+"""Fingerprints of a step's, a poll's or a map's function and arguments.
+
+A replay compares them with the stored ones, and fails if the code or its values have changed.
+"""
 
 import json
 import os
@@ -27,7 +30,10 @@ _OF_THE_JOB = re.compile(
 
 
 def of_function(function: Callable[..., Any]) -> str:
-    """Without its module, so that code may move. A lambda is known by the names that it uses."""
+    """The function's name without its module, so that code may move.
+
+    A lambda is known by the names that it uses.
+    """
     while isinstance(function, partial):
         function = function.func
     name = str(getattr(function, "__qualname__", type(function).__name__))
@@ -43,7 +49,8 @@ def is_the_same(stored: Entry, new: Entry) -> bool:
     """Whether both are for the same function. Entries of format 2 do not say."""
     if stored.purpose is None or new.purpose is None or stored.arguments is not None:
         return stored.purpose in (None, new.purpose)
-    # Release 0.3.0 added a poll's arguments, and left out the names in a lambda's inner code.
+    # Format 3 put a poll's arguments in the purpose, and left out the names in a lambda's inner
+    # code.
     old, _, old_items = stored.purpose.partition(", arguments ")[0].partition(", items ")
     function, _, items = new.purpose.partition(", items ")
     if not (old.startswith(_LAMBDA) and function.startswith(_LAMBDA)):
@@ -58,7 +65,7 @@ def of_arguments(
     captured: Mapping[str, Any],
     secrets: Redactor,
 ) -> dict[str, str]:
-    """A fingerprint of each value that the function is given, under the words that name it."""
+    """A fingerprint of each value that the function is given, keyed by its name in errors."""
     given: dict[str, Any] = {}
     while isinstance(function, partial):
         args = [*function.args, *args]
@@ -82,7 +89,7 @@ def of_arguments(
 def of_poll(
     check: Callable[..., Any], args: Sequence[Any], captured: Mapping[str, Any], secrets: Redactor
 ) -> dict[str, str]:
-    """A poll has no name, so the text in a lambda's code counts too."""
+    """As `of_arguments`. A poll has no name, so the strings in a lambda's code count too."""
     arguments = of_arguments(check, args, captured, secrets)
     if getattr(check, "__name__", "") == "<lambda>":
         constants = (each for code in nested_code(check.__code__) for each in code.co_consts)
@@ -96,7 +103,10 @@ def of_items(items: Sequence[Any], secrets: Redactor) -> str:
 
 
 def of_items_in_format_3(items: Sequence[Any]) -> str:
-    """It is part of the names of the branches that release 0.3.0 stored."""
+    """The items' fingerprint as format 3 computed it.
+
+    Its stored branches have that in their names.
+    """
 
     def value(item: Any) -> Any:
         if isinstance(item, Set):

@@ -1,4 +1,4 @@
-"""One run against the journal: what steps and waits share."""
+"""Matches a running body's steps and waits with its journal, and stores the new entries."""
 
 import asyncio
 import inspect
@@ -24,7 +24,10 @@ from .variables import Variables
 
 
 class Journal:
-    """With no `run_input` it stores nothing, as for a bare `Job`."""
+    """The entries of a body and its branches.
+
+    With no `run_input`, as for a bare `Job`, none is stored.
+    """
 
     def __init__(
         self,
@@ -37,7 +40,7 @@ class Journal:
         self.threads = threads
         self.is_bare = run_input is None
         self.restartable = run_input is None or run_input.restartable
-        #: Whether the last run was cut off, and so may have got further than is stored.
+        #: Whether the last run was cut off, and so may have got further than the journal shows.
         self.interrupted = bool(run_input and run_input.interrupted)
         self.round = run_input.round if run_input else 0
         entries = run_input.entries if run_input else []
@@ -78,7 +81,7 @@ E = TypeVar("E", bound=Entry)
 
 
 class Replay:
-    """One run of the body, or of the branch that `run_state` is for."""
+    """One run of the body or of a branch. Every run is a replay: the first has an empty journal."""
 
     def __init__(
         self, run_state: RunState, journal: Journal, after_stop: AfterStop | None = None
@@ -120,12 +123,15 @@ class Replay:
 
     @property
     def is_ending(self) -> bool:
-        """Whether this is the body's real end, at which it may clean up and do nothing else."""
+        """Whether the job is ending for good, so that the body may clean up and do nothing else."""
         is_over = self.run_state.stop_reason or self.outcome or self.has_ended or self.cleaning_up
         return bool(is_over) and not self.run_state.runs_again
 
     def check_allowed(self, what: str, *, replays: bool) -> None:
-        """Refuse an operation where it cannot work. With `replays`, only a restartable job can."""
+        """Raise if a step or a wait cannot work here.
+
+        With `replays`, the job must be restartable.
+        """
         if self.run_state.inside is not None:
             raise JobError(
                 f"{what} cannot be used inside a step or a check. Call it in the body, or in a "
@@ -144,7 +150,7 @@ class Replay:
 
     @contextmanager
     def operation(self, new: E) -> Iterator[E]:
-        """The body has come to a step or a wait. Gives its entry: the stored one, or `new`."""
+        """Enter a step or a wait. Yields its entry: the stored one, or `new`."""
         entry = self._enter(new)
         task = asyncio.current_task()
         was_cancelled = False
@@ -168,7 +174,7 @@ class Replay:
                 self._left(entry.name, abandoned=True)
 
     def question_id(self, id: str) -> str:
-        """No answer that was meant for another round or branch may reach this one."""
+        """Add the round and the branch to the id, so that no answer reaches another question."""
         place = [self.journal.round, self.run_state.branch]
         return f"{id}-{digest(place)[:8]}" if any(place) else id
 
@@ -196,7 +202,10 @@ class Replay:
         return entry
 
     def _compare_arguments(self, stored: Entry, new: Entry) -> None:
-        """A step's function may have been edited to take more or fewer, so those do not count."""
+        """Fail the job if an argument's value has changed.
+
+        An added or a removed argument is allowed.
+        """
         if stored.kind == "step" and stored.state != "done":
             self.update(new.name, arguments=new.arguments, purpose=new.purpose)
             return
@@ -225,7 +234,7 @@ class Replay:
         return has_room and len(self.entries) <= MAX_ENTRIES // 2
 
     def recall(self, name: str) -> Entry | None:
-        """A stored entry that has no place in the history."""
+        """Look up an entry that is found by name and has no place in the history."""
         if name in self._not_replayed:
             self._mark_replayed(name)
         return self.entries.get(name)
@@ -257,7 +266,7 @@ class Replay:
             self.run_state.resume_log()
 
     async def hand_over(self, name: str, load: Callable[[Any], Any], *, live: bool) -> Any:
-        """What an operation that has ended gives to the body, once it is its turn."""
+        """Return an ended operation's value, or raise its error, in the history's order."""
         entry = self.entries[name]
         await self.history.turn(entry)
         self.run_state.operation_ended(live=live)
@@ -298,7 +307,7 @@ class Replay:
         await asyncio.shield(self._save(name))
 
     async def save_position(self) -> None:
-        """Store where a stop has found the body, so that a replay goes no further."""
+        """Store where the body was when it was stopped, so that a replay goes no further."""
         for name in self._stopped:
             self.update(name, stopped=True)
         with suppress(asyncio.CancelledError):  # The job has moved to another process.
@@ -307,8 +316,9 @@ class Replay:
     async def _save(self, name: str | None) -> None:
         async with self.journal.saving:
             self._note_timers()
-            # Until the history has been gone through, new entries may be those of other code.
-            # A clean-up step goes alone, since the store refuses what a stop has left unfinished.
+            # While the history is being replayed, new entries may come from changed code, so they
+            # wait. A clean-up step is saved alone, since after a stop the store refuses unfinished
+            # entries.
             is_alone = self.is_ending and name in self.run_state.cleanup_steps
             with_others = self.history.is_caught_up and not is_alone
             names = set(self._unsaved if with_others else filter(None, [name]))
@@ -343,7 +353,7 @@ class Replay:
             return await value if inspect.isawaitable(value) else value
 
     def check_end(self, outcome: RunOutcome) -> RunOutcome:
-        """The body has ended. It must not have left out part of its history."""
+        """Fail a body that has ended without replaying all of its history."""
         expected = self.history.expected()
         if not expected:
             return outcome
@@ -376,6 +386,7 @@ class Replay:
         self.end(RunOutcome(kind="failed", error=message))
 
     def end(self, outcome: RunOutcome) -> NoReturn:
+        """End the run with this outcome, by unwinding the body."""
         if not self.outcome and (outcome.kind == "parked" or outcome.code_differs):
             self.run_state.stop("parked", runs_again=True)  # A retry goes on once the code is back.
         is_first = not self.outcome
@@ -385,13 +396,16 @@ class Replay:
         self._unwind()
 
     def _unwind(self) -> NoReturn:
-        """The body's other tasks are cancelled, since asyncio would log their `Unwind`."""
+        """Raise `Unwind` in the body's task.
+
+        Other tasks get a cancel, which asyncio does not log.
+        """
         is_body = self.task is None or self.task is asyncio.current_task()
         raise Unwind if is_body else asyncio.CancelledError
 
 
 def _is_the_same(stored: Entry, new: Entry) -> bool:
-    """A question may be reworded, which `Waits.ask` sees to."""
+    """Whether a replay has come to the same operation. `Waits` deals with a reworded question."""
     if isinstance(stored, ReceiveEntry) and isinstance(new, ReceiveEntry):
         return stored.topic == new.topic
     return stored.kind == new.kind and (new.kind == "ask" or purposes.is_the_same(stored, new))

@@ -39,7 +39,10 @@ class Log:
         self._count = 0
 
     def add(self, text: str, *, is_placed: bool = True) -> bool:
-        """Says whether these are the first new lines since `onto`. A branch's have no position."""
+        """Add lines.
+
+        Returns whether they are the first since `onto`. A branch's lines have no position.
+        """
         had_none = not self._count
         if len(text) > _MAX_LINE_CHARS or "\n" in text:  # It may be cut before `onto` masks it.
             text = scrub(self._secrets.hide(text))
@@ -79,16 +82,19 @@ class Log:
 
 
 MAX_STATE_BYTES = 64 << 10
-#: As the `limit`, it takes the next report off the fast path, so that it calls `on_news`.
+#: As the `limit`, this sends the next `Job.report` to `RunState.report`, which calls `on_news`.
 _NEXT_REPORT = -math.inf
 
 _inside: ContextVar[tuple["RunState | None", str]] = ContextVar("inside", default=(None, ""))
-#: The run_state of the branch that the calling code is part of.
+#: The state of the branch that the calling code is part of.
 in_branch: ContextVar["BranchState | None"] = ContextVar("in_branch", default=None)
 
 
 class RunState:
-    """Safe from any thread. It starts from what earlier runs stored."""
+    """The progress, log, files and state of one run, on top of the stored ones.
+
+    Safe from any thread.
+    """
 
     branch: str | None = None
 
@@ -109,7 +115,7 @@ class RunState:
         self.limit: float = _NEXT_REPORT
         self.total: float | None = None
         self.stop_reason: StopReason | None = None
-        #: Whether a later run will come by here again, so that this one must not clean up.
+        #: Whether the body will run again, so that this run must not clean up.
         self.runs_again = False
         #: While it is set, the body is repeating what is stored already.
         self.replaying = False
@@ -119,7 +125,7 @@ class RunState:
         self.cleanup_steps: set[str] = set()
         #: Whether the body has learnt of a stop, so that what it returns may be partial.
         self.knows_of_stop = False
-        #: The steps that have learnt of it.
+        #: The names of the steps that have learnt of a stop.
         self.saw_the_stop: set[str | None] = set()
         #: How many steps and waits have ended in this run.
         self.position = 0
@@ -135,7 +141,8 @@ class RunState:
         self._secrets = secrets
         self._lock = threading.Lock()
         self._ahead = sorted(each for each in milestones if each > self._milestone)
-        # The step that was cut off runs again, and must not be seen to go backwards.
+        # A step that was cut off runs again. Progress stays at this floor until the step catches
+        # up.
         self._floor = (done, total) if interrupted and stored.activity.has_steps else None
         self._activity = self._taken = stored.activity
         self.files = dict(stored.files)
@@ -158,7 +165,7 @@ class RunState:
 
     @property
     def _branch(self) -> "BranchState | None":
-        """A branch may use its parent's `Job`, which a closure holds."""
+        """The branch that is calling, if it uses this `Job`, its parent's, through a closure."""
         branch = in_branch.get()
         return branch if branch and branch.parent is self else None
 
@@ -240,7 +247,7 @@ class RunState:
             self.on_news(False)
 
     def _would_log_again(self) -> bool:
-        """A line that a `finally` logs while the job parks would be repeated at every park."""
+        """Whether a later run will log this line too, as a `finally` would at each park."""
         is_to_replay = self.runs_again and self.stop_reason in ("cancelled", "deadline")
         return self.stop_reason == "parked" or (is_to_replay and self.inside is None)
 
@@ -257,7 +264,7 @@ class RunState:
             self._emitted[where] += 1
             same = digest([inside, shown])
             self._repeats[same] += 1
-            # A poll's next check is no rerun of its last, nor is any check of a retry.
+            # Each check of a poll is a new place, and so is each check of a retry.
             check = str(where).startswith("#") and [self.findings.job_id, self._activity.checks]
             place = [self.branch, where, check, self._emitted[where]]
             repeat = [self.branch, inside, self._repeats[same]]
@@ -301,7 +308,7 @@ class RunState:
             self._log.catch_up()
 
     def operation_began(self) -> None:
-        """A step or a wait does real work."""
+        """Note that a step or a wait has begun real work, so that the replay is over."""
         with self._lock:
             self.replaying = False
             is_first = not self._activity.has_steps
@@ -367,7 +374,7 @@ class RunState:
 
 
 class BranchState(RunState):
-    """One run of one branch of a `map`. It passes on to its parent whatever is not a repeat."""
+    """The state of one run of a branch. It passes on to its parent whatever is not a repeat."""
 
     def __init__(self, parent: RunState, branch: str, secrets: Redactor, stored: Activity) -> None:
         snapshot = Snapshot(activity=stored, files={}, state={})
@@ -377,7 +384,7 @@ class BranchState(RunState):
         self.label = label_of(branch)
 
     def report(self, done: float, total: float | None, message: str | None) -> None:
-        """The map reports for the job."""
+        """Only check for a stop, since the map reports the job's progress."""
         self._raise_if_stopped()
 
     def log(self, text: str) -> None:
@@ -395,7 +402,7 @@ class BranchState(RunState):
             self.parent.set_state(key, value)
 
     def unread_nudges(self) -> list[str]:
-        """Each branch gets them all."""
+        """Every branch gets every nudge."""
         self.nudges = self.parent.nudges
         unread = super().unread_nudges()
         if unread:

@@ -42,6 +42,8 @@ def check_name(name: Any, kind: str, usage: str) -> str:
 
 @dataclass(frozen=True)
 class Step:
+    """The arguments of one call of `job.step`."""
+
     name: str
     function: Callable[..., Any]
     args: tuple[Any, ...]
@@ -65,6 +67,8 @@ class Step:
 
 
 class Steps:
+    """Runs the steps of one body or branch."""
+
     def __init__(self, replay: Replay, parking: Parking, undo: Undo, cleanup: Cleanup) -> None:
         self._replay = replay
         self._parking = parking
@@ -113,7 +117,7 @@ class Steps:
             except Exception as stored_error:
                 if error and (isinstance(error, JobError) or not replay.restartable):
                     raise error from error.__cause__
-                # The body must handle the error as a replay will give it, and is best tested so.
+                # Raise the error as a replay will rebuild it, so that both runs behave the same.
                 raise stored_error from error
 
     def _entry_of(self, step: Step) -> StepEntry:
@@ -134,7 +138,10 @@ class Steps:
             self._replay.fail(variables.advice(f"Step {entry.name!r}", entry.changed))
 
     async def _clean_up(self, step: Step, new: StepEntry, codec: ReturnCodec) -> Any:
-        """A step of a run that is ending. It is found by name, and is not part of the history."""
+        """Run a step of a job that is ending.
+
+        It is found by name, and is not part of the history.
+        """
         replay = self._replay
         name = step.name
         stored = replay.recall(name)
@@ -154,7 +161,7 @@ class Steps:
         return codec.load(replay.entries[name].value)
 
     def start_task(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
-        """A task that keeps the job from parking, and that `finish` waits for."""
+        """Start a task that keeps the job from parking, and that `finish` waits for."""
         task = asyncio.create_task(work)
         self._tries.add(task)
         self._parking.active_steps += 1
@@ -185,7 +192,10 @@ class Steps:
             return await pacer.ask()
 
     async def _try_once(self, step: Step, codec: ReturnCodec, pacer: Pacer) -> BaseException | None:
-        """One try. A cancel spares it if it is on a thread, has an `undo`, or cleans up."""
+        """Make one try.
+
+        A cancel lets it finish if it is on a thread, has an `undo`, or cleans up.
+        """
         replay = self._replay
         was_interrupted = replay.interrupted_by is not None
         task = self.start_task(self._try(step, codec, pacer))
@@ -198,7 +208,8 @@ class Steps:
                 task.get_loop().call_later(CLEANUP_SECONDS, task.cancel)
             elif step.undo and is_async:
                 task.get_loop().call_later(_GRACE_SECONDS, task.cancel)
-            # A stopped job waits for its thread. If the body itself gave up on it, nobody does.
+            # A stopped job waits for a step's thread, but a step that the body gave up on is
+            # dropped.
             elif not step.undo and (is_async or step.cleanup or not replay.run_state.stop_reason):
                 task.cancel()
             raise
@@ -220,7 +231,7 @@ class Steps:
         has_attached = replay.run_state.has_attached
         replay.run_state.has_attached = False
         try:
-            # A later run must know that it had begun, and what had led the body to it.
+            # In these cases a later run must know that the step had begun, and what came before it.
             if self._stored(name).cleanup:
                 await replay.save(name)
             elif step.undo or not step.repeat or replay.history.has_raced or has_attached:

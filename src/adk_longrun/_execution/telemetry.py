@@ -1,6 +1,6 @@
-"""Spans and metrics, through OpenTelemetry's API alone. With no SDK set up they cost nothing.
+"""Logs, spans and metrics for jobs. OpenTelemetry costs nothing unless the app sets up an SDK.
 
-They hold names, ids and times, and never an argument, a result or an error's text.
+Spans and metrics hold names, ids and times, and never an argument, a result or an error's text.
 """
 
 import logging
@@ -21,20 +21,25 @@ logger = logging.getLogger("adk_longrun")
 
 
 class Announcement(NamedTuple):
+    """A committed change to a job."""
+
     #: None for a new job.
     before: Record | None
     after: Record
     traceback: str | None = None
 
     def events(self) -> list[str]:
-        """What it adds to the job's history."""
+        """The events that the change added to the job's history."""
         last = self.before.history[-1] if self.before and self.before.history else None
         new = takewhile(lambda entry: entry is not last, reversed(self.after.history))
         return [event for _, event in new][::-1]
 
 
 def announce(announced: Announcement) -> None:
-    """Called after the commit, in the process that made the change."""
+    """Log and measure a change.
+
+    It is called after the commit, in the process that made the change.
+    """
     for subscriber in subscribers:
         try:
             subscriber(announced)
@@ -87,7 +92,7 @@ def current_trace(of: context.Context | None = None) -> Trace | None:
 
 
 def join(carried: Trace | None) -> None:
-    """Make it the parent of the spans that the current context starts."""
+    """Make this trace the parent of the spans that the current context starts."""
     if carried:
         context.attach(_carrier.extract(carried, context.Context()))
 
@@ -133,7 +138,10 @@ def _attributes(record: Record) -> dict[str, Any]:
 
 
 def _observe_open(_: metrics.CallbackOptions) -> Iterable[metrics.Observation]:
-    """A series that has been reported falls to 0, since a backend would keep its last value."""
+    """Count the open jobs.
+
+    An emptied series is reported as 0, or a backend would keep its last value.
+    """
     if count_open:
         counts = count_open()
         _series.update(counts)

@@ -21,6 +21,8 @@ from . import finally_blocks, timeouts, variables
 
 
 class WatchingLoop(asyncio.BaseEventLoop):
+    """The event loop of async bodies. It reports their timeouts, turns and tasks to the replay."""
+
     def call_at(  # type: ignore[override]
         self,
         when: float,
@@ -28,7 +30,7 @@ class WatchingLoop(asyncio.BaseEventLoop):
         *args: Any,
         context: contextvars.Context | None = None,
     ) -> asyncio.TimerHandle:
-        """A timeout that the body sets must outlast parking."""
+        """Hand a body's timeout to `Timeouts`, so that it survives parking."""
         of_body = timeouts.current.get()
         module = getattr(callback, "__module__", None)
         if of_body is None or module not in ("asyncio.timeouts", "asyncio.tasks"):
@@ -39,7 +41,7 @@ class WatchingLoop(asyncio.BaseEventLoop):
     def call_soon(  # type: ignore[override]
         self, callback: Callable[..., Any], *args: Any, context: contextvars.Context | None = None
     ) -> asyncio.Handle:
-        """A change to a variable during a turn of the body is no step's doing."""
+        """Mark each turn of a body, so that no step is blamed for the body's own changes."""
         of_body = variables.current.get() if context is None else context.get(variables.current)
         if of_body is None:
             return super().call_soon(callback, *args, context=context)
@@ -71,7 +73,7 @@ running: contextvars.ContextVar[str] = contextvars.ContextVar("running")
 
 
 class Threads:
-    """The caller's own loop and its threads. Virtual time and a bare `Job` use these."""
+    """Runs bodies on the caller's own loop and thread pool, for virtual time and a bare `Job`."""
 
     def in_thread(self, work: Callable[[], T]) -> Awaitable[T]:
         return asyncio.to_thread(_without_stop_iteration, work)
@@ -81,6 +83,8 @@ class Threads:
 
 
 class SeparateThreads(Threads):
+    """Runs each sync body on a thread of its own, and async bodies on the shared loop."""
+
     def in_thread(self, work: Callable[[], T]) -> Awaitable[T]:
         # A pool's threads are joined at exit, and a body may run for hours.
         future: Future[T] = Future()
@@ -108,7 +112,10 @@ def _without_stop_iteration(work: Callable[[], T]) -> T:
 
 
 class _SharedLoop:
-    """It lasts as long as the process, since users keep clients that are bound to it."""
+    """The loop of the async bodies.
+
+    It lasts as long as the process, as users' clients are bound to it.
+    """
 
     def __init__(self) -> None:
         self._lock = threading.Lock()

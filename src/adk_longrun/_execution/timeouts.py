@@ -16,16 +16,16 @@ from .._core.journal import StoredTimeout
 
 #: A loop of timeouts with no step or wait in it must not fill the journal.
 _KEPT_EXPIRIES = 100
-#: A length is measured, and another thread may take a turn meanwhile.
+#: Two lengths this close count as equal, since each is measured on a busy machine.
 _BLUR_SECONDS = 0.05
 
-#: Those of the body that is running, or None in the library's code and inside a step.
+#: The timeouts of the running body. None in the library's code and inside a step.
 current: ContextVar["Timeouts | None"] = ContextVar("timeouts", default=None)
 
 
 @contextmanager
 def outside_the_body() -> Iterator[None]:
-    """A timeout that is set meanwhile is not one of the body's."""
+    """A timeout that is set inside this block is not tracked as one of the body's."""
     token = current.set(None)
     try:
         yield
@@ -41,15 +41,16 @@ class _Timeout:
     #: Whoever set the timeout ends it by cancelling this.
     handle: asyncio.TimerHandle | None = None
     is_due: bool = False
-    #: Whether the job has parked under it. Any other begins anew after a crash, as its steps do.
+    #: Whether it was running when the job parked, and so keeps its deadline. Any other starts
+    #: afresh after a crash, as its steps do.
     lasts: bool = False
 
 
 class Timeouts:
-    """One that is due waits for `expire_due`, so that it has a place among the outcomes."""
+    """A body's timeouts. One that is due expires only at `expire_due`, in the history's order."""
 
     def __init__(self) -> None:
-        #: Hears that one is due. Without it, they expire at once.
+        #: Called when one is due. Without it, they expire at once.
         self.on_due: Callable[[], None] | None = None
         #: How many have expired in this run.
         self.expiries = 0
@@ -92,7 +93,7 @@ class Timeouts:
     # What is stored
 
     def take_expired(self) -> tuple[StoredTimeout, ...]:
-        """For a new moment of the history."""
+        """The timeouts that have expired since the last call, to store with a new moment."""
         expired, self._expired = self._expired, []
         return tuple(each.timer for each in expired)
 
@@ -101,7 +102,7 @@ class Timeouts:
             timeout.lasts = True
 
     def lasting(self) -> tuple[StoredTimeout, ...]:
-        """What a run must inherit, if it begins from the newest moment."""
+        """The timeouts whose deadlines the next run must keep."""
         running = [each for each in self._running() if each.lasts]
         expired = self._expired if running else []
         return tuple(each.timer for each in [*expired, *running])
@@ -109,7 +110,10 @@ class Timeouts:
     # What a replay does
 
     def repeat(self, timers: Iterable[StoredTimeout], *, or_any: bool = False) -> bool:
-        """Make the next of these expire again. `or_any` serves a body that varies their lengths."""
+        """Make the next of these stored timeouts expire again.
+
+        With `or_any`, one of another length will do.
+        """
         expired = list(self._expired)
         for timer in timers:
             same = _find(timer, expired)
@@ -167,7 +171,7 @@ class Timeouts:
 
 
 def _find(timer: StoredTimeout, among: list[_Timeout]) -> _Timeout | None:
-    """The oldest of the same length, or else one that counts down to the same time."""
+    """The oldest timeout of the same length, or else one with the same deadline."""
     found = [each for each in among if abs(each.timer.seconds - timer.seconds) < 1e-3]
     found += [each for each in among if abs(each.timer.seconds - timer.seconds) < _BLUR_SECONDS]
     found += [each for each in among if abs(each.timer.deadline - timer.deadline) < _BLUR_SECONDS]

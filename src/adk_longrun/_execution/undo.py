@@ -37,7 +37,7 @@ class Undo:
         self._running: asyncio.Task[RunOutcome] | None = None
 
     def _steps(self) -> list[StepEntry]:
-        """The body's own Undo answers for its branches too."""
+        """The steps to consider. For the body, those of its branches too."""
         replay = self._replay
         groups = [replay.entries] if replay.run_state.branch else replay.journal.branches.values()
         return steps_among(entry for group in groups for entry in group.values())
@@ -60,7 +60,10 @@ class Undo:
         return undoing if undo else None
 
     async def reached(self, entry: Entry, undoing: Undoing | None = None) -> None:
-        """The replay has come to an operation. Returns only if it is to go on past that."""
+        """The replay has come to an entry.
+
+        Once every undo has been found, run them and end the run.
+        """
         if entry.name in self._owed and undoing:
             self._found.append((entry, undoing))
         if len(self._found) < len(self._owed):
@@ -70,12 +73,15 @@ class Undo:
         self._replay.end(await self.run())
 
     async def run(self, problem: str | None = None) -> RunOutcome:
-        """`problem` is what ended the replay, if it could not go on."""
+        """Run the undos, newest first.
+
+        `problem` is the error that ended the replay early, if any.
+        """
         self._running = self._running or asyncio.create_task(self._run(problem))
         return await asyncio.shield(self._running)
 
     def stop(self) -> None:
-        """Another run will do what is left."""
+        """Stop undoing. Another run will do what is left."""
         if self._running:
             self._running.cancel()
 
@@ -123,5 +129,5 @@ def _pause_after(error: Exception, failed_tries: int) -> float | None:
 
 
 def _end_of(entry: Entry) -> tuple[float, int]:
-    """A map may not have ended."""
+    """The sort key for undoing. A map that never ended counts as the newest."""
     return entry.ended_at or entry.left_at or math.inf, entry.position

@@ -33,7 +33,10 @@ class Captures:
 def captures_of(
     function: Callable[..., Any], args: Sequence[Any], tasks: Sequence[asyncio.Task[Any]]
 ) -> Captures:
-    """Call it from the body. `tasks` run the body, and the branch that the caller is in."""
+    """What a function takes from the body's variables. Call it from the body.
+
+    `tasks` are those of the body and of the branch that the caller is in.
+    """
     reached = list(args)
     while isinstance(function, functools.partial):
         reached += [*function.args, *function.keywords.values()]
@@ -60,7 +63,8 @@ def captures_of(
     if mutable:
         own = [(name, value) for name, value in _locals(stacks) if id(value) in mutable]
         found.changeable += [each for each in own if isinstance(each[1], _CONTAINERS)]
-        shared = mutable - {id(value) for _, value in own}  # Anybody may change those.
+        # These belong to others, who may change them.
+        shared = mutable - {id(value) for _, value in own}
         found.values = {name: each for name, each in found.values.items() if id(each) not in shared}
     return found
 
@@ -79,7 +83,10 @@ def _stack_of(task: asyncio.Task[Any] | None) -> list[FrameType | None]:
 
 
 def _locals(stacks: list[list[FrameType | None]]) -> Iterator[tuple[str, Any]]:
-    """A helper's parameters are left out: they are its caller's, and may be nobody's own."""
+    """The variables of these frames.
+
+    A helper's parameters are left out, as its caller owns them.
+    """
     for stack in stacks:
         for depth, frame in enumerate(stack):
             if frame:
@@ -125,7 +132,10 @@ def _assigned(code: CodeType) -> frozenset[str]:
 
 @functools.lru_cache(maxsize=1024)
 def _makes_calls(code: CodeType) -> bool:
-    """A function that calls nothing has no effect. As a step, it is there to pin a value."""
+    """A function that calls nothing has no effect.
+
+    As a step it only pins a value, which may differ.
+    """
     return any(each.opname.startswith("CALL") for each in _instructions(code))
 
 
@@ -134,7 +144,7 @@ _MAX_WATCHED = 100
 #: A longer list or dict is known only by its length, for the same reason.
 _MAX_ITEMS = 100
 
-#: Those of the body that is running, or None inside a step or a check.
+#: The variables of the running body. None inside a step or a check.
 current: ContextVar["Variables | None"] = ContextVar("variables", default=None)
 
 
@@ -189,7 +199,7 @@ class Variables:
 
     @contextmanager
     def watching(self, changeable: Sequence[tuple[str, Any]]) -> Iterator[VariableWatch]:
-        """What runs meanwhile in this task, and in its threads and tasks, is not the body."""
+        """Watch these for changes by this task, or by the threads and tasks that it starts."""
         self._check_for_changes()
         self._is_body_running = False
         watched = []

@@ -31,6 +31,8 @@ WaitFunction = Callable[[E], Awaitable[dict[str, Any]]]
 
 
 class Waits:
+    """Runs the waits of one body or branch. It can have one at a time."""
+
     def __init__(self, replay: Replay, parking: Parking, undo: Undo, cleanup: Cleanup) -> None:
         self._replay = replay
         self._parking = parking
@@ -150,7 +152,7 @@ class Waits:
             # An answer is written to the journal, and the replay finds it there. So `pause`
             # returns here only once the question has expired.
             if not replay.is_bare:
-                # No answer that was meant for the first wording may reach the second.
+                # A reworded question has a new id, so that a late answer to the old one is refused.
                 id = f"q{entry.name[1:]}"
                 if entry.reworded:
                     id += f"-{digest(text)[:4]}"

@@ -26,7 +26,7 @@ from . import forks
 _POSTGRES_SETTINGS = (
     # The server ends the transaction of a process that froze, and so frees its locks.
     "SET idle_in_transaction_session_timeout = 5000",
-    # One that froze while sending a big value keeps its job's row, and must not hold up the rest.
+    # A process that freezes while it sends a big value keeps its row locked. Others give up on it.
     "SET lock_timeout = 7000",
     # The server also notices a machine that vanished without closing its sockets.
     "SET tcp_keepalives_idle = 5",
@@ -54,7 +54,7 @@ T = TypeVar("T")
 
 
 class Database:
-    """`url` is None for one that lives in this thread's memory."""
+    """The connections to one store. With no `url`, it is an in-memory SQLite for one thread."""
 
     def __init__(self, url: sa.URL | None) -> None:
         self.url = url or sa.URL.create("sqlite")
@@ -75,7 +75,8 @@ class Database:
                 raise StoreError(f"The job store {self.name} cannot be created: {error}") from None
         #: When a connection last broke or could not be made, by `time.monotonic`.
         self.failed_at = -math.inf
-        #: Grows when a server refuses a write. A connection held since before is on that server.
+        #: Counts the times that the server turned out to be read-only, as after a failover. A held
+        #: connection from before then must be opened again.
         self.demotions = 0
         self._has_own_sessions = False
         # A read is one round trip, and `write` says for itself where a transaction begins.
@@ -140,11 +141,11 @@ class Database:
         return engine
 
     def _require_session_mode(self, connection: Any, arguments: dict[str, Any]) -> None:
-        """A lock and a LISTEN belong to a session, which a pooler must not lend to others."""
+        """Refuse a pooler in transaction mode, since our locks and LISTEN belong to a session."""
         if self._has_own_sessions:
             return
         first = _server_process(connection)
-        if first != connection.info.backend_pid:  # A pooler makes up the one that it announces.
+        if first != connection.info.backend_pid:  # A pooler announces a made-up process id.
             plain = sa.create_engine(self.url, connect_args=arguments, poolclass=sa.NullPool)
             with closing(plain.raw_connection()) as other:
                 # While its transaction is open, `other` has a server process to itself.
@@ -178,7 +179,10 @@ class Database:
             return connection.execute(query, values).all()
 
     def poll(self, sql: str, *values: Any) -> Sequence[Any]:
-        """`rows` on SQLite's own driver, for a query that an idle process asks all the time."""
+        """As `rows`, but on SQLite's own driver.
+
+        It is cheaper, for the query that an idle process repeats.
+        """
         try:
             with closing(self.engine.raw_connection()) as connection:
                 return connection.execute(sql, values).fetchall()  # type: ignore[no-any-return]
@@ -242,9 +246,10 @@ def insert(dialect: str, table: sa.Table) -> Any:
 
 
 def _choosing_the_primary(url: sa.URL) -> sa.URL:
-    """Among several hosts, libpq chooses. It is in the URL, which DBOS migrates with.
+    """Have libpq choose the primary among several hosts. It goes in the URL, which DBOS uses too.
 
-    One host may be PgBouncer, which tells libpq for ever the role that its server had at first.
+    A single host is left alone. It may be PgBouncer, which always reports the role that its server
+    had at first.
     """
     hosts = ",".join(url.normalized_query.get("host", [url.host or ""]))
     if "," not in hosts:
@@ -259,7 +264,7 @@ def _server_process(connection: Any) -> int:
 
 
 def _require_primary(connection: Any) -> None:
-    """A standby would grant our lock, where no other process looks for it."""
+    """Refuse a standby. It would grant our lock where no other process looks for it."""
     if connection.execute("SHOW transaction_read_only").fetchone()[0] == "on":
         with closing(connection):
             # Left in a transaction, a pooler drops its own connection to that server too.
@@ -268,5 +273,5 @@ def _require_primary(connection: Any) -> None:
 
 
 def _decode(text: bytes) -> str:
-    """One damaged value must not fail a query of many rows."""
+    """Bad bytes are replaced, so that one damaged value does not fail a query of many rows."""
     return text.decode(errors="replace")

@@ -102,7 +102,10 @@ class DbosQueue:
         return taken
 
     def _tenants(self, transaction: Transaction, name: str, limits: Limits) -> list[str]:
-        """Those with a waiting job and a free slot. The one with the fewest slots comes first."""
+        """The tenants with a waiting job and a free slot.
+
+        The one with the fewest slots comes first.
+        """
         system = self._within(transaction)
         slots = sa.select(self._rows.c.queue_partition_key).where(
             system._queue_pending_filter(name)
@@ -115,7 +118,8 @@ class DbosQueue:
 
     def remove(self, transaction: Transaction, place: Place, *, is_slot: bool) -> None:
         self._within(transaction)
-        # A taker locks the place and then the job. Our caller has the job, and so must not wait.
+        # `take` locks the place and then the job. Our caller has locked the job, so waiting for the
+        # place could deadlock.
         if is_slot or transaction.connection.scalar(self._lock_if_free, {"id": place.id}):
             for delete in self._deletes:
                 transaction.connection.execute(delete, {"id": place.id})

@@ -1,6 +1,7 @@
-"""The change feed: how one process hears of another's writes.
+"""The change feed: how one process learns of another's writes.
 
-PostgreSQL notifies its listeners. SQLite has one writer at a time, so a numbered table serves.
+On PostgreSQL it is LISTEN and NOTIFY. On SQLite, which has one writer at a time, it is a numbered
+table that each process polls.
 """
 
 import json
@@ -26,7 +27,7 @@ _SINCE = f"SELECT number, notices FROM {changes.name} WHERE number > ? ORDER BY 
 
 
 def announce(connection: sa.Connection, notices: Sequence[Change]) -> None:
-    """Every process hears these if the transaction commits, this one included."""
+    """Send notices to every process, this one included, if the transaction commits."""
     if not notices:
         return
     if connection.dialect.name == "sqlite":

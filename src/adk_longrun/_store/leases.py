@@ -1,4 +1,4 @@
-"""Leases: which one of several processes may write to a session for now."""
+"""Leases: which process may write to a session at the moment."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -33,12 +33,15 @@ def is_held(database: Database) -> sa.ColumnElement[bool]:
 
 
 def shared_time(database: Database) -> sa.ColumnElement[Any]:
-    """Replicas' clocks may differ, so a server's own says when a lease or a rate's window ends."""
+    """The time by which leases and rate windows end.
+
+    It is the server's, as replicas' clocks differ.
+    """
     return NOW if database.is_sqlite else _SERVER_TIME
 
 
 class Leases:
-    """A key is a scope's, with a suffix for any lease but that on the session itself."""
+    """A lease's key is `Scope.key`, with a suffix for the lease on handing turns to `on_turn`."""
 
     def __init__(self, database: Database, begin: Begin) -> None:
         self.database = database
@@ -74,7 +77,10 @@ class Leases:
     def take(
         self, key: str, holder: str, process: str, urgent: bool
     ) -> Literal["taken", "taken over", "refused"]:
-        """If it is refused and `urgent`, its holder is asked to cut a wait short."""
+        """Try to take a lease.
+
+        If it is held and this is `urgent`, its holder is asked to end its wait.
+        """
         values = {"id": key, "me": holder, "my_process": process}
         with self._begin() as transaction:
             if transaction.connection.scalar(self._take, values):
@@ -87,7 +93,10 @@ class Leases:
         return "refused"
 
     def renew(self, keys: dict[str, str]) -> dict[str, bool]:
-        """Takes each holder's key. For those that still hold it, says whether a message waits."""
+        """Renew leases, given as keys by holder.
+
+        For each that is still held, says whether a message waits.
+        """
         values = {"ids": list(keys.values()), "holders": list(keys)}
         with self._begin() as transaction:
             rows = transaction.connection.execute(self._renew, values).all()
@@ -108,7 +117,7 @@ class Leases:
             transaction.notices.append(Change("session", key, "", version))
 
     def changed_since(self, at: float) -> list[Change]:
-        """Stands in for the notices that may have been lost since then."""
+        """Rebuild the notices that may have been lost since then."""
         query = sa.select(leases.c.key, leases.c.version).where(leases.c.changed_at >= at)
         rows = self.database.rows(query)
         return [Change("session", key, "", version) for key, version in rows]

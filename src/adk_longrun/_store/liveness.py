@@ -50,7 +50,7 @@ class FileLocks:
             yield
 
     def hold(self) -> bool:
-        """Make sure of this process's lock. Says whether it had to be taken."""
+        """Take this process's lock if it is not held. Returns whether it had to be taken."""
         if self._mine.is_locked:
             return False
         with self._in_folder():
@@ -177,13 +177,15 @@ class Peer(NamedTuple):
 
 
 class Processes:
+    """The table of the processes that run jobs."""
+
     def __init__(self, database: Database, locks: Locks, process_id: str) -> None:
         self._database = database
         self._locks = locks
         self._id = process_id
 
     def beat(self, description: dict[str, Any], *, leaving: bool = False) -> None:
-        """Be on the list of those whose death or silence the others look out for."""
+        """Write this process's heartbeat, which also lists it among those that others watch."""
         row = {"beat_at": time.time(), "leaving": leaving, "description": json.dumps(description)}
         # With no transaction, a process that freezes here holds no lock.
         with self._database.read() as connection:

@@ -21,7 +21,7 @@ class Queue(Protocol):
     """Each change is part of the caller's transaction."""
 
     def put(self, transaction: Transaction, place: Place, record: Record) -> None:
-        """A job that was interrupted goes ahead of those that were not."""
+        """Add a job to a queue. A job that was interrupted goes ahead of those that were not."""
 
     def take(self, transaction: Transaction, name: str, limits: Limits, room: int) -> list[str]:
         """Turn the oldest places into slots, as far as the limits allow. Gives their ids.
@@ -30,18 +30,23 @@ class Queue(Protocol):
         """
 
     def remove(self, transaction: Transaction, place: Place, *, is_slot: bool) -> None:
-        """A place that another process is taking may stay. That process then removes it."""
+        """Delete a place or a slot.
+
+        A place that another process is taking is left for that one to delete.
+        """
 
     def move(self, transaction: Transaction, slot: Place, name: str) -> None:
         """Count a slot against another queue's limits."""
 
 
 class QueueBusy(Exception):
+    """Another process is taking jobs from the queue just now."""
+
     pass
 
 
 def slots_of(record: Record) -> str:
-    """The name of the queue whose limits apply to a job. A closure's is its process's own."""
+    """The name of the queue whose limits apply to a job. A closure has one in each process."""
     if not record.code.process_local:
         return f"{_LIMITED}:{record.function}"
     limits = record.options.limits

@@ -1,8 +1,8 @@
 """Gives out the turns of each `RateLimit`, so that no window of its length has too many.
 
-A used turn counts from when it is granted until a window after the last moment at which its step
-may begin. Only those decide whether a turn is granted. Bookings just keep the waiting steps in
-order, and tell each when to come back.
+A granted turn is a "used" row. It counts until one window after the latest time at which its step
+may begin, and only these rows decide whether a turn is granted. A step that must wait gets a
+"booked" row, which keeps the waiting steps in order and tells each when to ask again.
 """
 
 import zlib

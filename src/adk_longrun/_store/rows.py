@@ -12,14 +12,14 @@ from .._core.record import OPEN, Activity, Delivery, JobOutcome, Place, Record, 
 from .._core.stored import UNREADABLE
 from .tables import jobs
 
-#: All but the first three serve only to stand in for a record that is damaged.
+#: The first three hold the record. The others describe a job whose record is damaged.
 RECORD = jobs.c[
     *("id", "data", "progress", "progress_serial", "version", "app", "user_id", "session_id"),
     *("name", "function", "created_at", "changed_at", "ended_at", "delivered", "abandoned"),
     *("settled", "tenant", "slot"),
 ]
 _DAMAGED = "Its record in the job store is damaged, so its outcome is unknown."
-# The holder has an index.
+# The test of `holder` lets the query use its index.
 CLAIMED = jobs.c.holder.is_not(None) & jobs.c.ticket.is_not(None)
 
 
@@ -54,7 +54,7 @@ def fixed_columns(record: Record) -> dict[str, Any]:
 
 
 def changing_columns(record: Record) -> dict[str, Any]:
-    """A damaged record keeps its text, in case somebody can mend it."""
+    """The columns that a save writes. A damaged record keeps its text, for somebody to mend."""
     run = record.run
     texts = {"progress": record.activity.encode(), "data": record.encode(without="activity")}
     return ({} if record.damaged else texts) | {
@@ -79,7 +79,7 @@ def changing_columns(record: Record) -> dict[str, Any]:
 
 
 def decode(row: Any) -> Record:
-    """A damaged row harms no other job: it is read as a job that has failed."""
+    """Read a record. A damaged row is read as a failed job, so that it harms no other."""
     try:
         return Record.model_validate(json.loads(row.data) | {"activity": activity_of(row)})
     except UNREADABLE:
@@ -89,7 +89,8 @@ def decode(row: Any) -> Record:
 def activity_of(row: Any) -> Activity:
     try:
         return Activity.decode(row.progress)
-    except UNREADABLE:  # The job can go on without it, if it looks for its journal.
+    # The job can go on without its progress. `has_steps` makes it read its journal.
+    except UNREADABLE:
         return Activity(serial=row.progress_serial, has_steps=True)
 
 

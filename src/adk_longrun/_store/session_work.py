@@ -1,4 +1,4 @@
-"""What sessions are owed: answers to accepted messages, and turns for `on_turn`."""
+"""The work that waits for a session: its inbox of messages, and the turns for `on_turn`."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -24,7 +24,7 @@ _UNANSWERED = inbox.c.content.is_not(None)
 class InboxMessage(NamedTuple):
     id: str
     content: str
-    #: Counting this one.
+    #: How many times it has been taken, counting this one.
     tries: int
     sent_at: float
 
@@ -45,7 +45,7 @@ class SessionWork:
 
     @offloaded
     def accept(self, scope: Scope, message_id: str, content: str) -> None:
-        """A message whose id has been seen is dropped."""
+        """Put a message in the session's inbox. One whose id has been seen before is dropped."""
         row = _row(scope, message_id) | {"content": content}
         add = (
             insert(self.database.dialect, inbox)
@@ -66,7 +66,7 @@ class SessionWork:
 
     @offloaded
     def next_message(self, scope: Scope) -> InboxMessage | None:
-        """The oldest that has not been answered. Taking it counts as a try."""
+        """Take the oldest message that has not been answered. Taking it counts as a try."""
         waiting = sa.select(inbox.c.number).where(inbox.c.scope_key == scope.key, _UNANSWERED)
         oldest = self.database.rows(waiting.order_by(inbox.c.number).limit(1))
         if not oldest:
@@ -129,7 +129,10 @@ class SessionWork:
 
     @offloaded
     def rest(self, key: str, seen: Sequence[Record] = (), has_failed: bool = False) -> None:
-        """This work is over for now. Sweeps skip the `seen` jobs until they change."""
+        """Note that the session has nothing more to do for now.
+
+        Sweeps skip the `seen` jobs until they change.
+        """
         with self._begin() as transaction:
             versions = {job.id: job.version for job in seen}
             settle(transaction.connection, key, versions, has_failed)

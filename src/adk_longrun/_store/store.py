@@ -70,7 +70,7 @@ class Store:
 
     @contextmanager
     def write(self, scope: Scope | None = None) -> Iterator[Transaction]:
-        """With a `scope`, it keeps others from starting jobs in that conversation."""
+        """A transaction. With a `scope`, no other can start a job in that session until it ends."""
         with self.database.write(int(scope.key[:7], 16) if scope else None) as connection:
             transaction = Transaction(connection)
             yield transaction
@@ -88,7 +88,7 @@ class Store:
         return decode(rows[0]) if rows else None
 
     def inputs(self, record: Record) -> Inputs:
-        """Inputs that are missing are given as empty, which reads as damaged."""
+        """A job's stored inputs. A missing one is empty, which its reader reports as damaged."""
         found = self.blobs.blocking([record.id], "args", "private")
         private = found.get((record.id, "private"), b"") if record.inputs.has_private else b"{}"
         return Inputs(found.get((record.id, "args"), b""), private)
@@ -120,7 +120,10 @@ class Store:
         return [decode(row) for row in rows[skip:]]
 
     def _has_word(self, word: str) -> sa.ColumnElement[bool]:
-        """In a job's id, tool, user, arguments or error. A to Z match in either case."""
+        """Whether a job's id, tool, user, arguments or error has the word.
+
+        A to Z match in either case.
+        """
 
         def text(data: Any) -> Any:
             is_sqlite = self.database.is_sqlite
@@ -182,7 +185,7 @@ class Store:
         return {text_of_column(tenant): count for tenant, count in self.database.rows(query)}
 
     def processes(self) -> list[dict[str, Any]]:
-        """Those that run jobs, each as it describes itself and with its running jobs."""
+        """The processes that run jobs, each with its description and its running jobs."""
         running = sa.select(jobs.c.holder, jobs.c.id).where(CLAIMED)
         held = self.database.rows(running)
         return [
@@ -194,7 +197,7 @@ class Store:
 
     @offloaded
     def blobs(self, job_ids: Sequence[str], *names: str) -> dict[tuple[str, str], bytes]:
-        """Keyed by job and name."""
+        """The blobs of these names for these jobs, keyed by job id and name."""
         return {
             (row.job_id, row.name): row.data
             for ids in _batches(job_ids)
@@ -209,7 +212,7 @@ class Store:
 
     @offloaded
     def piece(self, job_id: str, file: File, number: int) -> bytes | None:
-        """None after the file's last."""
+        """One piece of a file, or None after the last."""
         mine = (blobs.c.job_id == job_id) & (blobs.c.name == f"{file_blob(file)}:{number:06d}")
         return next(
             (row.data for row in self.database.rows(sa.select(blobs.c.data).where(mine))), None
@@ -252,7 +255,7 @@ class Store:
         return [row.id for row in self.database.rows(query.limit(100))]
 
     def changed_since(self, at: float) -> list[Change]:
-        """Stands in for the notices that may have been lost since then."""
+        """Rebuild the notices that may have been lost since then."""
         columns = (jobs.c.scope_key, jobs.c.id, jobs.c.version, jobs.c.progress_serial)
         query = sa.union(
             sa.select(*columns).where(jobs.c.changed_at >= at),

@@ -23,7 +23,7 @@ def new_meta() -> sa.Executable:
     return meta.insert().values(format=FORMAT, secret=secrets.token_hex(32))
 
 
-# `data` and `progress` are the truth. The other columns repeat parts of the record for queries.
+# `data` and `progress` hold the record. The other columns repeat parts of it for queries.
 jobs = sa.Table(
     "longrun_jobs",
     schema,
@@ -174,7 +174,7 @@ wakeups = sa.Table(
     sa.Column("app", sa.Text, nullable=False),
     sa.Column("user_id", sa.Text, nullable=False),
     sa.Column("session_id", sa.Text, nullable=False),
-    # It is null while all that is owed has been looked at, as a question that was passed on.
+    # It is null when the work needs nothing more for now, such as a question that has been shown.
     sa.Column("due_at", sa.Double),
     sa.Column("has_message", sa.Boolean, nullable=False),
     sa.Column("failures", sa.Integer, nullable=False),

@@ -1,4 +1,4 @@
-"""Writes jobs. A job's row is the lock on everything that is stored for it."""
+"""Writes jobs. To write anything that is stored for a job, first lock the job's row."""
 
 import json
 from collections.abc import Callable, Sequence
@@ -75,12 +75,12 @@ def _row_name(name: str, branch: str | None) -> str:
 
 
 def _stored_topic(topic: str | None, tag: str | None) -> str | None:
-    """No topic has an @ of its own."""
+    """A branch's tag goes before the topic, marked by an @, which no topic can hold."""
     return f"@{tag} {topic or ''}" if tag else topic
 
 
 def _signals_of(job_id: str, topic: str | None, tag: str | None) -> sa.ColumnElement[bool]:
-    """A branch hears its own signals, and those that are sent to the job as a whole."""
+    """The signals that a branch can receive: its own, and those sent to the whole job."""
     topics = (signals.c.topic == topic) | (signals.c.topic == _stored_topic(topic, tag))
     return (signals.c.job_id == job_id) & topics
 
@@ -98,24 +98,28 @@ class Transaction:
         #: What the change feed will carry on commit.
         self.notices: list[Change] = []
         self.saved: list[Record] = []
-        #: Called at its end, last first, with whether it is known to have been committed.
+        #: Callbacks for the end of the transaction, run last first. Each gets whether it committed.
         self.afterwards: list[Callable[[bool], None]] = []
-        #: The key of the session of each locked job that had news for it.
+        #: The session's key for each job that had undelivered news when it was locked.
         self._had_news: dict[str, str] = {}
-        #: By key: the sessions that are owed more, with whether that is a message, and less.
+        #: By key, the sessions that have new work, with whether that is a message. Then those for
+        #: which some work has been done.
         self._woken: dict[str, tuple[Scope, bool]] = {}
         self._work_done: set[str] = set()
 
     def wake(self, scope: Scope, *, suffix: str = "", has_message: bool = False) -> None:
-        """The session is owed something."""
+        """Note that the session has new work, so that its wake-up row is written."""
         self._woken[scope.key + suffix] = (scope, has_message)
 
     def note_work_done(self, key: str) -> None:
-        """Something that the session was owed is done."""
+        """Note that some of the session's work is done, so that its wake-up row may go."""
         self._work_done.add(key)
 
     def write_wakeups(self) -> None:
-        """It comes last and goes in order, so that no two transactions wait for each other."""
+        """Write the wake-up rows.
+
+        They are locked last and in order, so that transactions cannot deadlock.
+        """
         for key in sorted(self._woken.keys() | self._work_done):
             if key in self._woken:
                 wakeups.wake(self.connection, key, *self._woken[key])
@@ -133,12 +137,12 @@ class Transaction:
         return self.save(record) if record.damaged and not row.settled else record
 
     def open_jobs(self, scope: Scope, job_id: str) -> list[Record]:
-        """Those of a conversation, and the one with this id even if it has ended."""
+        """A session's open jobs, and the job with this id even if it has ended."""
         rows = self.connection.execute(_OPEN_OR_THIS, {"key": scope.key, "job": job_id})
         return list(map(decode, rows))
 
     def recent_lengths(self, record: Record) -> list[float]:
-        """Those of the newest successful jobs of the same tool in the same app."""
+        """The working times of the newest successful jobs of the same tool in the same app."""
         texts = {"function": record.function, "name": record.name, "app": record.scope.app}
         values = {name: column_text(text) for name, text in texts.items()}
         return list(self.connection.scalars(_RECENT_LENGTHS, values))
@@ -164,7 +168,7 @@ class Transaction:
         return saved
 
     def save_scope(self, record: Record) -> None:
-        """`save` leaves out the columns that say whose job it is."""
+        """Write the columns that say whose job it is, which `save` leaves alone."""
         self.connection.execute(_UPDATE, {**fixed_columns(record), "job": record.id})
 
     def drop_bookings(self, job_id: str) -> None:
@@ -172,7 +176,10 @@ class Transaction:
         self.connection.execute(_DROP_BOOKINGS, {"job": job_id})
 
     def put_file(self, job_id: str, file: File, source: BinaryIO) -> None:
-        """In pieces, so that no file is ever whole in memory. An empty one has one piece."""
+        """Store a file in pieces, so that it is never whole in memory.
+
+        An empty one has one piece.
+        """
         number = 0
         piece = source.read(_PIECE_BYTES)
         while piece or not number:
@@ -195,13 +202,16 @@ class Transaction:
         self.drop_blobs(job_id, _FILE)
 
     def drop_values(self, job_id: str) -> None:
-        """Its steps stay listed, with their questions and answers."""
+        """Delete the values of a job's steps.
+
+        The steps stay listed, and so do questions and answers.
+        """
         for entry in self.entries(job_id):
             if entry.kind != "ask" and entry.value is not None:
                 self.put_entry(job_id, entry.but(value=None))
 
     def copy_inputs(self, job_id: str, to: str) -> None:
-        """Its blobs, but for the outcome, and its unread signals."""
+        """Copy a job's blobs, except its outcome, and its unread signals to its retry."""
         source = sa.select(sa.literal(to), blobs.c.name, blobs.c.data).where(
             blobs.c.job_id == job_id, blobs.c.name != "outcome"
         )
@@ -239,7 +249,7 @@ class Transaction:
     def put_signal(
         self, job_id: str, number: int, data: Any, topic: str | None, tag: str | None
     ) -> None:
-        """With a `tag`, it is for that branch alone."""
+        """Store a signal. With a `tag`, it is for that branch alone."""
         row = {"job_id": job_id, "number": number, "data": json.dumps(data)}
         self.connection.execute(signals.insert(), row | {"topic": _stored_topic(topic, tag)})
 
@@ -254,13 +264,13 @@ class Transaction:
             raise JobError("Its next signal in the job store is damaged.") from None
 
     def use_up_signals(self, job_id: str, after: int, up_to: int, tag: str | None) -> None:
-        """Those that have a topic are for a `receive`, and stay."""
+        """Delete the signals that woke a poll. Those with a topic are for a `receive`, and stay."""
         if up_to > after:
             woke = signals.c.number.between(after + 1, up_to) & _signals_of(job_id, None, tag)
             self.connection.execute(signals.delete().where(woke))
 
     def delete(self, job_ids: Sequence[str]) -> list[Place]:
-        """Gives the slots that they still had."""
+        """Delete jobs with all that is stored for them. Returns the slots that they still had."""
         gone = jobs.delete().where(jobs.c.id.in_(job_ids))
         facts = jobs.c["id", "scope_key", "delivered", "settled", "has_news", "slot"]
         rows = self.connection.execute(gone.returning(*facts)).all()

@@ -43,7 +43,7 @@ _OWED = sa.select(
 
 @cache
 def _upsert(dialect: str) -> Any:
-    """An earlier time stays, and so does a pause after a failure."""
+    """It keeps a due time that is earlier, or that is a pause after a failure."""
     add = insert(dialect, wakeups)
     keeps_its_time = (wakeups.c.failures > 0) | (wakeups.c.due_at < add.excluded.due_at)
     return add.on_conflict_do_update(
@@ -75,7 +75,8 @@ def settle(
             it has not looked, and the row's time stays.
         has_failed: The work is left alone for a while, and twice as long after each failure.
     """
-    # Whoever adds work locks this row last, so the queries after the lock miss none for good.
+    # A transaction that adds work locks this row last. So work that these queries miss is added
+    # after us, and writes the row again.
     row = connection.execute(_LOCK, {"id": key}).first()
     if row is None:
         return

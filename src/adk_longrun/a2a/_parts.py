@@ -22,7 +22,10 @@ def of(answer: Any) -> list[types.Part]:
 
 
 def words(message: types.Message) -> str:
-    """A question or a status. Its data may be a form, and its link the place to sign in."""
+    """The text of a question or a status.
+
+    Its data may be a form, and its link a place to sign in.
+    """
     parts = _for_the_caller(message.parts)
     data = (json.dumps(each, ensure_ascii=False, sort_keys=True) for each in get_data_parts(parts))
     return "\n".join([*get_text_parts(parts), *data, *get_url_parts(parts)])
@@ -84,13 +87,16 @@ def _files(parts: Iterable[types.Part], name: str, hide: Callable[[str], str]) -
 
 
 def _for_the_answer(parts: Sequence[types.Part]) -> list[types.Part]:
-    """What an ADK agent says beside a call, such as "I am paying it now", is not its answer."""
+    """The parts of an answer.
+
+    What an ADK agent says beside a call, such as "Paying now", is left out.
+    """
     has_call = any(map(_is_call, parts))
     return [part for part in _for_the_caller(parts) if not (has_call and part.HasField("text"))]
 
 
 def _for_the_caller(parts: Iterable[types.Part]) -> list[types.Part]:
-    """ADK marks its thoughts, and gives a type to calls, responses, code and code's output."""
+    """Leaves out what ADK marks as a thought, a call, a response, code or the output of code."""
     return [part for part in parts if not (_mark(part, "thought") or _mark(part, "type"))]
 
 

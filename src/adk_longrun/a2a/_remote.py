@@ -150,7 +150,8 @@ class _Conversation:
             try:
                 answer = await self._answer(task)
             except JobError:
-                with suppress(Exception):  # The reason for giving up matters more.
+                # The error that ended the job matters more than this one.
+                with suppress(Exception):
                     await job.step("give up", self._cancel, task, retries=4)
                 raise
             answered = task.status_id
@@ -162,7 +163,7 @@ class _Conversation:
     async def _answer(self, task: _Task) -> Any:
         ask = self._job.ask
         message = task.message or "The agent needs more from you. What now?"
-        if task.calls is None:  # In other words, its question would be asked again.
+        if task.calls is None:  # If its wording changed, the question would be asked again.
             return await ask(message)
         if task.calls:
             calls = [genai.FunctionCall.model_validate(each) for each in task.calls]
@@ -170,7 +171,10 @@ class _Conversation:
         return await asking.request_input(ask, self._who, message)
 
     async def _fetch_result(self, task: _Task) -> Any:
-        """It is at hand, unless the job was interrupted just after it had come."""
+        """The task's result.
+
+        It is fetched again only if the job was interrupted just after it came.
+        """
         if self._large_result is None and task.id:
             await self._get(task.id)
         if self._large_result is None:
@@ -282,7 +286,7 @@ class _Conversation:
 
     @asynccontextmanager
     async def _http(self) -> AsyncIterator[httpx.AsyncClient]:
-        """For one request, with headers of its own."""
+        """An HTTP client for one request, with headers of its own."""
         headers = await headers_for(context_of(self._job), self._provider, self._headers)
         self._address.add_headers(headers)
         with self._address.hidden_in_errors(), self._address.hidden_in_logs():

@@ -1,4 +1,4 @@
-"""The route behind `job.callback_url`. Its token is all the sign-in that it has."""
+"""The route behind `job.callback_url`. The token in the URL is its only authentication."""
 
 import json
 from typing import Any

@@ -17,5 +17,5 @@ async def delete(task: SessionTask) -> None:
     artifacts = runner.artifact_service
     if artifacts:
         for name in await artifacts.list_artifact_keys(**ids):
-            if not name.startswith("user:"):  # The user's other sessions share those.
+            if not name.startswith("user:"):  # The user's other sessions share `user:` artifacts.
                 await artifacts.delete_artifact(**ids, filename=name)

@@ -33,7 +33,10 @@ async def open_jobs_of(sessions: TaskPool, user_id: str) -> list[Summary]:
 
 
 async def artifact(task: SessionTask, name: str, version: int | None) -> bytes | None:
-    """Only a version that the session's events name, by default the newest."""
+    """An artifact, by default its newest version.
+
+    Only one that the session's events name is given.
+    """
     events = get_active_events((await SessionJobs(task).session()).events)
     named = [each.actions.artifact_delta.get(name) for each in events]
     named = [each for each in named if each is not None and version in (None, each)]
@@ -51,7 +54,7 @@ async def artifact(task: SessionTask, name: str, version: int | None) -> bytes |
 async def large_file(
     task: SessionTask, job_id: str, file_id: str
 ) -> tuple[str, AsyncIterator[bytes]]:
-    """Its name and its bytes, if the callbacks have left it among the job's `files`."""
+    """A large file's name and bytes, if the callbacks have left it among the job's `files`."""
     engine = await _engine.get()
     jobs = SessionJobs(task)
     record = await jobs.record(job_id)

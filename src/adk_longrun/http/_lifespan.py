@@ -1,4 +1,4 @@
-"""What a router does to its server: it starts and stops with it, and edits its access log."""
+"""Starts and stops a router's harness with its server, and edits the server's access log."""
 
 import asyncio
 import logging

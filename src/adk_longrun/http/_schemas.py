@@ -47,7 +47,7 @@ class OpenJob(JobSummary):
 
 
 def gives(shape: Any, status: int = 200) -> dict[str, Any]:
-    """A route's options. The shape only describes: a callback's response is sent as it is."""
+    """The options that document a route's response. FastAPI does not check or filter by them."""
     return {"status_code": status, "response_model": None, "responses": {status: {"model": shape}}}
 
 

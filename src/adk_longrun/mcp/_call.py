@@ -17,13 +17,13 @@ from .._tools import asking
 from . import _tasks
 from ._connection import Connection, RequestFailed
 
-#: What a call or a task came to, as it was on the wire.
+#: The reply to a call or a task, as it was on the wire.
 Reply = dict[str, Any]
 
 _LIST_SECONDS = 30
 _USUAL_POLL_MS = 2000
 _SENT_BACK = {"taskId", "requestState"}
-#: Is stored in place of a result that is too large for a step.
+#: Stored in place of a result that is too large for a step.
 _LARGE = {"resultType": "large"}
 
 
@@ -34,7 +34,7 @@ async def list_tools(client: Client) -> list[types.Tool]:
         while True:
             page = await client.list_tools(cursor=cursors[-1])
             tools += page.tools
-            if page.next_cursor in cursors:  # An empty one is a cursor like any other.
+            if page.next_cursor in cursors:  # An empty string is a valid cursor.
                 return tools
             cursors.append(page.next_cursor)
 
@@ -102,12 +102,12 @@ class Call:
         return self._masked(reply.model_dump(mode="json", by_alias=True, exclude_none=True))
 
     def _masked(self, reply: Reply) -> Reply:
-        """A reply is stored, so its files and our secrets go first."""
+        """The reply without its files and our secrets, since it is stored."""
         reply = mcp_content.without_base64(reply, self._files.file)
         masked = dict(reply)
         for key in reply.keys() - _SENT_BACK:
             is_words = key in ("statusMessage", "error") or bool(reply.get("isError"))
-            if key == "result" and isinstance(reply[key], dict):  # A task's, which is a reply too.
+            if key == "result" and isinstance(reply[key], dict):  # A task's result is a reply too.
                 masked[key] = self._masked(reply[key])
             else:
                 masked[key] = self._connection.address.hide(reply[key], wide=is_words)
@@ -153,7 +153,8 @@ class Call:
         answered: list[str] = []
         for turn in itertools.count(1):
             self._every = every = _seconds(poll_ms)
-            if self._connection.is_stdio:  # Only this process's server knows it, so do not park.
+            # Over stdio only this process's server knows the task, so do not park.
+            if self._connection.is_stdio:
                 task = await job.step(f"wait {turn}", self._wait, task_id, answered, every)
             else:
                 task = await job.poll(self._check, task_id, answered, every=every)

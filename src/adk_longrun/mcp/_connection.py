@@ -67,7 +67,10 @@ class Connection:
     def of_one_user(
         self, headers: Callable[[dict[str, str]], Awaitable[dict[str, str]]]
     ) -> "Connection":
-        """`headers` takes the fixed ones."""
+        """A connection for one user.
+
+        `headers` is given the fixed headers, and returns all of them.
+        """
         return Connection(
             self._params, partial(headers, getattr(self._params, "headers", None) or {})
         )
@@ -130,7 +133,7 @@ _connections: dict[str, Connection] = {}
 
 
 class _Link:
-    """The SDK's client must be opened and closed by one task, which is the keeper."""
+    """One open client. The SDK needs it opened and closed by the same task, so a task keeps it."""
 
     def __init__(self, params: Params, address: Address) -> None:
         self.users = 0
@@ -194,5 +197,5 @@ async def _transport(params: Params, stack: AsyncExitStack) -> Any:
 
 
 async def _refuse_in_mid_call(context: Any, params: Any) -> types.ErrorData:
-    """A server of the older protocol asks while it holds the call open, which no job can park."""
+    """Refuse an older server's question: it holds the call open, so the job cannot park."""
     return types.ErrorData(code=types.INVALID_REQUEST, message="Nobody can answer during a call.")

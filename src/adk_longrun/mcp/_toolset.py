@@ -88,7 +88,7 @@ class McpJobs(BaseToolset):
         return vars(self) | {"_tools": None}
 
     async def get_tools(self, readonly_context: ReadonlyContext | None = None) -> list[BaseTool]:
-        """ADK asks once in each run. While the server is away, the last list serves."""
+        """ADK asks once in each run. While the server is down, the last list is used."""
         try:
             tools = await self._list(readonly_context)
         except Exception as error:
@@ -120,7 +120,7 @@ def _for_user(
 
 
 def _credentials(params: Params) -> dict[str, Any]:
-    """What may decide whose data the server gives."""
+    """The parameters that may decide whose data the server gives."""
     if isinstance(params, StdioConnectionParams):
         found: dict[str, Any] = {"env": params.server_params.env, "cwd": params.server_params.cwd}
     else:

@@ -249,7 +249,7 @@ class Commands:
     def _with_answer(
         self, now: Situation, tools: Tools, commands: list[Command], argument: str
     ) -> Reply | None:
-        """Goes on with the commands, if the message can be nothing but the argument's value."""
+        """Go on with the commands, if the message can only be the missing argument's value."""
         tool = _lacking(tools, commands, argument)
         is_free = tools.is_free(tool, argument)
         if is_free and not is_quoted(now.said.strip()):
@@ -264,7 +264,7 @@ class Commands:
     def _other_answer(
         self, now: Situation, tools: Tools, commands: list[Command], argument: str
     ) -> Reply:
-        """Free text may be the value or a change of mind, so it is read back."""
+        """Free text may be the value or a change of mind, so the user is asked to confirm it."""
         tool = _lacking(tools, commands, argument)
         if not tools.is_free(tool, argument):
             return [f"That is not a valid {argument}.", _ask_for(tools, commands, argument)]
@@ -480,7 +480,7 @@ class Commands:
         return call("answer_job", job_id=_id(job), question_id=facts["question_id"], answer=answer)
 
     def _deliverable(self, now: Situation, reply: list[types.Part]) -> Reply:
-        """A question needs `ask_user` only while a job holds the turn, and no reply is empty."""
+        """The reply to send: never empty, and with `ask_user` only while a job holds the turn."""
         if not (now.open_jobs() and "ask_user" in now.tools):
             reply = compose(
                 *(
@@ -498,7 +498,7 @@ class Commands:
 
 
 def _kept(now: Situation, tools: Tools, question: re.Match[str] | None) -> list[Command]:
-    """The commands that a question holds."""
+    """The commands that are written out in a question."""
     commands = parse(question["commands"], _names(now)) if question else None
     return [tools.typed(each) for each in commands or ()]
 

@@ -1,4 +1,4 @@
-"""Words what a tool or a job has returned."""
+"""Puts into words what a tool or a job has returned."""
 
 import json
 from typing import Any

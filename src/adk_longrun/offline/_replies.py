@@ -135,7 +135,7 @@ def fenced(text: str) -> types.Part:
 
 
 def after(words: str, text: str) -> list[str | types.Part]:
-    """Our words, and then somebody else's text, which so never begins a line of ours."""
+    """Our words followed by somebody else's text, so that their text never begins a line."""
     words = " ".join(words.split())
     if re.search(r"[\n\t]| {2}", text.strip()):
         return [words, fenced(text)]

@@ -73,7 +73,10 @@ def choose_model(
 
 
 def parts_of(reply: Reply) -> list[types.Part]:
-    """Without their buttons: a real model may get this session later, and refuse the metadata."""
+    """A reply's parts without their buttons.
+
+    A real model may get this session later, and refuse the metadata.
+    """
     parts = [types.Part(text=each) if isinstance(each, str) else each for each in items_of(reply)]
     return [
         part.model_copy(update={"part_metadata": None}) if buttons_of([part]) else part

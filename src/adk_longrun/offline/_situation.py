@@ -44,7 +44,7 @@ class Situation:
     asked: str = ""
     #: All that the model has said and called, in order.
     history: list[str | Exchange] = field(default_factory=list)
-    #: The part of that which follows the user's latest message.
+    #: The part of `history` that follows the user's latest message.
     replied: list[str | Exchange] = field(default_factory=list)
     #: The `asked` and the `said` of each message before that one.
     earlier: list[tuple[str, str]] = field(default_factory=list)
@@ -157,7 +157,8 @@ class Reading:
         # Of several updates in one turn, the last stands, but with the findings of them all.
         seen = self._quoted.setdefault(exchange, [])
         response = quotation.response
-        if isinstance(response.get("emitted"), list) and response not in seen:  # Else a repeat.
+        # Otherwise it is a repeat.
+        if isinstance(response.get("emitted"), list) and response not in seen:
             seen.append(response)
         emitted = [finding for each in seen for finding in each["emitted"]]
         exchange.response = response | {"emitted": emitted} if emitted else response

@@ -70,7 +70,7 @@ def _find(module: str, script: str | None, name: str) -> JobFunction:
     with _engine.barred(why):
         if script:
             module = "__mp_main__"  # As multiprocessing does.
-            # Its first import takes that name for itself, so the script's must not be the first.
+            # Importing multiprocessing sets `__mp_main__`, so do that before we set it.
             importlib.import_module("multiprocessing")
             loader = importlib.machinery.SourceFileLoader(module, script)
             sys.modules[module] = loaded = types.ModuleType(module)
@@ -90,7 +90,7 @@ def _find(module: str, script: str | None, name: str) -> JobFunction:
 
 
 class _Relay:
-    """The body's channel, in the child."""
+    """The body's `Channel` in the child. It forwards each call to the parent."""
 
     def __init__(self, link: Link, function: JobFunction, run_input: RunInput) -> None:
         self._link = link

@@ -71,7 +71,7 @@ class ProcessExecutor:
                 self._kill_after(_GRACE_SECONDS)
 
     def _kill_after(self, seconds: float) -> None:
-        """A later time replaces an earlier one."""
+        """Kill the child after this long. A later deadline replaces an earlier one."""
         assert self._warden is not None
         if self._killing and self._killing.when() > self._loop.time() + seconds:
             return

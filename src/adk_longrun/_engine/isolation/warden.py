@@ -39,7 +39,7 @@ def main(parent: int, socket: int, command: list[str]) -> int:
 
 
 def _kill_descendants(group: int) -> None:
-    """A second look finds those that were started during the first."""
+    """It makes several passes, to catch the processes that were started during the first."""
     for _ in range(3):
         for process in psutil.Process().children(recursive=True):
             with suppress(psutil.Error):

@@ -39,7 +39,10 @@ class Reader(Protocol):
 def refuse_if_in_use(
     database: Database, connection: sa.Connection, locks: Locks, found: int
 ) -> list[str]:
-    """Gives the ids of the old release's processes, which are all dead."""
+    """Refuse if the old release still runs.
+
+    Returns the ids of its processes, which are all dead.
+    """
     listed = list(connection.exec_driver_sql("SELECT id FROM longrun_processes").scalars())
     alive = set(listed) - locks.free(connection, listed)
     if alive:
@@ -51,7 +54,7 @@ def refuse_if_in_use(
 
 
 def upgrade(database: Database, locks: Locks, queue: DbosQueue, found: int) -> None:
-    """A process that is killed halfway changes nothing."""
+    """Migrate the store. If the process is killed halfway, nothing has changed."""
     with database.write() as connection:
         if not database.is_sqlite:
             connection.exec_driver_sql("SET LOCAL idle_in_transaction_session_timeout = 60000")

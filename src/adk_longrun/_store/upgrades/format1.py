@@ -30,7 +30,7 @@ class Reader:
         self._transaction = transaction
 
     def job(self, row: Any) -> Record:
-        """It also stores what is now kept apart from the record."""
+        """Read a record, and store its arguments, result and files apart from it."""
         old = json.loads(row.record)
         transaction = self._transaction
         record = _record(old)
@@ -50,7 +50,7 @@ class Reader:
         return format3.damaged(row._asdict() | facts)
 
     def _copy(self, record: Record, path: str) -> File:
-        """Not if another job names the path, or it has changed since this one ended."""
+        """Copy a file into the store, unless another job names its path or it has changed since."""
         file = File(id=digest(path), path=path)
         with suppress(OSError):
             status = Path(path).stat()

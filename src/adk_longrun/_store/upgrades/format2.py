@@ -53,7 +53,10 @@ class Reader:
 
 
 def _with_history(entries: list[Entry]) -> list[Entry]:
-    """Their times tell the order. A step that was stored as begun may be one not to repeat."""
+    """Number the entries' starts and ends by their times.
+
+    A step that was stored as begun is taken to be unsafe to repeat.
+    """
     moments = [(each.began_at, each.position, False, each.name) for each in entries]
     moments += [
         (max(each.began_at, each.ended_at), each.position, True, each.name)

@@ -97,7 +97,7 @@ async def _rows(store: Store, records: list[Record]) -> list[dict[str, Any]]:
 
 
 async def _findings(runner: Runner | None, record: Record) -> list[dict[str, Any]]:
-    """The newest ones. Those that have been read have left the store, and are in the session."""
+    """A job's newest findings. Those that the model has read are in the session, not the store."""
     found = []
     if runner and record.delivery.emitted > len(record.delivery.findings):
         session = await services.read(runner.session_service, record.scope)

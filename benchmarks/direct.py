@@ -46,7 +46,7 @@ async def start(engine, tool, scope=None, **args):
         function=function.key,
         code=Code(instance=function.instance, process_local=function.is_local),
         inputs=InputDigests(args_digest=digest(args), private_digest=digest(None)),
-        options=function.options(),
+        options=function.stored_options(),
         delivery=Delivery(seal=secrets.token_hex(16)),
     )
     return await engine.start(record, args, Private())

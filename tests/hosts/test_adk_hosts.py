@@ -75,7 +75,10 @@ async def test_tools_in_yaml_take_their_args(printer):
     names = [tool.name for tool in await job_tools.get_tools()]
     assert names == ["check_job", "cancel_job", "keep_waiting"]
     function = mcp.func.job_function
-    assert (function.deadline_seconds, function.check_ins) == (600, CheckIns(every=30))
+    assert (function.options.deadline_seconds, function.options.check_ins) == (
+        600,
+        CheckIns(every=30),
+    )
 
 
 @pytest.mark.parametrize(

@@ -4,17 +4,17 @@ import inspect
 import re
 from collections.abc import Callable, Collection
 from contextlib import suppress
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any
 
 import pydantic
 
 from .errors import JobError
-from .identity import check_name, is_closure, new_instance, qualified_name
-from .limits import Limits, require_count, require_positive
-from .policy import CheckIns, DefaultCheckIns
-from .record import Options, Question
+from .identity import is_closure, new_instance, qualified_name
+from .limits import require_positive
+from .options import JobOptions
+from .record import Question, StoredOptions
 from .redaction import scrub
 from .stored import Stored
 from .text import MAX_SHOWN_CHARS, printable
@@ -212,22 +212,12 @@ def word_question(text: str) -> str:
 
 @dataclass(kw_only=True, eq=False)
 class JobFunction:
-    """A body with its options. `long_running` documents them."""
+    """A body with its options."""
 
     body: Callable[..., Any]
+    #: The class `Job`, which this layer cannot import.
     handle: type
-    stored_name: str | None = None
-    prepare: Callable[[Any], Any] | None = None
-    expected_seconds: float | None = None
-    milestones: tuple[float, ...] = ()
-    check_ins: CheckIns | None = None
-    deadline_seconds: float | None = None
-    restartable: bool = False
-    max_attempts: int = 3
-    limits: Limits = field(default_factory=Limits)
-    isolation: Literal["process"] | None = None
-    inline_seconds: float = 0
-    hint: str | None = None
+    options: JobOptions = field(default_factory=JobOptions)
     #: For an adapter: its address and credentials. Its steps stand for a task that runs there, so
     #: a retry keeps none of them.
     remote: object = field(default=None, repr=False)
@@ -241,13 +231,12 @@ class JobFunction:
     is_local: bool = field(init=False, default=False)
 
     def __post_init__(self) -> None:
-        self._check_options()
         if not inspect.isroutine(self.body):
             raise TypeError(f"Expected a function, not {self.body!r}. Give options by keyword.")
         if inspect.isgeneratorfunction(self.body) or inspect.isasyncgenfunction(self.body):
             raise TypeError(f"{self.name} is a generator. Use job.report() and return a result.")
         self.parameters = Parameters(self.body, self.handle)
-        if not (self.stored_name or self.question) and is_closure(self.body):
+        if not (self.options.name or self.question) and is_closure(self.body):
             self.make_local()
 
     def __deepcopy__(self, memo: object) -> "JobFunction":
@@ -255,7 +244,7 @@ class JobFunction:
         return self
 
     def make_local(self) -> None:
-        if self.restartable:
+        if self.options.restartable:
             raise TypeError(
                 f"{self.name} is a closure or a bound method, so after a restart nothing would "
                 "tell it from another made by the same code. Name it, with what makes it differ: "
@@ -266,42 +255,13 @@ class JobFunction:
     @cached_property
     def key(self) -> str:
         """Its name in the store."""
-        return self.stored_name or qualified_name(self.body)
+        return self.options.name or qualified_name(self.body)
 
     @property
     def name(self) -> str:
         return self.body.__name__
 
-    def options(self) -> Options:
-        """Those that are copied into each of its jobs."""
-        return Options(
-            for_person=self.question is not None,
-            restartable=self.restartable,
-            max_attempts=self.max_attempts,
-            retries_afresh=self.remote is not None,
-            expected_seconds=self.expected_seconds,
-            deadline_seconds=self.deadline_seconds,
-            check_ins=asdict(self.check_ins) if self.check_ins else None,
-            learns=isinstance(self.check_ins, DefaultCheckIns) and not self.expected_seconds,
-            hint=self.hint,
-            limits=self.limits,
+    def stored_options(self) -> StoredOptions:
+        return self.options.stored().but(
+            for_person=self.question is not None, retries_afresh=self.remote is not None
         )
-
-    def _check_options(self) -> None:
-        for option in ("expected_seconds", "deadline_seconds"):
-            value = getattr(self, option)
-            if value is not None:
-                require_positive(option, value)
-        require_count("max_attempts", self.max_attempts)
-        if self.inline_seconds != 0:
-            require_positive("inline_seconds", self.inline_seconds)
-        if not all(isinstance(each, int | float) and 0 < each < 100 for each in self.milestones):
-            raise ValueError(f"milestones must be above 0 and below 100, not {self.milestones!r}.")
-        if not isinstance(self.check_ins, CheckIns | None):
-            raise TypeError(f"check_ins must be a CheckIns or None, not {self.check_ins!r}.")
-        if self.isolation not in (None, "process"):
-            raise ValueError(f'isolation must be "process" or None, not {self.isolation!r}.')
-        if self.prepare is not None and not callable(self.prepare):
-            raise TypeError(f"prepare must be a function of the ToolContext, not {self.prepare!r}.")
-        if self.stored_name is not None:
-            check_name(self.stored_name)

@@ -30,21 +30,6 @@ class Limits(Stored):
     per_tenant: int | None = None
     hold_slot: bool = False
 
-    @staticmethod
-    def checked(concurrency: Any, per_tenant: Any, hold_slot: Any) -> "Limits":
-        for name, value in (("concurrency", concurrency), ("per_tenant", per_tenant)):
-            if value is not None:
-                require_count(name, value)
-        if concurrency and per_tenant and per_tenant > concurrency:
-            raise ValueError(
-                f"per_tenant={per_tenant} could never be reached under concurrency={concurrency}."
-            )
-        if not isinstance(hold_slot, bool):
-            raise TypeError(f"hold_slot must be True or False, not {hold_slot!r}.")
-        if hold_slot and not (concurrency or per_tenant):
-            raise ValueError("hold_slot needs a concurrency or a per_tenant, whose slot it holds.")
-        return Limits(concurrency=concurrency, per_tenant=per_tenant, hold_slot=hold_slot)
-
     @property
     def names(self) -> list[LimitName]:
         """The names of the limits that are set."""

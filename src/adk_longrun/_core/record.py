@@ -237,7 +237,7 @@ class InputDigests(Stored):
     has_private: bool = False
 
 
-class Options(Stored):
+class StoredOptions(Stored):
     """The options that are stored with each job, for the processes that lack its function."""
 
     for_person: bool = False
@@ -411,7 +411,7 @@ class Record(Stored):
     caller: Caller = Caller.model_construct()
     code: Code = Code.model_construct()
     inputs: InputDigests = InputDigests.model_construct()
-    options: Options = Options.model_construct()
+    options: StoredOptions = StoredOptions.model_construct()
     run: Run = Run.model_construct()
     activity: Activity = Activity.model_construct()
     received: Received = Field(default_factory=Received)

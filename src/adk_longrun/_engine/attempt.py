@@ -461,7 +461,7 @@ def _run_input_of(
         snapshot=snapshot_of(record),
         folder=str(folder),
         control=control_of(record),
-        milestones=function.milestones,
+        milestones=tuple(function.options.milestones),
         restartable=record.options.restartable,
         interrupted=record.run.interrupted,
         after_stop=after_stop(record),

@@ -168,12 +168,12 @@ class Dispatcher:
             self._closures[record.id] = function
         can_run = bool(function and (self.host.is_taking_jobs or record.code.process_local))
         if function and can_run:
-            is_limited = function.limits.names and not record.is_past_limits
+            is_limited = function.options.limits.names and not record.is_past_limits
             # A worker with --max-jobs takes jobs in order, so its own go through the queue too.
             if not is_limited and (record.code.process_local or self.host.max_jobs is None):
                 self._claim(edit, function)
                 return
-            self._local_limits[queues.slots_of(record)] = function.limits
+            self._local_limits[queues.slots_of(record)] = function.options.limits
         place = queues.new_place(record, has_runner=can_run)
         edit.record = transitions.enqueue(record, place, edit.now)
         self._queue.put(edit.transaction, place, edit.record)
@@ -206,7 +206,7 @@ class Dispatcher:
         function = None if queues.is_local(queue) else registry.named(queues.function_of(queue))
         if not function:
             return self._local_limits.get(queue)
-        return Limits() if queues.is_unlimited(queue) else function.limits
+        return Limits() if queues.is_unlimited(queue) else function.options.limits
 
     def can_take_from(self, queue: str) -> bool:
         return self._room(queue) > 0 and self.limits_of(queue) is not None
@@ -247,7 +247,7 @@ class Dispatcher:
                 function = registry.find(record)
                 if function:
                     if not queues.is_unlimited(queue):
-                        held = slot.but(is_held=function.limits.hold_slot)
+                        held = slot.but(is_held=function.options.limits.hold_slot)
                         edit.record = edit.record.with_run(slot=held)
                     self._claim(edit, function)
                     is_claimed = True

@@ -135,7 +135,7 @@ class ThreadedHost:
         self._loop.soon(work)
 
     def executor(self, function: JobFunction, run_input: RunInput, channel: Channel) -> Executor:
-        if function.isolation:
+        if function.options.isolation:
             return ProcessExecutor(function, run_input, channel)
         return LocalExecutor(function, run_input, channel, self.threads)
 

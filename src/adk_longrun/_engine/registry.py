@@ -83,7 +83,7 @@ def _code_of(function: JobFunction) -> object:
 
 def _are_made_by_one_factory(old: JobFunction, new: JobFunction) -> bool:
     """Closures from one factory share their code, even if they pose as a module's functions."""
-    is_unnamed = not (old.stored_name or new.stored_name)
+    is_unnamed = not (old.options.name or new.options.name)
     return is_unnamed and _share_code(old, new)
 
 
@@ -103,7 +103,7 @@ def _refuse_a_difference(function: JobFunction, variable: str | None) -> None:
 
 
 def _pickle(function: JobFunction) -> tuple[Any, ...]:
-    if function.isolation and function.body.__module__ == "__main__":
+    if function.options.isolation and function.body.__module__ == "__main__":
         raise TypeError(
             f'{function.name} has isolation="process", and a child of the process that unpickles '
             "it could not import this script. Define it in a module that both processes have."

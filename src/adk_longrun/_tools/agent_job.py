@@ -1,6 +1,7 @@
 """`background(agent, restartable=True)`: an `AgentTool` whose agent runs in a job's body."""
 
 import json
+from dataclasses import replace
 from types import CodeType, FrameType
 from typing import Any
 
@@ -13,6 +14,7 @@ from .. import _adk
 from .._core.function import JobFunction
 from .._core.identity import qualified_name
 from .._core.journal import RunOutcome
+from .._core.options import JobOptions
 from .._core.record import Late
 from .._core.text import one_line
 from .._delivery import batch, sync_tools, trees
@@ -34,11 +36,8 @@ class AgentJob(AgentTool):
         self,
         source: AgentTool | BaseNode,
         caller: FrameType,
-        *,
-        name: str | None = None,
-        operator_only: bool = False,
-        inline_seconds: float,
-        **options: Any,
+        options: JobOptions,
+        operator_only: bool,
     ) -> None:
         tool = source if isinstance(source, AgentTool) else AgentTool(_stand_in(source))
         super().__init__(tool.agent, tool.skip_summarization, include_plugins=tool.include_plugins)
@@ -76,13 +75,12 @@ class AgentJob(AgentTool):
             return RunOutcome(kind="done", result=text, late=late)
 
         _define_in(caller, body, self.name)
-        self.job_function = JobFunction(
-            body=body,
-            handle=Job,
-            stored_name=name or qualified_name(body),
-            inline_seconds=0 if skips_summary else inline_seconds,
-            **options,
+        options = replace(
+            options,
+            name=options.name or qualified_name(body),
+            inline_seconds=0 if skips_summary else options.inline_seconds,
         )
+        self.job_function = JobFunction(body=body, handle=Job, options=options)
         registry.add(self.job_function)
 
     async def run_async(self, *, args: dict[str, Any], tool_context: ToolContext) -> Any:

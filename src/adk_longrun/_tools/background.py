@@ -6,6 +6,7 @@ import inspect
 import math
 import sys
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, overload
 
 from google.adk.agents import BaseAgent, LlmAgent
@@ -14,13 +15,11 @@ from google.adk.tools import AgentTool, BaseTool, FunctionTool, LongRunningFunct
 from google.adk.tools.base_toolset import BaseToolset
 from google.adk.workflow import BaseNode
 
-from .._core.limits import Limits, require_positive
-from .._core.policy import DefaultCheckIns
+from .._core.limits import require_positive
+from .._core.options import JobOptions
 from .._delivery import batch, trees
 from .agent_job import AgentJob
-from .background_call import BackgroundCall, function_of, warn_once
-
-_CHECK_INS = DefaultCheckIns()
+from .background_call import BackgroundCall, warn_once
 
 _OPTIONS = ("expected_seconds", "check_ins", "deadline_seconds", "hint")
 _LIMITS = ("concurrency", "per_tenant", "hold_slot")
@@ -59,21 +58,17 @@ def background(tool: Any, after_seconds: float = 2, **options: Any) -> Any:
             "check_ins, deadline_seconds and hint. For the others, use @long_running, or give an "
             "agent restartable=True."
         )
-    options = {"check_ins": _CHECK_INS, **options}
+    operator_only = options.pop("operator_only", False)
+    checked = JobOptions(milestones=(), restartable=is_durable, **options)
     if isinstance(tool, BaseAgent):
         is_step = isinstance(tool, LlmAgent) and tool.mode == "single_turn"
         tool = AgentTool(tool.clone({"mode": "chat"}) if is_step else tool)
     if is_durable or isinstance(tool, BaseNode):  # No `AgentTool` can run a `Workflow`.
         if after_seconds == math.inf:
             raise ValueError("after_seconds must be finite here, since each call is a job.")
-        limits: list[Any] = [options.pop(name, None) for name in _LIMITS]
-        options |= {
-            "limits": Limits.checked(limits[0], limits[1], bool(limits[2])),
-            "restartable": is_durable,
-        }
-        return AgentJob(tool, sys._getframe(1), inline_seconds=after_seconds, **options)  # noqa: SLF001
+        checked = replace(checked, inline_seconds=after_seconds)
+        return AgentJob(tool, sys._getframe(1), checked, operator_only)  # noqa: SLF001
 
-    function_of(lambda: None, options)  # This checks them.
     if callable(tool) and not isinstance(tool, BaseTool | BaseToolset | type):
         tool = FunctionTool(tool)
     if not isinstance(tool, BaseTool | BaseToolset):
@@ -82,7 +77,7 @@ def background(tool: Any, after_seconds: float = 2, **options: Any) -> Any:
         )
     if isinstance(tool, BaseTool) and (problem := _why_not(tool)):
         raise TypeError(f"{tool.name} cannot go to the background: {problem}.")
-    return _mixed(tool, (after_seconds, options))
+    return _mixed(tool, (after_seconds, checked))
 
 
 def adapted(tools: list[Any]) -> list[Any]:
@@ -108,7 +103,7 @@ def _why_not(tool: BaseTool) -> str | None:
 
 
 class _Tool(BaseTool):
-    background_options: tuple[float, dict[str, Any]]
+    background_options: tuple[float, JobOptions]
 
     async def run_async(self, *, args: dict[str, Any], tool_context: ToolContext) -> Any:
         run = super().run_async
@@ -129,14 +124,14 @@ class _Tool(BaseTool):
 
 
 class _Toolset(BaseToolset):
-    background_options: tuple[float, dict[str, Any]]
+    background_options: tuple[float, JobOptions]
 
     async def get_tools(self, readonly_context: ReadonlyContext | None = None) -> list[BaseTool]:
         tools = await super().get_tools(readonly_context)  # type: ignore[safe-super]
         return [each if _why_not(each) else _mixed(each, self.background_options) for each in tools]
 
 
-def _mixed(original: Any, options: tuple[float, dict[str, Any]]) -> Any:
+def _mixed(original: Any, options: tuple[float, JobOptions]) -> Any:
     """A copy whose class extends the original's, since ADK and apps tell tools by their class."""
     mixed = copy.copy(original)
     if not trees.is_background(original):

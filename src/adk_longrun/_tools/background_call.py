@@ -14,6 +14,7 @@ import logging
 import math
 from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from contextlib import nullcontext, suppress
+from dataclasses import replace
 from typing import Any, TypeVar
 
 from google.adk.tools import AgentTool, BaseTool, ToolContext
@@ -25,6 +26,7 @@ from .._core import clock, mcp_content
 from .._core.errors import JobError
 from .._core.function import JobFunction
 from .._core.journal import RunOutcome
+from .._core.options import JobOptions
 from .._core.payload import payload_of
 from .._core.record import BACKGROUND, Late, Record, Scope
 from .._core.text import one_line
@@ -62,7 +64,7 @@ class BackgroundCall:
         args: dict[str, Any],
         member: Member,
         run: Callable[[ToolContext], Awaitable[Any]],
-        options: dict[str, Any],
+        options: JobOptions,
     ) -> None:
         self._tool = tool
         self._args = args
@@ -387,8 +389,8 @@ def _with_parts(result: Any) -> Any:
     )
 
 
-def function_of(body: Callable[..., Any], options: dict[str, Any]) -> JobFunction:
-    function = JobFunction(body=body, handle=Job, stored_name=BACKGROUND, **options)
+def function_of(body: Callable[..., Any], options: JobOptions) -> JobFunction:
+    function = JobFunction(body=body, handle=Job, options=replace(options, name=BACKGROUND))
     function.make_local()
     return function
 

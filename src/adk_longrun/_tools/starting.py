@@ -102,8 +102,8 @@ async def _start(
     listed, private = function.parameters.store(args, {} if call else _as_called(context))
     if call:
         listed, args, private = call.args, call.args, Private(given=listed, is_complete=True)
-    if function.prepare:
-        prepared = await _call_in_turn(function.prepare, context, "preparing it")
+    if function.options.prepare:
+        prepared = await _call_in_turn(function.options.prepare, context, "preparing it")
         needed = _needed_from_user(context)
         if needed:
             return {"message": f"No job has started: the user must {needed} first."}
@@ -143,8 +143,8 @@ async def _start(
     started_jobs.get(set()).add(record.id)
     if new.graph.node:
         return await nodes.output_of(record, context, is_reused=False)
-    if function.inline_seconds:
-        final = await _briefly_awaited(cache, record, function.inline_seconds)
+    if function.options.inline_seconds:
+        final = await _briefly_awaited(cache, record, function.options.inline_seconds)
         if final and (response := await outcomes.inline(final, args, context)):
             return response
     payload = payload_of(record, clock.now())
@@ -234,7 +234,7 @@ def _new_record(
         inputs=InputDigests(
             args_digest=digest(listed), private_digest=digest([private.given, private.context])
         ),
-        options=function.options(),
+        options=function.stored_options(),
         delivery=Delivery(seal=secrets.token_hex(16)),
         graph=GraphRole(
             node=node, in_graph=in_graph, graph_goes_on=in_graph and reuse.is_under_harness(ctx)

@@ -12,6 +12,7 @@ from .. import _adk
 from .._core import clock
 from .._core.errors import JobError
 from .._core.function import JobFunction
+from .._core.options import JobOptions
 from .._core.record import Activity, Progress
 from .._core.schedule import LIFETIME_DAYS, NO_LIMIT_DAYS, Schedule, schedule, zone_named
 from .._delivery import trees
@@ -80,7 +81,11 @@ def _refuse_in_a_step(plan: Schedule, ctx: InvocationContext) -> None:
     )
 
 
-_TIMER = JobFunction(body=_timer, handle=Job, stored_name="adk_longrun.timer", restartable=True)
+_TIMER = JobFunction(
+    body=_timer,
+    handle=Job,
+    options=JobOptions(name="adk_longrun.timer", restartable=True, milestones=(), check_ins=None),
+)
 registry.add(_TIMER)
 registry.tool_names.add("set_timer")
 

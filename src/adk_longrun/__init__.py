@@ -12,9 +12,9 @@ if TYPE_CHECKING:
     from ._engine import configure
     from ._execution.job import Job
     from ._harness import Conversation, Harness, Turn
-    from ._tools.ask_agent import ask_agent
     from ._tools.background import background
     from ._tools.decorators import long_running, person_task
+    from ._tools.inner_run import ask_agent
     from ._tools.job_tools import JobTools
     from ._tools.jobs import Jobs
     from ._tools.timers import Timers
@@ -48,7 +48,7 @@ if not TYPE_CHECKING:
     # A name is imported when it is first used, so that a program loads only what it needs.
     _HOMES = {
         "._agent.agent": ["JobAgent"],
-        "._tools.ask_agent": ["ask_agent"],
+        "._tools.inner_run": ["ask_agent"],
         "._tools.background": ["background"],
         "._tools.decorators": ["long_running", "person_task"],
         "._harness": ["Conversation", "Harness", "Turn"],

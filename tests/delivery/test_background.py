@@ -385,6 +385,7 @@ async def test_a_process_that_only_enqueues_keeps_the_call_in_the_foreground(cap
         {"ran": True},
     )
     assert "This process only enqueues" in caplog.text
+    assert "A worker can run background(agent, restartable=True)" in caplog.text
 
 
 def stream():
@@ -395,7 +396,7 @@ def stream():
     ("arguments", "options", "error"),
     [
         ([draw, -1], {}, "after_seconds must be"),
-        ([draw], {"restartable": True}, "no option restartable"),
+        ([draw], {"restartable": True}, "For a function, use @long_running"),
         ([draw], {"deadline_seconds": "soon"}, "deadline_seconds must be"),
         (["draw"], {}, "takes a function, a tool"),
         ([sleeper()], {}, "long-running already"),

@@ -25,12 +25,15 @@ from . import starting
 from .inner_run import InnerRun
 from .inner_session import files_of
 
-#: A copy of the body's code for each piece of code that has called `background`, by its id.
-_bodies: dict[int, tuple[CodeType, CodeType]] = {}
+#: By the id of each code object that has called `background`: that object, and a copy of the body.
+_body_copies: dict[int, tuple[CodeType, CodeType]] = {}
 
 
 class AgentJob(AgentTool):
-    """`caller` is the frame that has called `background`. The options are a `JobFunction`'s."""
+    """A tool that is declared as an `AgentTool` is, and whose call starts a job.
+
+    `caller` is the stack frame that called `background`.
+    """
 
     def __init__(
         self,
@@ -39,7 +42,7 @@ class AgentJob(AgentTool):
         options: JobOptions,
         operator_only: bool,
     ) -> None:
-        tool = source if isinstance(source, AgentTool) else AgentTool(_stand_in(source))
+        tool = source if isinstance(source, AgentTool) else AgentTool(_as_agent(source))
         super().__init__(tool.agent, tool.skip_summarization, include_plugins=tool.include_plugins)
         self.is_long_running = True
         agent = source.agent if isinstance(source, AgentTool) else source
@@ -51,8 +54,9 @@ class AgentJob(AgentTool):
         async def body(
             request: str, state: dict[str, Any], earlier_calls: list[str], job: Job
         ) -> RunOutcome:
-            assert outline  # The registry compares what a body captures, but agents only by type.
-            run = InnerRun(agent, request, job, is_the_job=True, operator_only=operator_only)
+            # The registry tells bodies apart by the plain values that they capture.
+            _ = outline
+            run = InnerRun(agent, request, job, is_whole_job=True, operator_only=operator_only)
             with sync_tools.off_the_loop():
                 session = await run.finish(state, plugins)
             files = files_of(session.items)
@@ -62,7 +66,7 @@ class AgentJob(AgentTool):
                 state=changes,
                 state_before={key: state.get(key) for key in changes},
                 copied=tuple(changes),
-                merged_calls=tuple(earlier_calls),  # As on stock ADK, it wins a key from these.
+                merged_calls=tuple(earlier_calls),  # As on stock ADK, a later call's write wins.
                 skips_summary=skips_summary,
                 is_reply=skips_summary,
             )
@@ -74,7 +78,7 @@ class AgentJob(AgentTool):
             text = "\n\n".join([*replies, *(part.text for part in files if part.text)])
             return RunOutcome(kind="done", result=text, late=late)
 
-        _define_in(caller, body, self.name)
+        _attribute_to_caller(caller, body, self.name)
         options = replace(
             options,
             name=options.name or qualified_name(body),
@@ -107,12 +111,12 @@ class AgentJob(AgentTool):
             "state": plain({k: v for k, v in state if not k.startswith(("temp:", "_adk"))}),
             "earlier_calls": calls[: calls.index(own)] if own in calls else [],
         }
-        call = starting.Relayed(self.name, plain(args), identity=request)
+        call = starting.ModelCall(self.name, plain(args), identity=request)
         return await starting.start(self.job_function, inputs, tool_context, call)
 
 
-def _stand_in(node: BaseNode) -> BaseAgent:
-    """An `AgentTool` declares only an agent, and a `Workflow` is none."""
+def _as_agent(node: BaseNode) -> BaseAgent:
+    """An `AgentTool` takes only an agent, so a `Workflow` is declared by an equivalent one."""
     if isinstance(node, BaseAgent):
         return node
     schema: Any = node.input_schema
@@ -126,19 +130,19 @@ def _stand_in(node: BaseNode) -> BaseAgent:
 
 
 def _outline(node: object) -> list[Any]:
-    """What tells one agent from another of the same name."""
+    """The names, instructions and tools of an agent tree, which tell it from its namesakes."""
     own = [getattr(node, name, None) for name in ("name", "instruction", "static_instruction")]
     tools = [getattr(tool, "func", tool) for tool in getattr(node, "tools", ())]
     return [*own, tools, *map(_outline, trees.children(node))]
 
 
-def _define_in(caller: FrameType, body: Any, name: str) -> None:
-    """Have the registry take the body for a function of the caller's own.
+def _attribute_to_caller(caller: FrameType, body: Any, name: str) -> None:
+    """Give the body the name and the code identity that it would have if the caller defined it.
 
-    It then tells a module that is loaded again from a factory that makes different agents.
+    The registry can then tell a reloaded module from a factory that makes different agents.
     """
     code = caller.f_code
-    body.__code__ = _bodies.setdefault(id(code), (code, body.__code__.replace()))[1]
+    body.__code__ = _body_copies.setdefault(id(code), (code, body.__code__.replace()))[1]
     body.__module__ = caller.f_globals.get("__name__", "")
     body.__name__ = name
     body.__qualname__ = name if code.co_name == "<module>" else f"{code.co_qualname}.{name}"

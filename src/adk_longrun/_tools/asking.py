@@ -42,29 +42,29 @@ class Declined(JobError):
 async def confirm(
     ask: Ask, who: str, action: str, arguments: Any, hint: str = "", payload: Any = None
 ) -> dict[str, Any]:
-    """ADK's response to a confirmation, which only a clear yes approves.
+    """Ask for a confirmation, and give the response that ADK expects. Only a yes approves.
 
-    A tool's payload is what it expects back, and may be only a blank for the person to fill in.
+    `payload` is what the tool expects back. It may be a blank form, so the person can change it.
     """
-    says = f" It says: {_shown(hint)}" if hint else ""
-    wants = f"{who} wants to run {_shown(action)} with {_shown(arguments)}.{says}"
+    says = f" It says: {_quoted(hint)}" if hint else ""
+    wants = f"{who} wants to run {_quoted(action)} with {_quoted(arguments)}.{says}"
     if payload is None:
         return {"confirmed": await ask(f"{wants} Allow it?", _YES_NO) == "yes"}
     choices = (*_YES_NO, "change") if isinstance(payload, dict) else _YES_NO
     with suppress(Declined):
         while True:
-            given = await ask(f"{wants} Allow it, and send it {_shown(payload)}?", choices)
+            given = await ask(f"{wants} Allow it, and send it {_quoted(payload)}?", choices)
             if given == "yes":
                 return {"confirmed": True, "payload": payload}
             if given != "change":
                 break
-            change = f"What shall {_shown(action)} get in place of {_shown(payload)}?"
-            payload = await _field(ask, who, change, {"type": "object"})
+            change = f"What shall {_quoted(action)} get in place of {_quoted(payload)}?"
+            payload = await _ask_for_field(ask, who, change, {"type": "object"})
     return {"confirmed": False}
 
 
 def for_a_person(hint: str) -> str:
-    """ADK's own hint for a confirmation is for whoever writes a client."""
+    """Drop ADK's default hint for a confirmation, which is written for client developers."""
     return "" if "FunctionResponse" in hint else hint
 
 
@@ -72,26 +72,26 @@ async def request_input(
     ask: Ask, who: str, message: str, schema: Mapping[str, Any] | None = None
 ) -> Any:
     """A value of the JSON schema's type, or any answer without one. Raises `Declined`."""
-    question = f"{who} asks: {_shown(message)}"
+    question = f"{who} asks: {_quoted(message)}"
     schema = schema or {}
     if "properties" not in schema:
-        return await _field(ask, who, question, schema)
+        return await _ask_for_field(ask, who, question, schema)
     fields = schema["properties"] or {}
     form = {}
     for name in schema.get("required") or fields:
         field = fields.get(name, {})
         label = field.get("description") or field.get("title") or name
-        form[name] = await _field(ask, who, f"{question} Field: {_shown(label)}.", field)
-    # To send a form is to agree to it, and free text may be a refusal in any words.
+        form[name] = await _ask_for_field(ask, who, f"{question} Field: {_quoted(label)}.", field)
+    # Free text may be a refusal in any words, so such a form needs a yes before it is sent.
     if not form or any(_is_free_text(fields.get(name, {})) for name in form):
-        last = f"{question} Agree, and send {_shown(form)}?" if form else f"{question} Agree?"
+        last = f"{question} Agree, and send {_quoted(form)}?" if form else f"{question} Agree?"
         if await ask(last, _YES_NO) != "yes":
             raise _declined(who)
     return form
 
 
 def no_credential(who: str) -> JobError:
-    """The caller must also end what is open on the other side."""
+    """The error to raise. The caller must also cancel the other party's open request."""
     return JobError(
         f"{who} asks for a credential, which a job cannot get from the user. "
         "Give it the credential beforehand."
@@ -104,13 +104,13 @@ async def respond(ask: Ask, who: str, calls: Sequence[types.FunctionCall]) -> li
         raise no_credential(who)
     parts = []
     for call in calls:
-        response = await _response(ask, who, call.name or "", call.args or {})
+        response = await _response_to(ask, who, call.name or "", call.args or {})
         answer = types.FunctionResponse(id=call.id, name=call.name, response=response)
         parts.append(types.Part(function_response=answer))
     return parts
 
 
-async def _response(ask: Ask, who: str, name: str, args: dict[str, Any]) -> dict[str, Any]:
+async def _response_to(ask: Ask, who: str, name: str, args: dict[str, Any]) -> dict[str, Any]:
     if name == _adk.CONFIRMATION:
         call = args.get("originalFunctionCall") or {}
         asked = args.get("toolConfirmation") or {}
@@ -122,15 +122,15 @@ async def _response(ask: Ask, who: str, name: str, args: dict[str, Any]) -> dict
         message = str(args.get("message") or "What now?")
         schema = args.get("response_schema")
         if args.get("payload") is not None:
-            message += f" {_shown(args['payload'])}"
+            message += f" {_quoted(args['payload'])}"
     else:
-        message = f"What is the result of {name} with {_shown(args)}?"
+        message = f"What is the result of {name} with {_quoted(args)}?"
         schema = {"enum": args.get("options")} if name == "get_user_choice" else None
     return {"result": await request_input(ask, who, message, schema)}
 
 
-async def _field(ask: Ask, who: str, question: str, field: Mapping[str, Any]) -> Any:
-    kind = _kind(field)
+async def _ask_for_field(ask: Ask, who: str, question: str, field: Mapping[str, Any]) -> Any:
+    kind = _type_of(field)
     options = {"yes": True, "no": False} if kind == "boolean" else _options(field)
     if options:
         has_own = _DECLINE in map(str.casefold, options)
@@ -138,35 +138,35 @@ async def _field(ask: Ask, who: str, question: str, field: Mapping[str, Any]) ->
         if given not in options:
             raise _declined(who)
         return options[given]
-    question = f'{question}{_wanted(field)} To refuse, answer "{_DECLINE}".'
+    question = f'{question}{_describe_constraints(field)} To refuse, answer "{_DECLINE}".'
     again = ""
     while True:
         given = await ask(again + question, None)
         if isinstance(given, str) and _REFUSAL.match(given):
             raise _declined(who)
         with suppress(pydantic.ValidationError):
-            value = _typed(given, field)
-            if _fits(value, field):
+            value = _parse_answer(given, field)
+            if _is_valid(value, field):
                 return value
         again = "That answer does not fit. "
 
 
-def _wanted(field: Mapping[str, Any]) -> str:
-    kind = _kind(field)
+def _describe_constraints(field: Mapping[str, Any]) -> str:
+    kind = _type_of(field)
     wanted = f" Give a JSON {kind}." if kind in _TYPES else ""
     options = _item_options(field)
     if options:
-        wanted += f" Choose from {_shown([*options])}."
+        wanted += f" Choose from {_quoted([*options])}."
     limits = {key: field[key] for key in _LIMITS if key in field}
     if limits:
-        wanted += f" It must meet {_shown(limits)}."
+        wanted += f" It must meet {_quoted(limits)}."
     return wanted
 
 
-def _typed(given: Any, field: Mapping[str, Any]) -> Any:
-    kind = _kind(field)
+def _parse_answer(given: Any, field: Mapping[str, Any]) -> Any:
+    kind = _type_of(field)
     if kind not in _TYPES:
-        return given if kind != "string" or isinstance(given, str) else _shown(given)
+        return given if kind != "string" or isinstance(given, str) else _quoted(given)
     text = given if isinstance(given, str) else json.dumps(given)
     value = pydantic.TypeAdapter(_TYPES[kind]).validate_json(text)
     options = _item_options(field)
@@ -175,8 +175,8 @@ def _typed(given: Any, field: Mapping[str, Any]) -> Any:
     return value
 
 
-def _fits(value: Any, field: Mapping[str, Any]) -> bool:
-    """A schema that cannot be applied is left to the party that sent it."""
+def _is_valid(value: Any, field: Mapping[str, Any]) -> bool:
+    """Whether the value meets the schema. An invalid schema accepts any value."""
     checker = jsonschema.Draft202012Validator
     # With an empty registry, a `$ref` in the other party's schema is never fetched.
     validator = checker(
@@ -190,13 +190,13 @@ def _fits(value: Any, field: Mapping[str, Any]) -> bool:
 
 
 def _item_options(field: Mapping[str, Any]) -> dict[str, Any]:
-    """Those of a multi-select."""
+    """The options of a multi-select field, or none for any other field."""
     items = field.get("items")
-    return _options(items) if _kind(field) == "array" and isinstance(items, dict) else {}
+    return _options(items) if _type_of(field) == "array" and isinstance(items, dict) else {}
 
 
-def _kind(field: Mapping[str, Any]) -> str:
-    """An optional field has its type beside "null"."""
+def _type_of(field: Mapping[str, Any]) -> str:
+    """The field's JSON type, apart from "null". It is "" if the field allows several."""
     given = field.get("type") or [each.get("type") for each in field.get("anyOf") or ()]
     kinds = {str(each).lower() for each in (given if isinstance(given, list) else [given])}
     kinds.discard("null")
@@ -204,11 +204,11 @@ def _kind(field: Mapping[str, Any]) -> str:
 
 
 def _is_free_text(field: Mapping[str, Any]) -> bool:
-    return _kind(field) not in ("boolean", *_TYPES) and not _options(field)
+    return _type_of(field) not in ("boolean", *_TYPES) and not _options(field)
 
 
 def _options(field: Mapping[str, Any]) -> dict[str, Any]:
-    """Each allowed value, by what a person should see."""
+    """Each allowed value, keyed by the label that a person sees."""
     titled = field.get("oneOf") or field.get("anyOf") or ()
     named = {
         str(each.get("title", each["const"])): each["const"] for each in titled if "const" in each
@@ -220,11 +220,11 @@ def _declined(who: str) -> Declined:
     return Declined(f"{who} asked a question, and the user declined to answer it.")
 
 
-def _shown(value: Any) -> str:
-    """The same words on every replay, though protobuf keeps neither integers nor keys' order."""
+def _quoted(value: Any) -> str:
+    """JSON that is the same on every replay, though protobuf loses integer types and key order."""
 
     def number(text: str) -> float:
-        parsed = float(text)  # A larger one has lost digits, and must not look exact.
+        parsed = float(text)  # From 2**53 on a float has lost digits, so it stays a float.
         return int(parsed) if parsed.is_integer() and abs(parsed) < 2**53 else parsed
 
     plain = json.loads(json.dumps(value, default=str), parse_float=number)

@@ -22,9 +22,15 @@ from .agent_job import AgentJob
 from .background_call import BackgroundCall, warn_once
 
 _OPTIONS = ("expected_seconds", "check_ins", "deadline_seconds", "hint")
-_LIMITS = ("concurrency", "per_tenant", "hold_slot")
-#: What only an agent with `restartable=True` takes.
-_OF_A_DURABLE_AGENT = ("name", "max_attempts", "operator_only", *_LIMITS)
+#: The options that only an agent with `restartable=True` takes.
+_RESTARTABLE_OPTIONS = (
+    "name",
+    "max_attempts",
+    "operator_only",
+    "concurrency",
+    "per_tenant",
+    "hold_slot",
+)
 
 
 @overload
@@ -45,13 +51,13 @@ def background(tool: Any, after_seconds: float = 2, **options: Any) -> Any:
     """
     if after_seconds not in (0, math.inf):
         require_positive("after_seconds", after_seconds)
-    is_durable = options.pop("restartable", False)
-    if is_durable and not (isinstance(tool, BaseNode) or type(tool) is AgentTool):
+    is_restartable = options.pop("restartable", False)
+    if is_restartable and not (isinstance(tool, BaseNode) or type(tool) is AgentTool):
         raise TypeError(
             "Only an agent, a Workflow or a plain AgentTool can be restartable in background. "
             "For a function, use @long_running(restartable=True)."
         )
-    unknown = options.keys() - {*_OPTIONS, *(_OF_A_DURABLE_AGENT if is_durable else ())}
+    unknown = options.keys() - {*_OPTIONS, *(_RESTARTABLE_OPTIONS if is_restartable else ())}
     if unknown:
         raise TypeError(
             f"background has no option {', '.join(sorted(unknown))}. It takes expected_seconds, "
@@ -59,11 +65,11 @@ def background(tool: Any, after_seconds: float = 2, **options: Any) -> Any:
             "agent restartable=True."
         )
     operator_only = options.pop("operator_only", False)
-    checked = JobOptions(milestones=(), restartable=is_durable, **options)
+    checked = JobOptions(milestones=(), restartable=is_restartable, **options)
     if isinstance(tool, BaseAgent):
         is_step = isinstance(tool, LlmAgent) and tool.mode == "single_turn"
         tool = AgentTool(tool.clone({"mode": "chat"}) if is_step else tool)
-    if is_durable or isinstance(tool, BaseNode):  # No `AgentTool` can run a `Workflow`.
+    if is_restartable or isinstance(tool, BaseNode):  # No `AgentTool` can run a `Workflow`.
         if after_seconds == math.inf:
             raise ValueError("after_seconds must be finite here, since each call is a job.")
         checked = replace(checked, inline_seconds=after_seconds)
@@ -75,13 +81,15 @@ def background(tool: Any, after_seconds: float = 2, **options: Any) -> Any:
         raise TypeError(
             f"background takes a function, a tool, an agent or a toolset, not {tool!r}."
         )
-    if isinstance(tool, BaseTool) and (problem := _why_not(tool)):
-        raise TypeError(f"{tool.name} cannot go to the background: {problem}.")
-    return _mixed(tool, (after_seconds, checked))
+    if isinstance(tool, BaseTool):
+        problem = _refusal(tool)
+        if problem:
+            raise TypeError(f"{tool.name} cannot go to the background: {problem}.")
+    return _with_mixin(tool, (after_seconds, checked))
 
 
 def adapted(tools: list[Any]) -> list[Any]:
-    """An agent's tools, with what the short forms stand for."""
+    """An agent's tools, with bare job functions and `AgentTool`s that start jobs wrapped."""
 
     def adapt(tool: Any) -> Any:
         if inspect.isfunction(tool) and trees.starts_job(tool):
@@ -93,7 +101,8 @@ def adapted(tools: list[Any]) -> list[Any]:
     return list(map(adapt, tools))
 
 
-def _why_not(tool: BaseTool) -> str | None:
+def _refusal(tool: BaseTool) -> str | None:
+    """Why this tool cannot go to the background, or None if it can."""
     func = getattr(tool, "func", None)
     if tool.is_long_running or trees.starts_job(tool):
         return "it is long-running already"
@@ -102,7 +111,7 @@ def _why_not(tool: BaseTool) -> str | None:
     return "it is about jobs itself" if trees.is_ours(tool) else None
 
 
-class _Tool(BaseTool):
+class _ToolMixin(BaseTool):
     background_options: tuple[float, JobOptions]
 
     async def run_async(self, *, args: dict[str, Any], tool_context: ToolContext) -> Any:
@@ -123,24 +132,25 @@ class _Tool(BaseTool):
         return await run(args=args, tool_context=tool_context)
 
 
-class _Toolset(BaseToolset):
+class _ToolsetMixin(BaseToolset):
     background_options: tuple[float, JobOptions]
 
     async def get_tools(self, readonly_context: ReadonlyContext | None = None) -> list[BaseTool]:
         tools = await super().get_tools(readonly_context)  # type: ignore[safe-super]
-        return [each if _why_not(each) else _mixed(each, self.background_options) for each in tools]
+        options = self.background_options
+        return [each if _refusal(each) else _with_mixin(each, options) for each in tools]
 
 
-def _mixed(original: Any, options: tuple[float, JobOptions]) -> Any:
+def _with_mixin(original: Any, options: tuple[float, JobOptions]) -> Any:
     """A copy whose class extends the original's, since ADK and apps tell tools by their class."""
-    mixed = copy.copy(original)
+    wrapped = copy.copy(original)
     if not trees.is_background(original):
-        mixed.__class__ = _subclass(original.__class__)
-    mixed.background_options = options
-    return mixed
+        wrapped.__class__ = _subclass(original.__class__)
+    wrapped.background_options = options
+    return wrapped
 
 
 @functools.cache
 def _subclass(kind: type) -> type:
-    mixin = _Tool if issubclass(kind, BaseTool) else _Toolset
+    mixin = _ToolMixin if issubclass(kind, BaseTool) else _ToolsetMixin
     return type(kind.__name__, (mixin, kind) if kind is not BaseTool else (mixin,), {})

@@ -1,4 +1,4 @@
-"""Calls ADK's `header_provider` for a job, which may be far from its caller's turn and process."""
+"""Calls ADK's `header_provider` for a job, which may run later and in another process."""
 
 import asyncio
 import inspect
@@ -17,7 +17,7 @@ HeaderProvider = Callable[[ReadonlyContext], Mapping[str, str] | Awaitable[Mappi
 
 
 class _NoState(dict[str, Any]):
-    """An empty state would send the request unsigned, or as the account of the fixed headers."""
+    """Raises on any read. With an empty state, a request could go out as the wrong account."""
 
     def _refuse(self, *args: Any) -> NoReturn:
         raise JobError(
@@ -29,7 +29,7 @@ class _NoState(dict[str, Any]):
 
 
 def context_of(job: Job) -> ReadonlyContext:
-    """It has the job's user, app and session id. Its state is what `prepare` gave, if a dict."""
+    """A context with the job's app, user and session id. Its state is `job.context`, if a dict."""
     session = Session(id=job.session_id, app_name=job.app_name, user_id=job.user_id)
     session.state = job.context if isinstance(job.context, dict) else _NoState()
     return ReadonlyContext(
@@ -55,13 +55,12 @@ async def headers_for(
             "break at either end."
         )
     replaced = {name.lower() for name in fresh}
-    return {name: value for name, value in fixed.items() if name.lower() not in replaced} | {
-        **fresh
-    }
+    kept = {name: value for name, value in fixed.items() if name.lower() not in replaced}
+    return {**kept, **fresh}
 
 
 def identity_of(provider: HeaderProvider | None) -> str | None:
-    """Keeps two adapters with different providers from taking one name, and each other's jobs."""
+    """A provider's fingerprint, so that adapters with different ones cannot share a name."""
     return None if provider is None else purposes.of_function(provider)
 
 

@@ -34,7 +34,7 @@ class Item(BaseModel):
 
 
 class InnerSession(InMemorySessionService, JobSessionService):
-    """Each event is stored before the agent goes on from it."""
+    """A service with one session. It writes each event to the journal before the agent goes on."""
 
     def __init__(self, job: Job, agent_name: str, request: str) -> None:
         super().__init__()
@@ -45,22 +45,23 @@ class InnerSession(InMemorySessionService, JobSessionService):
         self.scope = Scope(job.app_name, job.user_id, self.id)
         self.artifacts = InMemoryArtifactService()
         self.items: list[Item] = []
-        self.is_kept = self._notes.can_keep()
+        #: Whether the session is stored. It is not in a step, or in a job that cannot restart.
+        self.is_stored = self._notes.can_keep()
         self._ids: dict[str, Any] = {
             "app_name": job.app_name,
             "user_id": job.user_id,
             "session_id": self.id,
         }
         self._count = 0
-        self._keeping = asyncio.Lock()
+        self._write_lock = asyncio.Lock()
 
     async def open(self, state: dict[str, Any]) -> Session:
-        """Brings back what earlier runs of the job stored."""
+        """Create the session, and restore what earlier runs of the job have stored."""
         session = await self.create_session(**self._ids, state=state)
         while stored := self._notes.recall(self.next_name):
             item = Item.model_validate_json(stored)
-            self._count = self._count + 1
-            self.is_kept = True
+            self._count += 1
+            self.is_stored = True
             if item.event and item.event.error_code == ABORTED:
                 continue  # ADK has closed the open calls at an orderly stop, but the run goes on.
             self.items.append(item)
@@ -76,11 +77,13 @@ class InnerSession(InMemorySessionService, JobSessionService):
         return session
 
     async def _adopt_jobs(self) -> None:
+        """Release 0.3.0 started an inner agent's jobs under one shared app and user."""
         engine = await _engine.get()
         await engine.move.persistently(Scope(SHARED_APP, SHARED_USER, self.id), self.scope)
 
     @property
     def next_name(self) -> str:
+        """The name of the journal note that the next item goes into."""
         return f"{self.name} {self._count + 1}"
 
     async def append_event(self, session: Session, event: Event) -> Event:
@@ -106,15 +109,15 @@ class InnerSession(InMemorySessionService, JobSessionService):
         return {key: value for key, value in changes if not key.startswith("temp:")}
 
     async def add(self, item: Item) -> None:
-        async with self._keeping:
+        async with self._write_lock:
             self.items.append(item)
-            if self.is_kept and _is_worth_keeping(item):
+            if self.is_stored and _should_store(item):
                 stored = item.model_dump_json(exclude_none=True, fallback=str)
                 if not self._notes.can_keep(len(stored)):
                     self.attach(files_of([item]))  # So the user gets them after a replay too.
                     stored = json.dumps(json.loads(stored, object_hook=_without_files))
                 name = self.next_name
-                self._count = self._count + 1
+                self._count += 1
                 await self._notes.keep(name, stored)
 
     def attach(self, files: list[types.Part]) -> None:
@@ -147,8 +150,8 @@ def _named(name: str, part: types.Part) -> types.Part:
     return types.Part(inline_data=blob.model_copy(update={"display_name": name}))
 
 
-def _is_worth_keeping(item: Item) -> bool:
-    """A retry goes on from before an error. A request for a credential may hold a secret."""
+def _should_store(item: Item) -> bool:
+    """An error is left out, so that a retry gets past it. So is what may hold a credential."""
     event = item.event
     if not event:
         return True
@@ -159,6 +162,7 @@ def _is_worth_keeping(item: Item) -> bool:
 
 
 def _without_files(value: dict[str, Any]) -> dict[str, Any]:
+    """An `object_hook` for `json.loads` that replaces each file with a note."""
     if "inline_data" in value:
         return {"text": _NOT_KEPT, "thought": True}
     if "response" in value and "name" in value:  # A function response's parts cannot be text.

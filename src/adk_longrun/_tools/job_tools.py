@@ -31,7 +31,8 @@ async def list_jobs(tool_context: ToolContext) -> Response:
     """List this conversation's open and recent jobs."""
     jobs = map(_for_model, await Jobs(tool_context).list())
     brief = [
-        {**{key: job[key] for key in _LISTED if key in job}, "args": _args(job)} for job in jobs
+        {**{key: job[key] for key in _LISTED if key in job}, "args": _short_args(job)}
+        for job in jobs
     ]
     return {"jobs": brief}
 
@@ -49,11 +50,14 @@ async def cancel_job(job_id: str, tool_context: ToolContext) -> Response:
     lists as `undone` are undone.
     """
     job = await Jobs(tool_context).cancel(job_id)
-    won = job["status"] == "cancelled"
-    message = "The job is cancelled." if won else "Too late to cancel: the job had already ended."
+    is_cancelled = job["status"] == "cancelled"
     if job["state"] == "failed" and "cancelled_by" in job:
         message = "The job had failed, and is now given up."
-    return await _screened(job, tool_context) | {"cancelled": won, "message": message}
+    elif is_cancelled:
+        message = "The job is cancelled."
+    else:
+        message = "Too late to cancel: the job had already ended."
+    return await _screened(job, tool_context) | {"cancelled": is_cancelled, "message": message}
 
 
 async def nudge_job(job_id: str, message: str, tool_context: ToolContext) -> Response:
@@ -106,7 +110,8 @@ async def keep_waiting(
         raise JobError("No job is open, so there is nothing to wait for. Reply to the user.")
     waiting = [record for record in records if not record.final]
     response: Response = {"waiting_for": [record.id for record in waiting]}
-    if seconds and (timed := [record for record in waiting if record.options.check_ins]):
+    timed = [record for record in waiting if record.options.check_ins]
+    if seconds and timed:
         engine = await _engine.get()
         at = clock.now() + seconds
         for record in timed:
@@ -133,8 +138,8 @@ async def ask_user(question: str, tool_context: ToolContext) -> Response:
 async def _screened(
     job: Response, tool_context: ToolContext, offset: int | None = None
 ) -> Response:
-    """A job as the callbacks of the tool that started it let the model see it."""
-    about = {"name": job["name"], "args": _args(job), "state": job["state"]}
+    """A job's description, after the after-tool callbacks of the tool that started it."""
+    about = {"name": job["name"], "args": _short_args(job), "state": job["state"]}
     payload = {key: value for key, value in _for_model(job).items() if key not in about}
     payload = await outcomes.with_findings(payload, tool_context)
     engine = await _engine.get()
@@ -146,22 +151,24 @@ async def _screened(
 
 
 def _for_model(job: Response) -> Response:
-    """A description always has a `progress`, and a model takes 0% to mean that the job is stuck."""
+    """Leave out a `progress` of 0%, which a model takes to mean that the job is stuck."""
     return {key: value for key, value in job.items() if (key, value) != ("progress", "0%")}
 
 
-def _args(job: Response) -> Any:
+def _short_args(job: Response) -> Any:
     return bounded(job["args"], 300)[0]
 
 
-class _Tool(FunctionTool):
+class _CompactTool(FunctionTool):
     def _get_declaration(self) -> types.FunctionDeclaration | None:
-        """Without what pydantic adds and a model has no use for, since every request has it."""
+        """Leave out pydantic's titles and null defaults, which cost tokens in each request."""
         declaration = copy.deepcopy(super()._get_declaration())
-        if declaration and (schema := declaration.parameters_json_schema):
+        schema = declaration.parameters_json_schema if declaration else None
+        if schema:
             for each in (schema, *schema["properties"].values()):
                 each.pop("title", None)
-                if each.get("default", ...) is None:  # It is not among the required ones.
+                # `required` already shows that such an argument is optional.
+                if each.get("default", ...) is None:
                     del each["default"]
                     each.update(each.pop("anyOf")[0])
         if declaration and declaration.description:
@@ -170,26 +177,26 @@ class _Tool(FunctionTool):
 
 
 def tool_of(function: Callable[..., Awaitable[Response]]) -> FunctionTool:
-    """A tool that answers a `JobError` with its words."""
-    return _Tool(_answering_mistakes(function))
+    """A tool that turns a `JobError` into a response with an `error`."""
+    return _CompactTool(_with_errors_as_responses(function))
 
 
-def _answering_mistakes(
+def _with_errors_as_responses(
     function: Callable[..., Awaitable[Response]],
 ) -> Callable[..., Awaitable[Response]]:
     @functools.wraps(function)
-    async def answering_mistakes(**args: Any) -> Response:
+    async def wrapper(**args: Any) -> Response:
         try:
             return await function(**args)
         except (JobError, StoreUnavailable) as error:
             return {"error": one_line(str(error))}
 
-    return answering_mistakes
+    return wrapper
 
 
 # They are wrapped once, since ADK then builds each one's declaration only once.
 _JOB_FUNCTIONS = [
-    _answering_mistakes(function)
+    _with_errors_as_responses(function)
     for function in (
         list_jobs,
         check_job,
@@ -209,7 +216,7 @@ class JobTools(BaseToolset):
 
     def __init__(self, *, tool_filter: ToolPredicate | list[str] | None = None) -> None:
         super().__init__(tool_filter=tool_filter)
-        self._tools = [_Tool(function) for function in _JOB_FUNCTIONS]
+        self._tools = [_CompactTool(function) for function in _JOB_FUNCTIONS]
 
     @classmethod
     def from_config(cls, config: ToolArgsConfig, config_abs_path: str) -> Self:
@@ -224,6 +231,6 @@ class JobTools(BaseToolset):
         ctx = _adk.run_of(readonly_context)
         callers.note_run(ctx)
         if trees.is_on_a_call(ctx):
-            # Their words are shown, and nobody would speak them.
+            # In a voice call, the text of these two would be shown but never spoken.
             return [tool for tool in tools if tool.name not in ("keep_waiting", "ask_user")]
         return tools

@@ -136,9 +136,9 @@ class Jobs:
         """
         check_topic(topic)
         engine = await _engine.get()
-        _ = await self._find(job_id)
-        to = str(job_id).strip()
-        return await self._describe(await engine.signal(to, data, topic))
+        await self._find(job_id)  # This raises for a job that is out of reach.
+        job_or_branch = str(job_id).strip()
+        return await self._describe(await engine.signal(job_or_branch, data, topic))
 
     async def retry(self, job_id: str, *, force: bool = False) -> dict[str, Any]:
         """Start a new job that keeps a failed one's finished steps, for the same conversation.
@@ -189,8 +189,8 @@ class Jobs:
             busy = await engine.store.get_many([job.id for job in busy])
             undoing = {job.id for job in busy if job.owes_replay and job.id in open_ids}
             running = [job for job in busy if job.claimed]
-            patience = _UNDO_SECONDS if undoing else _STOP_SECONDS if running else 0
-            if clock.now() >= began + patience:
+            timeout = _UNDO_SECONDS if undoing else _STOP_SECONDS
+            if not (undoing or running) or clock.now() >= began + timeout:
                 break
             await asyncio.sleep(0.1)
         for record in (each for each in running if each.id not in undoing):

@@ -1,4 +1,4 @@
-"""A `ToolContext` that acts as its call's own, and goes on working after the call's turn.
+"""A `ToolContext` for a `background` call, which still works after the call's turn has ended.
 
 The `background` calls of one reply share a state. It is the session's own until ADK has a response
 for each call of the reply. Those that are still running then keep a copy.
@@ -38,36 +38,41 @@ _detached: list["_SharedState"] = []
 
 
 class _SharedState:
+    """The state that the `background` calls of one reply read and write."""
+
     def __init__(self, batch: Batch) -> None:
         self.batch = batch
         self.cache = JobCache.of(scope_of(batch.session))
-        #: A harness's lock always has the snapshot that the next update's turn goes on from.
+        #: Under a harness, the lock has the copy of the session that the next turn will use.
         self.session_lock = SessionLock.find(batch.session)
         self.values = batch.session.state
         #: What each key held before a `background` call first touched it.
         self.before: dict[str, Any] = {}
-        #: Sync tools are on threads.
+        #: Sync tools use the state from other threads.
         self.lock = threading.Lock()
         self.calls: dict[Member, LastingContext] = {}
-        #: The writes of each call that has ended, as the very objects.
+        #: What each finished call wrote. These are not copies, since ADK merges by identity.
         self.writes: dict[Member, dict[str, Any]] = {}
         #: The calls that have ended as jobs, with a result.
-        self.with_results: set[Member] = set()
-        #: What each written key held when a response or a result last took it.
-        self.taken: dict[str, Any] = {}
+        self.finished_jobs: set[Member] = set()
+        #: What each written key held when it last went into a response or a job's result.
+        self.last_reported: dict[str, Any] = {}
         batch.on_answered = self._detach
 
-    def touch(self, key: str) -> None:
+    def remember_original(self, key: str) -> None:
         if key not in self.before:
             self.before[key] = _copied(key, self.values.get(key, _ABSENT))
 
     def _detach(self) -> None:
-        """The tools keep the objects that they may be holding, and the session gets copies."""
+        """Part the running calls' state from the session's, once ADK has answered the reply.
+
+        A tool may still hold a list or a dict from the state, so the session gets the copies.
+        """
         left = {member: call for member, call in self.calls.items() if not call.is_merged}
         if not left:
             return
-        done = {key for member in left.keys() & self.with_results for key in self.writes[member]}
-        self.note_answers()
+        done = {key for member in left.keys() & self.finished_jobs for key in self.writes[member]}
+        self.record_answered_writes()
         with self.lock:
             live = self.values
             self.values = dict(live)
@@ -79,34 +84,37 @@ class _SharedState:
                 else:
                     live[key] = _copied(key, self.before[key])
 
-            # ADK is about to store the others' writes. They take in those of the finished jobs.
+            # ADK is about to store the quick calls' writes. Merge the finished jobs' into them.
             newest = {key: _copied(key, self.merged(key)) for key in done}
             live.update(item for item in newest.items() if not _is_stored(item[0]))
             for member in self.batch.members:
                 delta = member.context.actions.state_delta
                 for key in delta.keys() & self.before.keys():
-                    self.taken[key] = _plain(self.values.get(key))
+                    self.last_reported[key] = _plain(self.values.get(key))
                     is_latest = key in newest or delta[key] is self.values.get(key)
                     delta[key] = newest[key] if key in newest else _copied(key, delta[key])
-                    if is_latest:  # By this ADK tells which of its calls wrote last.
+                    if is_latest:  # ADK finds the last writer by the object's identity.
                         live[key] = delta[key]
         for call in left.values():
-            call.leave_session(self.values)
+            call.detach(self.values)
         if not all(call.ended.done() for call in left.values()):
             _detached.append(self)
 
-    def note_answers(self) -> None:
+    def record_answered_writes(self) -> None:
         for member in self.batch.members:
             if member.is_answered and member not in self.writes:
                 self.writes[member] = dict(member.context.actions.state_delta)
 
     def changed_in_place(self, keys: set[str]) -> dict[str, Any]:
-        """ADK stores such a change only if another call of the reply has written that object."""
+        """The values that were mutated without an assignment.
+
+        ADK stores such a change only if another call of the reply has assigned that object.
+        """
         changed = {}
-        for key in keys & self.taken.keys():
+        for key in keys & self.last_reported.keys():
             value = self.values.get(key)
             is_written = any(delta.get(key, _ABSENT) is value for delta in self.writes.values())
-            if is_written and _plain(value) != self.taken[key]:
+            if is_written and _plain(value) != self.last_reported[key]:
                 changed[key] = value
         return changed
 
@@ -122,8 +130,8 @@ class _SharedState:
             value = _deep_merge(value, each)
         return value
 
-    def pass_on(self, changes: dict[str, Any]) -> None:
-        """The calls of later replies get these values, unless they have used the old ones."""
+    def share_with_later_replies(self, changes: dict[str, Any]) -> None:
+        """Give these values to later replies' running calls, unless they have used the old ones."""
         if self not in _detached:
             return
         for later in _detached[_detached.index(self) + 1 :]:
@@ -136,25 +144,25 @@ class _SharedState:
                         later.values[key] = _copied(key, changes[key])
 
     def _known_values(self, key: str) -> list[Any]:
-        """A later reply's value is one of these, unless somebody else has set it since."""
+        """The values that this reply has seen or written. Any other was set by somebody else."""
         written = (delta[key] for delta in self.writes.values() if key in delta)
         return [_plain(each) for each in (self.before.get(key), *written)]
 
 
-class _View(MutableMapping[str, Any]):
-    """One call's way to the shared state. It notes what the call reads."""
+class _StateView(MutableMapping[str, Any]):
+    """One call's view of the shared state, which records the keys that the call reads."""
 
     def __init__(self, shared: _SharedState) -> None:
         self._shared = shared
-        #: The keys that it has asked for by name, before writing them.
+        #: The keys that the call has asked for by name, before writing them.
         self.read: set[str] = set()
-        #: Whether it has copied the whole state, as an `AgentTool` does.
+        #: Whether the call has copied the whole state, as an `AgentTool` does.
         self.has_copied = False
         self._written: set[str] = set()
         self._being_copied: set[str] = set()
 
     def _note_read(self, key: str) -> None:
-        self._shared.touch(key)
+        self._shared.remember_original(key)
         if key in self._being_copied:
             self._being_copied.remove(key)
         elif key not in self._written:
@@ -172,17 +180,17 @@ class _View(MutableMapping[str, Any]):
 
     def __setitem__(self, key: str, value: Any) -> None:
         with self._shared.lock:
-            self._shared.touch(key)
+            self._shared.remember_original(key)
             self._written.add(key)
             self._shared.values[key] = value
 
     def __delitem__(self, key: str) -> None:
         with self._shared.lock:
-            self._shared.touch(key)
+            self._shared.remember_original(key)
             del self._shared.values[key]
 
     def keys(self) -> KeysView[str]:
-        """`dict.update` asks for these, and then for each value."""
+        """A copy, such as `dict.update`, calls this and then gets each value, which is no read."""
         with self._shared.lock:
             self.has_copied = True
             self._being_copied = set(self._shared.values)
@@ -196,12 +204,15 @@ class _View(MutableMapping[str, Any]):
 
 
 class LastingContext:
-    """Give the tool `context`. Call `merge` if ADK gets the tool's response, and `end` at last."""
+    """Holds the `context` that the tool gets in place of ADK's.
 
-    def __init__(self, member: Member, *, is_in_line: bool) -> None:
+    Call `merge` if ADK gets the tool's own response, or `late` if a job does. Then call `end`.
+    """
+
+    def __init__(self, member: Member, *, is_serial: bool) -> None:
         real = member.context
-        #: Whether it takes turns with the reply's other sync calls.
-        self.is_in_line = is_in_line
+        #: Whether the call runs only after the reply's earlier sync calls have ended.
+        self.is_serial = is_serial
         self.member = member
         self.is_merged = False
         self.ended: asyncio.Future[None] = asyncio.get_running_loop().create_future()
@@ -209,10 +220,10 @@ class LastingContext:
             member.batch.shared = _SharedState(member.batch)
         self._shared: _SharedState = member.batch.shared
         self._shared.calls[member] = self
-        self.view = _View(self._shared)
+        self.view = _StateView(self._shared)
 
         self.run = real.get_invocation_context()
-        #: It is set when the user stops the call's own run.
+        #: Set when the user stops the run in which the call was made.
         self.stopped = _adk.shield_from_abort(self.run)
         # A context takes its state from the session when it is made.
         self.run.session = real.session.model_copy(update={"state": self.view})
@@ -222,14 +233,14 @@ class LastingContext:
             tool_confirmation=real.tool_confirmation,
         )
         self.run.session = real.session
-        for name, value in vars(real).items():  # What a before-tool callback has left on it.
+        for name, value in vars(real).items():  # Attributes that a before-tool callback has set.
             vars(self.context).setdefault(name, value)
 
-    def ahead_in_line(self) -> "list[asyncio.Future[None]]":
-        """The ends of the reply's earlier sync calls that are still running."""
+    def earlier_serial_calls(self) -> "list[asyncio.Future[None]]":
+        """A future for each earlier sync call of the reply that is still running."""
         calls = list(self._shared.calls.values())
-        ahead = calls[: calls.index(self)] if self.is_in_line else []
-        return [each.ended for each in ahead if each.is_in_line and not each.ended.done()]
+        ahead = calls[: calls.index(self)] if self.is_serial else []
+        return [each.ended for each in ahead if each.is_serial and not each.ended.done()]
 
     @property
     def asks_the_client(self) -> bool:
@@ -237,6 +248,7 @@ class LastingContext:
         return bool(actions.requested_tool_confirmations or actions.requested_auth_configs)
 
     def merge(self) -> None:
+        """Copy the call's actions to ADK's own context."""
         self.is_merged = True
         merge_actions(self.context.actions, self.member.context.actions)
         run = _adk.run_of(self.member.context)
@@ -244,7 +256,7 @@ class LastingContext:
         if self.run.is_aborted:
             run.abort()
 
-    def leave_session(self, state: dict[str, Any]) -> None:
+    def detach(self, state: dict[str, Any]) -> None:
         session = self.run.session
         self.run.session = session.model_copy(update={"state": state, "events": session.events[:]})
 
@@ -255,23 +267,23 @@ class LastingContext:
             _detached.remove(self._shared)
 
     def late(self) -> Late:
-        """What the call has done, for a result that comes after its turn."""
+        """The call's state changes, artifacts and actions, to be stored with the job's result."""
         shared = self._shared
         actions = self.context.actions
-        shared.note_answers()
-        shared.with_results.add(self.member)
+        shared.record_answered_writes()
+        shared.finished_jobs.add(self.member)
         writes = shared.changed_in_place(self.view.read) | actions.state_delta
         shared.writes[self.member] = writes
-        shared.taken.update((key, _plain(shared.values.get(key))) for key in writes)
+        shared.last_reported.update((key, _plain(shared.values.get(key))) for key in writes)
         changes = {key: shared.merged(key) for key in writes}
-        shared.pass_on(changes)
+        shared.share_with_later_replies(changes)
 
         # A `temp:` key may hold a credential, so it goes straight to the run, if that is open.
         temp = {key: changes.pop(key) for key in list(changes) if not _is_stored(key)}
         if shared.batch.is_answered:
             (shared.session_lock or shared.batch).session.state.update(temp)
 
-        notes = self._what_is_too_late()
+        notes = self._actions_not_applied()
         state = plain(changes)
         before = {key: _plain(shared.before.get(key)) for key in state}
         if len(to_bytes([state, before])) > 2 * _MAX_STATE_BYTES:
@@ -284,7 +296,9 @@ class LastingContext:
             state_before=before,
             read={key: digest(_plain(shared.before[key])) for key in read},
             copied=tuple(state) if self.view.has_copied else (),
-            merged_calls=tuple(each.context.function_call_id or "" for each in shared.with_results),
+            merged_calls=tuple(
+                each.context.function_call_id or "" for each in shared.finished_jobs
+            ),
             ended_first=not shared.batch.is_answered,
             temp_keys=tuple(temp),
             artifacts=actions.artifact_delta,
@@ -293,7 +307,7 @@ class LastingContext:
             not_applied=tuple(notes),
         )
 
-    def _what_is_too_late(self) -> list[str]:
+    def _actions_not_applied(self) -> list[str]:
         notes = []
         for name, text in _TOO_LATE.items():
             asked = getattr(self.context.actions, name)

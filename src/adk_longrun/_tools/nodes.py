@@ -32,7 +32,7 @@ _SHOW_EVERY_PERCENT = 10
 
 
 class JobCancelled(JobError):
-    """ADK makes this name the event's `error_code`, by which a front end tells it from a fault."""
+    """ADK makes this name the event's `error_code`, so a front end can tell it from a failure."""
 
 
 async def output_of(record: Record, context: ToolContext, *, is_reused: bool) -> Any:
@@ -59,21 +59,23 @@ async def output_of(record: Record, context: ToolContext, *, is_reused: bool) ->
                 await _show_findings(record, ctx)
                 findings_at = math.inf
             if is_over:
-                await _show(record, ctx, is_news=False)
+                await _show_progress(record, ctx, is_news=False)
                 return await _take_outcome(record, context, is_reused)
             if pauses:
                 return await _pause(record, ctx)
             progress = (record.status, record.percent // _SHOW_EVERY_PERCENT)
             if progress != shown or now + policy.TIMER_SLACK >= shown_at + KEEP_ALIVE_SECONDS:
-                await _show(record, ctx, is_news=progress != shown and record.percent < 100)
+                await _show_progress(
+                    record, ctx, is_news=progress != shown and record.percent < 100
+                )
                 shown = progress
                 shown_at = now
             until = policy.complete_at(record) if record.final else shown_at + KEEP_ALIVE_SECONDS
             await wakeup.wait(min(until, findings_at) - now)
 
 
-async def _show(record: Record, ctx: InvocationContext, *, is_news: bool) -> None:
-    """A partial event, which is not stored. It shares progress, and keeps the stream open."""
+async def _show_progress(record: Record, ctx: InvocationContext, *, is_news: bool) -> None:
+    """Emit the progress as a partial event, which is not stored and keeps the stream open."""
     event = Event(author=record.name, branch=ctx.branch)
     if is_news and status_lines.are_shown(ctx):
         event = beside(event, "model", types.Part(text=line_of(record) + " "), Line())
@@ -84,7 +86,7 @@ async def _show(record: Record, ctx: InvocationContext, *, is_news: bool) -> Non
 
 
 async def _show_findings(record: Record, ctx: InvocationContext) -> None:
-    """Store them as a message from the node, in a code block, and count them as read."""
+    """Store new findings as a message from the node, in a code block, and mark them as read."""
     findings = policy.untold(record, transcript_of(ctx.session).told(record.id))
     call = graphs.call_of(record)
     if findings and call:
@@ -115,7 +117,7 @@ async def _pause(record: Record, ctx: InvocationContext) -> RequestInput:
 
 
 async def _take_answer(record: Record, context: ToolContext) -> None:
-    """A client's response to a pause can answer the job's question, and do nothing else."""
+    """Pass a client's response to a pause on as the answer to the job's question, if it has one."""
     question = record.question
     if not question:
         return
@@ -136,7 +138,9 @@ async def _take_outcome(record: Record, context: ToolContext, is_reused: bool) -
     _, changes = await outcomes.of(record, artifacts, ctx.session, clock.now())
     if artifacts.unsaved:
         raise JobError(f"The files of {record.id} could not be saved. Run the graph again.")
-    line = line_of(record) + ", reused from an earlier run" * is_reused
+    line = line_of(record)
+    if is_reused:
+        line += ", reused from an earlier run"
     origin = Event(author=record.name, branch=ctx.branch)
     ended = line_event(origin, [line], Line(node_job=record.id))
     ended.actions.artifact_delta = changes.artifact_delta

@@ -1,4 +1,4 @@
-"""Keeps a graph that was cut short from running a job again, until that graph has ended."""
+"""Lets a graph that was cut short reuse its earlier jobs, so that it does not run them twice."""
 
 import math
 
@@ -27,7 +27,7 @@ _REUSE_SECONDS = 3600
 
 
 def is_in_graph(context: ToolContext) -> bool:
-    """Whether a node is calling, or a `JobAgent` that is a node, which remembers no earlier run."""
+    """Whether the caller is a graph's node. An agent that is a node remembers no earlier run."""
     agent = context.get_invocation_context().agent
     return bool(context.node) or (
         isinstance(agent, _adk.HookedAgent) and agent.mode == "single_turn"
@@ -42,12 +42,14 @@ def is_under_harness(ctx: InvocationContext) -> bool:
 
 
 def watch(ctx: InvocationContext) -> None:
-    """Only a plugin hears that a run has ended, so the runner gets one."""
+    """Give the runner a plugin that hears when a graph's run has ended."""
     if not ctx.plugin_manager.get_plugin(_PLUGIN):
         ctx.plugin_manager.register_plugin(_EndOfGraph(_PLUGIN))
 
 
 class _EndOfGraph(BasePlugin):
+    """Once a graph has run to its end, its jobs can no longer be reused."""
+
     async def after_run_callback(self, *, invocation_context: InvocationContext) -> None:
         ctx = invocation_context
         engine = _engine.current()
@@ -69,23 +71,23 @@ class _EndOfGraph(BasePlugin):
         is_stopped = ctx.is_aborted or _adk.is_closing_early()
         if not used or (is_stopped and not graphs.jobs_of_ended_runs(transcript, used)):
             return
-        # It also takes the place of earlier runs, unless one of them still has an open job.
+        # Earlier runs' jobs are released too, unless one of those is still open.
         for job in jobs if all(job.final or job in used for job in jobs) else used:
             await engine.apply(job.id, lambda each, _: transitions.leave_graph(each))
 
 
 async def earlier_job(new: Record, context: ToolContext) -> Record | None:
-    """The job that this call asks for once more, joined to the call."""
+    """The job of an earlier run that does what `new` would, now joined to this call, or None."""
     watch(context.get_invocation_context())
     engine = await _engine.get()
     transcript = transcript_of(context.session)
-    states = (
-        ["failed", "cancelled"] if new.graph.node else ["done"]
-    )  # The cache may have let these go.
+    # Jobs in these states may have left the cache, so they are read from the store.
+    states = ["failed", "cancelled"] if new.graph.node else ["done"]
     which = Filter(scope=new.scope, function=new.function, states=states)
     found = [*JobCache.of(new.scope).records(), *await engine.store.find(which)]
     jobs = sorted({job.id: job for job in found}.values(), key=lambda job: job.created_at)
-    if new.graph.node and (own := [job for job in jobs if new.calls[0] in job.calls]):
+    own = [job for job in jobs if new.calls[0] in job.calls]
+    if new.graph.node and own:
         return _own_job(own, context)
     jobs = [
         job
@@ -97,24 +99,26 @@ async def earlier_job(new: Record, context: ToolContext) -> Record | None:
     jobs = [
         job
         for job in jobs
-        # An agent's open job is joined as any other is.
+        # An agent's open job is left out, since `engine.start` joins that.
         if job.id not in ended
         and (job.graph.node if new.graph.node else not job.graph.node and job.state == "done")
     ]
 
     def claim(job: Record, now: float) -> Record:
-        return job if _is_taken(job, context) else transitions.join_graph(job, new)
+        return job if _is_used_in_this_run(job, context) else transitions.join_graph(job, new)
 
     for job in jobs:
-        is_usable = job.state != "failed" and not job.outcome.cancelled_by and _is_same(job, new)
-        if is_usable and _is_current(job, in_graph, context):
+        is_usable = (
+            job.state != "failed" and not job.outcome.cancelled_by and _is_same_call(job, new)
+        )
+        if is_usable and _is_reusable(job, in_graph, context):
             await _refuse_if_it_may_have_ended(job, in_graph, context)
             job = await engine.apply(job.id, claim)
             if new.calls[0] in job.calls:
                 return job
     for job in jobs:
-        is_here = job.calls[-1].rpartition("-")[2] == new.calls[0].rpartition("-")[2]
-        if is_here and not job.final and not _is_taken(job, context):
+        is_same_node = job.calls[-1].rpartition("-")[2] == new.calls[0].rpartition("-")[2]
+        if is_same_node and not job.final and not _is_used_in_this_run(job, context):
             raise JobError(
                 f"The graph is still waiting for the job of an earlier message, {job.id}. "
                 "Send that message again to go on, or cancel the job."
@@ -122,8 +126,8 @@ async def earlier_job(new: Record, context: ToolContext) -> Record | None:
     return None
 
 
-def _is_current(job: Record, others: list[Record], context: ToolContext) -> bool:
-    """Whether its result still stands. An answer is given to one run, and any fact goes stale."""
+def _is_reusable(job: Record, others: list[Record], context: ToolContext) -> bool:
+    """Whether its result may be reused: nobody was asked for it, and it is not stale."""
     transcript = transcript_of(context.session)
     run = context.invocation_id
     if not job.final or graphs.is_used_by(job, run, transcript):
@@ -139,9 +143,10 @@ def _is_current(job: Record, others: list[Record], context: ToolContext) -> bool
 async def _refuse_if_it_may_have_ended(
     job: Record, others: list[Record], context: ToolContext
 ) -> None:
-    """A new runner that resumes a graph past its last job has no plugin to hear the end.
+    """Raise if it cannot be known whether the graph's last run ended or crashed.
 
-    If the last node then gives no output, the end looks just like a crash, and only the user knows.
+    A new runner that resumes a graph after its last job never gets our plugin. If the last node
+    then gives no output, the session looks the same either way.
     """
     transcript = transcript_of(context.session)
     jobs = graphs.jobs_of_unheard_run(job, transcript, others, _nodes_near_the_end(context))
@@ -162,7 +167,7 @@ def _has_been_raised(job: Record) -> bool:
 
 
 def _own_job(own: list[Record], context: ToolContext) -> Record | None:
-    """Of the jobs that this node has had in this run, the one that stands. None allows another."""
+    """Which of this node's jobs in this run to go on with. None lets the node start a new one."""
     untaken = [job for job in own if job.state == "done" or not _has_been_raised(job)]
     if untaken:
         return untaken[-1]
@@ -171,7 +176,7 @@ def _own_job(own: list[Record], context: ToolContext) -> Record | None:
     limits = [
         5 if each.max_attempts is None else each.max_attempts or 1 for each in configs if each
     ]
-    # A harness resumes by itself, which nobody means as a request for one more attempt.
+    # A harness resumes a graph by itself, and that must not count as a user's retry.
     is_limited = limits or is_under_harness(context.get_invocation_context())
     if own[-1].state == "cancelled" or (is_limited and len(own) >= math.prod(limits)):
         raise failure_of(own[-1])
@@ -207,15 +212,13 @@ def _edges(context: ToolContext) -> list[tuple[str, str]]:
     return [(edge.from_node.name, edge.to_node.name) for edge in edges]
 
 
-def _is_same(job: Record, new: Record) -> bool:
-    same_inputs = job.retry_of or job.inputs.private_digest == new.inputs.private_digest
-    return bool(same_inputs) and (job.function, job.inputs.args_digest) == (
-        new.function,
-        new.inputs.args_digest,
-    )
+def _is_same_call(job: Record, new: Record) -> bool:
+    same_call = job.function == new.function and job.inputs.args_digest == new.inputs.args_digest
+    same_inputs = job.inputs.private_digest == new.inputs.private_digest
+    return same_call and (same_inputs or bool(job.retry_of))
 
 
-def _is_taken(job: Record, context: ToolContext) -> bool:
+def _is_used_in_this_run(job: Record, context: ToolContext) -> bool:
     """Whether this run has had the job already, as in an earlier round of a loop."""
     transcript = transcript_of(context.session)
     if job.graph.node:

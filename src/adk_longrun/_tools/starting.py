@@ -43,7 +43,7 @@ from .._execution import telemetry
 from .._execution.failures import outcome_of
 from . import nodes, reuse
 
-_UNFOLLOWED = (
+_NO_UPDATES = (
     "No update will arrive by itself: to learn the result, use a tool that checks on the job or "
     "waits for it, if you have one."
 )
@@ -60,14 +60,14 @@ logger = logging.getLogger("adk_longrun")
 
 JobWatcher = Callable[[Record], Awaitable[None]]
 
-#: One for each inner agent that this code is inside. Each is told of a job before it starts.
+#: Each enclosing inner agent adds a watcher, which is told of a job before the job starts.
 job_watchers: ContextVar[tuple[JobWatcher, ...]] = ContextVar("job_watchers", default=())
 #: Collects the ids of the jobs that are started or joined, as for one task of a served agent.
 started_jobs: ContextVar[set[str]] = ContextVar("started_jobs")
 
 
-class Relayed(NamedTuple):
-    """The model's call, where one function serves many tools and takes other arguments."""
+class ModelCall(NamedTuple):
+    """The call as the model made it, for a tool whose job function has other arguments."""
 
     name: str
     args: dict[str, Any]
@@ -75,7 +75,7 @@ class Relayed(NamedTuple):
     activity: Activity = Activity()
     #: What makes two calls the same, if that is less than all of the function's arguments.
     identity: Any = None
-    #: See `Caller`.
+    #: These become `Caller.screens` and `Caller.awaits`.
     is_screened: bool = False
     is_awaited: bool = False
 
@@ -85,8 +85,9 @@ def watch_jobs(watcher: JobWatcher) -> Token[tuple[JobWatcher, ...]]:
 
 
 async def start(
-    function: JobFunction, args: dict[str, Any], context: ToolContext, call: Relayed | None = None
+    function: JobFunction, args: dict[str, Any], context: ToolContext, call: ModelCall | None = None
 ) -> Any:
+    """Start or join the job for a call, and give the call's first response."""
     try:
         return await _start(function, args, context, call)
     except (JobError, StoreUnavailable) as error:
@@ -96,14 +97,15 @@ async def start(
 
 
 async def _start(
-    function: JobFunction, args: dict[str, Any], context: ToolContext, call: Relayed | None
+    function: JobFunction, args: dict[str, Any], context: ToolContext, call: ModelCall | None
 ) -> Any:
     callers.note_run(context.get_invocation_context())
-    listed, private = function.parameters.store(args, {} if call else _as_called(context))
+    listed, private = function.parameters.store(args, {} if call else _raw_arguments(context))
     if call:
-        listed, args, private = call.args, call.args, Private(given=listed, is_complete=True)
+        private = Private(given=listed, is_complete=True)
+        listed = args = call.args
     if function.options.prepare:
-        prepared = await _call_in_turn(function.options.prepare, context, "preparing it")
+        prepared = await _call_with_context(function.options.prepare, context, "preparing it")
         needed = _needed_from_user(context)
         if needed:
             return {"message": f"No job has started: the user must {needed} first."}
@@ -122,18 +124,20 @@ async def _start(
     if engine.is_temporary and not isinstance(sessions, InMemorySessionService):
         raise JobError(_NO_LASTING_STORE)
     siblings = {each.id or "" for each in _calls_of_reply(context)} - set(new.calls)
-    if new.graph.in_graph and (earlier := await reuse.earlier_job(new, context)):
+    earlier = await reuse.earlier_job(new, context) if new.graph.in_graph else None
+    if earlier:
         if new.graph.node:
             is_reused = earlier.final and earlier.calls[0] != new.calls[0]
             return await nodes.output_of(earlier, context, is_reused=is_reused)
         response = await outcomes.inline(earlier, args, context)
         if response:
             return response | {"message": _REUSED}
-    if function.question:  # A call that joins a task must not word it, and so announce it, again.
+    if function.question:  # The body may notify somebody, so a call that joins does not run it.
         duplicate = new.duplicate_among(cache.records(), siblings)
-        new = new.but(
-            questions=duplicate.questions if duplicate else await _ask(function, listed, private)
-        )
+        if duplicate:
+            new = new.but(questions=duplicate.questions)
+        else:
+            new = new.but(questions=await _word_task(function, listed, private))
         private = Private()
     for watcher in job_watchers.get():
         await watcher(new)
@@ -144,8 +148,9 @@ async def _start(
     if new.graph.node:
         return await nodes.output_of(record, context, is_reused=False)
     if function.options.inline_seconds:
-        final = await _briefly_awaited(cache, record, function.options.inline_seconds)
-        if final and (response := await outcomes.inline(final, args, context)):
+        final = await _wait_briefly(cache, record, function.options.inline_seconds)
+        response = await outcomes.inline(final, args, context) if final else None
+        if response:
             return response
     payload = payload_of(record, clock.now())
     if record.id == new.id and not (record.options.for_person or record.is_timer):
@@ -154,14 +159,15 @@ async def _start(
     if not gets_updates:
         _warn_once(new.name, context.agent_name)
     if record.id != new.id:
-        if not record.question:  # That is put to the user word for word.
+        if not record.question:  # A question's message must stay word for word.
             payload["message"] = f"{_JOINED} {payload['message']}"
     elif record.is_timer:
-        payload["message"] += "" if gets_updates else " It cannot wake you here."
+        if not gets_updates:
+            payload["message"] += " It cannot wake you here."
     elif not record.question:
         store = (await _engine.get()).store
         started = await descriptions.limit_message(store, record) or "Started."
-        payload["message"] = started if gets_updates else f"{started} {_UNFOLLOWED}"
+        payload["message"] = started if gets_updates else f"{started} {_NO_UPDATES}"
     return payload
 
 
@@ -175,7 +181,7 @@ def _warn_once(tool: str, agent: str) -> None:
     )
 
 
-def _as_called(context: ToolContext) -> dict[str, Any]:
+def _raw_arguments(context: ToolContext) -> dict[str, Any]:
     """The model's own arguments. ADK drops those it does not know, which would hide a typo."""
     calls = (each for each in _calls_of_reply(context) if each.id == context.function_call_id)
     return next((each.args or {} for each in calls), {})
@@ -186,7 +192,7 @@ def _calls_of_reply(context: ToolContext) -> list[types.FunctionCall]:
     return event.get_function_calls() if event else []
 
 
-async def _call_in_turn(
+async def _call_with_context(
     function: Callable[[ToolContext], Any], context: ToolContext, doing: str
 ) -> Any:
     """Call the author's function of the context, sync or async."""
@@ -202,7 +208,7 @@ async def _call_in_turn(
 
 
 def _needed_from_user(context: ToolContext) -> str | None:
-    """ADK calls the tool again once the user has done it."""
+    """What `prepare` has asked the user to do, if anything. ADK then calls the tool again."""
     if context.function_call_id in context.actions.requested_auth_configs:
         return "sign in"
     if context.function_call_id in context.actions.requested_tool_confirmations:
@@ -245,7 +251,7 @@ def _new_record(
 async def _tenant(context: ToolContext) -> str:
     if not settings.tenant_of:
         return context.user_id
-    tenant = await _call_in_turn(settings.tenant_of, context, "finding its tenant")
+    tenant = await _call_with_context(settings.tenant_of, context, "finding its tenant")
     if isinstance(tenant, bool) or not isinstance(tenant, str | int | UUID) or tenant == "":
         logger.error("configure(tenant=) must give text or a number, not %.80r.", tenant)
         raise JobError("No job has started, because the caller has no tenant.")
@@ -254,34 +260,36 @@ async def _tenant(context: ToolContext) -> str:
     return str(tenant)
 
 
-async def _ask(
+async def _word_task(
     function: JobFunction, listed: dict[str, Any], private: Private
 ) -> tuple[OpenQuestion, ...]:
+    """Run the body of a person's task, which returns its question."""
     assert function.question is not None
     words = await asyncio.to_thread(function.body, **function.parameters.load(listed, private))
     text = word_question(str(await words if inspect.isawaitable(words) else words))
     return (OpenQuestion(question=function.question.but(text=text)),)
 
 
-async def _delivered(job_id: str) -> Record:
+async def _read_from_store(job_id: str) -> Record:
     """A job leaves the cache once another call that joined it has had its result."""
     engine = await _engine.get()
     return await engine.get(job_id)
 
 
 async def ended(cache: JobCache, job_id: str) -> Record:
+    """Wait for a job's end."""
     with cache.wakeup() as wakeup:
-        while not (record := cache.record(job_id) or await _delivered(job_id)).final:
+        while not (record := cache.record(job_id) or await _read_from_store(job_id)).final:
             await wakeup.wait()
     return record
 
 
-async def _briefly_awaited(cache: JobCache, record: Record, seconds: float) -> Record | None:
-    """The job once it has ended, if that is soon."""
+async def _wait_briefly(cache: JobCache, record: Record, seconds: float) -> Record | None:
+    """The ended job, or None if it asks a question or takes longer than `seconds`."""
     loop = asyncio.get_running_loop()
     until = loop.time() + seconds
     with cache.wakeup() as wakeup:
-        while not (newest := cache.record(record.id) or await _delivered(record.id)).final:
+        while not (newest := cache.record(record.id) or await _read_from_store(record.id)).final:
             if newest.question or until - loop.time() < 1e-3:
                 return None
             await wakeup.wait(until - loop.time())

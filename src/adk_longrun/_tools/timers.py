@@ -35,15 +35,16 @@ async def _timer(note: str, plan: dict[str, Any], job: Job) -> str:
     # The time is a step, so that a rerun emits the very same firing.
     now = await job.step("firing", _time)
     following = current.after(now)
-    waiting_since = run_state.findings.unread_since
+    unread_since = run_state.findings.unread_since
     if following:
         run_state.note(next_firing=following.local.isoformat())
-        job.report(0, message=_next_firing(following))
-    if waiting_since is None:  # A firing that the model has yet to read stands for this one too.
-        late = {"late": "It stands for any firings missed since."}
+        job.report(0, message=_describe_next_firings(following))
+    if unread_since is None:  # While a firing is unread, no other is added.
         firing = {"note": note, "due": current.in_words()}
-        job.emit(firing | late if now > current.due + _LATE_SECONDS else firing)
-    elif now > waiting_since + _UNREAD_DAYS * 86400:
+        if now > current.due + _LATE_SECONDS:
+            firing["late"] = "It stands for any firings missed since."
+        job.emit(firing)
+    elif now > unread_since + _UNREAD_DAYS * 86400:
         return f"The timer has ended, since nobody read its firing for {_UNREAD_DAYS} days."
     if following:
         job.start_over(plan=following._asdict())
@@ -56,7 +57,7 @@ async def _time() -> float:
     return clock.now()
 
 
-def _next_firing(plan: Schedule) -> str:
+def _describe_next_firings(plan: Schedule) -> str:
     """Three firings show the model whether a cron means what it was meant to."""
     second = plan.after(plan.due)
     later = [each.in_words() for each in (second, second and second.after(second.due)) if each]
@@ -65,7 +66,7 @@ def _next_firing(plan: Schedule) -> str:
 
 
 def _refuse_in_a_step(plan: Schedule, ctx: InvocationContext) -> None:
-    """A step gives its reply only once its jobs have ended, and its caller waits for that."""
+    """A pipeline's step replies only once its jobs have ended, so a long timer would block it."""
     follows_to_the_end = trees.is_step(ctx) and isinstance(ctx.agent, _adk.HookedAgent)
     if not (follows_to_the_end or trees.is_inner(ctx)):
         return
@@ -133,12 +134,19 @@ class Timers(BaseToolset):
         zone = timezone or self.timezone
         plan = schedule(clock.now(), seconds, at, cron, zone, every_seconds, days)
         _refuse_in_a_step(plan, tool_context.get_invocation_context())
-        given = {"note": note, "seconds": seconds, "at": at, "cron": cron, "timezone": timezone}
-        given["every_seconds"] = every_seconds
+        given = {
+            "note": note,
+            "seconds": seconds,
+            "at": at,
+            "cron": cron,
+            "timezone": timezone,
+            "every_seconds": every_seconds,
+        }
         shown = Activity(
-            next_firing=plan.local.isoformat(), progress=Progress(message=_next_firing(plan))
+            next_firing=plan.local.isoformat(),
+            progress=Progress(message=_describe_next_firings(plan)),
         )
-        call = starting.Relayed("set_timer", {k: v for k, v in given.items() if v}, shown)
+        call = starting.ModelCall("set_timer", {k: v for k, v in given.items() if v}, shown)
         if plan.repeats:
             call = call._replace(identity=[plan.cron or plan.every, plan.zone])
         return await starting.start(

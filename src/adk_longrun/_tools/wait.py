@@ -40,18 +40,18 @@ class WaitTool(BaseTool):
     def max_seconds(self, seconds: float) -> None:
         require_positive("max_seconds", seconds)
         self._max_seconds = seconds
-        self.description = _DESCRIPTION.format(cap=_spell(seconds))
+        self.description = _DESCRIPTION.format(cap=_seconds_in_words(seconds))
 
     def run(self, seconds: float | str, reason: str | None = None) -> str:
         """Wait, blocking this thread, and return the message. In async code use `arun`."""
-        requested = _parse(seconds)
+        requested = _parse_seconds(seconds)
         waited = min(requested, self.max_seconds)
         time.sleep(waited)
         return self._message(waited, requested, reason)
 
     async def arun(self, seconds: float | str, reason: str | None = None) -> str:
         """Wait, and return the message."""
-        requested = _parse(seconds)
+        requested = _parse_seconds(seconds)
         waited = min(requested, self.max_seconds)
         await asyncio.sleep(waited)
         return self._message(waited, requested, reason)
@@ -68,13 +68,13 @@ class WaitTool(BaseTool):
 
     async def run_async(self, *, args: dict[str, Any], tool_context: ToolContext) -> dict[str, Any]:
         try:
-            requested = _parse(args.get("seconds"))
+            requested = _parse_seconds(args.get("seconds"))
         except ValueError as error:
             return {"error": str(error)}
         callers.note_run(tool_context.get_invocation_context())
         backlog = Backlog(tool_context.session)
         await backlog.load()
-        # A step that ended its turn for a message would pass that on as its result.
+        # A message must not end a pipeline step's turn, since that would end the step.
         is_step = trees.is_step(tool_context.get_invocation_context())
         lock = None if is_step else SessionLock.find(tool_context.session)
         waited = await _wait(backlog, lock, min(requested, self.max_seconds))
@@ -84,10 +84,10 @@ class WaitTool(BaseTool):
             "waited_seconds": waited,
             "capped": requested > self.max_seconds,
         }
-        news = _news(backlog)
+        news = _jobs_with_news(backlog)
         for job in backlog.followed():
             record = job.record
-            if not (record).final or job in news:
+            if not record.final or job in news:
                 backlog.memo.show(record)
                 payload = await outcomes.with_findings(
                     payload_of(record, clock.now()), tool_context
@@ -108,13 +108,15 @@ class WaitTool(BaseTool):
         return response
 
     def _message(self, waited: float, requested: float, reason: object) -> str:
-        message = f"Waited {_spell(waited)}."
+        message = f"Waited {_seconds_in_words(waited)}."
         if requested > self.max_seconds:
+            asked = _seconds_in_words(requested)
+            cap = _seconds_in_words(self.max_seconds)
             message += (
-                f" The request for {_spell(requested)} was capped at {_spell(self.max_seconds)};"
-                " call again if more time is needed."
+                f" The request for {asked} was capped at {cap}; call again if more time is needed."
             )
-        if reason is not None and (why := one_line(str(reason))):
+        why = "" if reason is None else one_line(str(reason))
+        if why:
             message += f" Reason: {why}"
         return message
 
@@ -125,22 +127,24 @@ async def _wait(backlog: Backlog, lock: SessionLock | None, seconds: float) -> f
     until = loop.time() + seconds
     with backlog.cache.wakeup() as wakeup:
         while (left := until - loop.time()) > 1e-6:
-            if _news(backlog) or (lock and lock.is_wanted):
+            if _jobs_with_news(backlog) or (lock and lock.is_wanted):
                 return min(round(seconds - left, 1), seconds)
             ending = (job.record for job in backlog.followed() if not job.reason)
-            held = [policy.complete_at(each) - clock.now() for each in ending if each.final]
-            held += [job.findings_at - clock.now() for job in backlog.followed() if not job.reason]
-            await wakeup.wait(min([left, *(each for each in held if each > 0)]))
+            due_in = [policy.complete_at(each) - clock.now() for each in ending if each.final]
+            due_in += [
+                job.findings_at - clock.now() for job in backlog.followed() if not job.reason
+            ]
+            await wakeup.wait(min([left, *(each for each in due_in if each > 0)]))
     return seconds
 
 
-def _news(backlog: Backlog) -> list[Followed]:
-    """A plain agent with no harness is sent no updates, so there only its tools' responses tell."""
+def _jobs_with_news(backlog: Backlog) -> list[Followed]:
+    """The jobs with news that neither an update nor a tool's response has reported yet."""
     jobs = (job for job in backlog.followed() if job.has_news)
     return [job for job in jobs if not backlog.transcript.was_reported(job.record)]
 
 
-def _parse(seconds: object) -> float:
+def _parse_seconds(seconds: object) -> float:
     number = math.nan
     if isinstance(seconds, Real | Decimal | str) and not isinstance(seconds, bool):
         try:
@@ -154,7 +158,7 @@ def _parse(seconds: object) -> float:
     return abs(number)
 
 
-def _spell(seconds: float) -> str:
+def _seconds_in_words(seconds: float) -> str:
     if seconds == math.inf:
         return "infinite seconds"
     digits = format(Decimal(repr(seconds)).normalize(), "f")

@@ -167,5 +167,5 @@ class _Tool(McpTool):
 
     async def run_async(self, *, args: dict[str, Any], tool_context: ToolContext) -> Any:
         relayed = {"tool": self.raw_mcp_tool.name, "arguments": args}
-        call = starting.Relayed(self.name, args)
+        call = starting.ModelCall(self.name, args)
         return await starting.start(self.func.job_function, relayed, tool_context, call)

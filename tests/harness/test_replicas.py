@@ -115,5 +115,5 @@ async def test_two_plain_runners_share_sessions_and_a_sigterm_is_not_a_crash(pro
         a.wait(60)
         engine = await _engine.get()
         await eventually(lambda: engine.get.blocking(job["job_id"]).run.attempts == 2)
-        assert engine.get.blocking(job["job_id"]).crashes == 0
+        assert engine.get.blocking(job["job_id"]).run.crashes == 0
         assert ("/callbacks/***" in a.output, "the-secret-token" in a.output) == (True, False)

@@ -13,7 +13,7 @@ from markdown_it import MarkdownIt
 from pydantic import BaseModel
 from support.talk import Talk, calls, runner_of, stored, texts
 
-from adk_longrun import Harness, Job, JobAgent, Jobs, JobTools, Timers, WaitTool, long_running
+from adk_longrun import CheckIns, Harness, Job, JobAgent, Jobs, JobTools, Timers, WaitTool, long_running
 from adk_longrun.offline import Command, Commands, ask, call, choose_model, compose
 from adk_longrun.offline._syntax import parse, unquote, write
 from adk_longrun.testing import virtual_time
@@ -289,7 +289,7 @@ async def test_a_list_stays_in_one_piece_in_the_name_of_a_job():
 
 @virtual_time
 async def test_a_check_in_says_how_long_the_job_has_run():
-    @long_running
+    @long_running(check_ins=CheckIns())
     async def bake() -> None:
         await asyncio.sleep(20)
 

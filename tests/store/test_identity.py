@@ -152,9 +152,10 @@ def test_closures_that_are_dropped_are_freed():
     assert len(bodies) == 0
 
 
-async def test_a_dropped_closure_lasts_until_its_job_has_ended(request):
-    gc.unfreeze()  # So that `collect_garbage` finds ADK's caches.
-    request.addfinalizer(gc.freeze)
+async def test_a_dropped_closure_lasts_until_its_job_has_ended():
+    gc.unfreeze()
+    caches = caches_of_adk()
+    gc.freeze()  # Otherwise each collection takes seconds, late in the suite.
     release = threading.Event()
 
     def tool_for(tenant):
@@ -167,22 +168,26 @@ async def test_a_dropped_closure_lasts_until_its_job_has_ended(request):
         return export
 
     async def are_freed():
-        await collect_garbage()
+        await collect_garbage(caches)
         return not bodies
 
     bodies = weakref.WeakSet()
     jobs = [await start(tool_for(tenant)) for tenant in "abc"]
-    await collect_garbage()
+    await collect_garbage(caches)
     release.set()
     assert [(await reaches(each, seconds=20)).get("result") for each in jobs] == list("abc")
     await eventually(are_freed, 20)
 
 
-async def collect_garbage():
+def caches_of_adk():
     """ADK remembers the functions that it has declared, in caches of a bounded size."""
-    for each in gc.get_objects():
-        if type(each) is functools._lru_cache_wrapper and each.__module__.startswith("google."):
-            each.cache_clear()
+    caches = (each for each in gc.get_objects() if type(each) is functools._lru_cache_wrapper)
+    return [each for each in caches if each.__module__.startswith("google.")]
+
+
+async def collect_garbage(frozen_caches):
+    for cache in frozen_caches + caches_of_adk():
+        cache.cache_clear()
     for _ in range(3):  # A run that was left is closed by the loop, once it has been collected.
         gc.collect()
         await asyncio.sleep(0.01)

@@ -99,7 +99,9 @@ class Engine:
                 usual = usual_seconds(transaction.recent_lengths(new))
                 new = new.but(options=new.options.but(usual_seconds=usual))
             record = transitions.create(new.with_inputs(has_private=bool(hidden)), new.created_at)
-            edit = Edit(transaction, record, clock.now())
+            # A session's starts take turns here, so this time gives the order of their places.
+            now = clock.now()
+            edit = Edit(transaction, record.with_run(queued_at=now), now)
             self.dispatcher.save(edit, None)
         return edit.record
 

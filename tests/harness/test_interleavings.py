@@ -30,7 +30,9 @@ from adk_longrun._store.tables import leases
 from adk_longrun.http._deleting import delete
 from adk_longrun.testing import MockGemini, call, restart, virtual_time
 
-SEEDS = range(int(os.environ.get("INTERLEAVINGS", 24)))
+#: In these, the reply of an overlapping run lands just before a job's call.
+OVERLAPPING = (108, 116)
+SEEDS = sorted({*range(int(os.environ.get("INTERLEAVINGS", 24))), *OVERLAPPING})
 SCOPE = Scope("app", "u", "s")
 IDS = {"app_name": "app", "user_id": "u", "session_id": "s"}
 NAME = re.compile(r"\bm\d+\b")

@@ -13,7 +13,17 @@ from markdown_it import MarkdownIt
 from pydantic import BaseModel
 from support.talk import Talk, calls, runner_of, stored, texts
 
-from adk_longrun import CheckIns, Harness, Job, JobAgent, Jobs, JobTools, Timers, WaitTool, long_running
+from adk_longrun import (
+    CheckIns,
+    Harness,
+    Job,
+    JobAgent,
+    Jobs,
+    JobTools,
+    Timers,
+    WaitTool,
+    long_running,
+)
 from adk_longrun.offline import Command, Commands, ask, call, choose_model, compose
 from adk_longrun.offline._syntax import parse, unquote, write
 from adk_longrun.testing import virtual_time

@@ -171,8 +171,10 @@ def _quote(request: LlmRequest, transcript: Transcript, *, is_mid_turn: bool = F
         has_line = any(map(_is_line, ahead))
         has_jobs = has_jobs or has_line or _shows_a_job(content)
         if _has(content, "function_call") and (last is None or last.role == "model"):
-            if has_jobs or (last is None and transcript.has_slow_calls):
-                # Gemini takes a call only after the user's turn, which a summary may have replaced.
+            # Gemini takes a call only after a user's turn. A summary may have replaced that turn,
+            # or the reply of an overlapping run may have come between them.
+            is_ours = has_jobs or transcript.has_slow_calls or _calls_our_tool(content, request)
+            if is_ours or last is None:
                 contents.append(types.UserContent(f"{quoting.PREFIX} Continue."))
         elif ahead and has_jobs and _needs_a_reply(last, request):
             # What ADK adds within a turn, such as the instruction, is no new message.
@@ -182,6 +184,12 @@ def _quote(request: LlmRequest, transcript: Transcript, *, is_mid_turn: bool = F
         is_same = all(map(operator.is_, parts, content.parts or ()))  # ADK knows some by identity.
         contents.append(content if is_same else content.model_copy(update={"parts": parts}))
     request.contents = _alternating(contents)
+
+
+def _calls_our_tool(content: types.Content, request: LlmRequest) -> bool:
+    """Such as `wait`, during which the runs of other messages may add to the session."""
+    names = [part.function_call.name for part in content.parts or () if part.function_call]
+    return any(name in names and trees.is_ours(tool) for name, tool in request.tools_dict.items())
 
 
 def _alternating(contents: list[types.Content]) -> list[types.Content]:

@@ -149,8 +149,8 @@ class Reading:
                 spoken = [each for each in self.history[self.heard_at :] if isinstance(each, str)]
                 self.messages.append(("\n".join(spoken), text))
                 self.said = text
-        self._answered = []
-        self.heard_at = len(self.history)
+                self._answered = []
+                self.heard_at = len(self.history)
 
     def _update(self, quotation: quoting.Quotation) -> None:
         exchange = self._by_id.get(quotation.call_id) or self._guess(quotation)

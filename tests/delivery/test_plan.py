@@ -13,7 +13,7 @@ from adk_longrun._core import policy
 from adk_longrun._core.marks import Update
 from adk_longrun._core.record import Activity, Progress, Question, Record, Scope, Wait
 from adk_longrun._delivery import plan
-from adk_longrun._delivery.plan import Budget, FailedTry, Followed, LoopOptions, View
+from adk_longrun._delivery.plan import Budget, FailedTry, FollowedJob, LoopOptions, View
 from adk_longrun._delivery.transcript import Call, StoredResponse
 
 NOW = 1_000_000.0
@@ -48,14 +48,14 @@ def jobs(draw):
     told = policy.Delivered(
         check_ins=draw(st.integers(0, 3)), checked_in_at=at, at=at, question=question
     )
-    return Followed(
+    return FollowedJob(
         record, [CALLS[draw(st.sampled_from(list(CALLS)))]], told, policy.news(record, told, NOW)
     )
 
 
 def failed(kind, count, at):
     before = FailedTry(kind, count=count - 1) if count > 1 else None
-    return plan.after(before, plan.Reply(UNREAD), FailedTry(kind, "ann"), at)
+    return plan.next_failure(before, plan.Reply(UNREAD), FailedTry(kind, "ann"), at)
 
 
 KINDS = st.sampled_from(["outage", "empty", "blocked", "refusal", "spent", "fault"])
@@ -72,7 +72,7 @@ views = st.builds(
         has_message=st.sampled_from([False, False, True]),
         wants=st.sampled_from(["all", "all", "news", "nothing"]),
         stays_until=st.sampled_from([-math.inf, NOW + 60, math.inf]),
-        is_patient=st.booleans(),
+        retries_forever=st.booleans(),
         is_paused=st.sampled_from([False, False, False, True]),
     ),
     jobs=st.lists(jobs(), max_size=4).map(tuple),
@@ -81,7 +81,7 @@ views = st.builds(
     spoke_at=pasts,
     gathered_at=pasts,
     files_at=st.sampled_from([math.inf, math.inf, NOW - 1, NOW + 30]),
-    has_receipts=st.booleans(),
+    needs_acknowledging=st.booleans(),
     is_wanted=st.booleans(),
 )
 
@@ -99,7 +99,7 @@ def calls_the_model(action):
 @SEEDED
 @given(views)
 def test_a_superseded_loop_writes_nothing(view):
-    assert plan.next_action(with_terms(view, is_superseded=True), NOW) == plan.Stop()
+    assert plan.next_action(with_terms(view, must_stop=True), NOW) == plan.Stop()
 
 
 @SEEDED
@@ -158,9 +158,9 @@ def test_a_sleeping_job_gets_no_check_in_on_default_settings(view):
 
 @SEEDED
 @given(st.lists(KINDS, min_size=1, max_size=30), st.booleans())
-def test_tries_are_spaced_out_and_only_a_patient_loop_makes_more_than_five(kinds, is_patient):
+def test_tries_are_spaced_out_and_only_a_patient_loop_makes_more_than_five(kinds, retries_forever):
     view, now = (
-        View(options=LoopOptions(budget=Budget(0), is_patient=is_patient), unread=UNREAD),
+        View(options=LoopOptions(budget=Budget(0), retries_forever=retries_forever), unread=UNREAD),
         NOW,
     )
     tried_at = []
@@ -174,7 +174,7 @@ def test_tries_are_spaced_out_and_only_a_patient_loop_makes_more_than_five(kinds
             case _:
                 outcome = FailedTry(kinds[len(tried_at)], "ann")
                 tried_at.append(now)
-        view = replace(view, failure=plan.after(view.failure, action, outcome, now))
+        view = replace(view, failure=plan.next_failure(view.failure, action, outcome, now))
     pauses = [late - early for early, late in pairwise(tried_at)]
     assert pauses == [min(2**n, 300) for n in range(len(pauses))]
-    assert is_patient or len(tried_at) <= plan.TRIES
+    assert retries_forever or len(tried_at) <= plan.TRIES

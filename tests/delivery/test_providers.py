@@ -38,7 +38,7 @@ def no_real_models(monkeypatch):
 @pytest.fixture
 def pauses(monkeypatch):
     """The pauses that were asked for, none of which is made."""
-    asked, after = [], plan.after
+    asked, after = [], plan.next_failure
 
     def at_once(*args):
         if failure := after(*args):
@@ -46,7 +46,7 @@ def pauses(monkeypatch):
             return replace(failure, at=0)
         return None
 
-    monkeypatch.setattr(plan, "after", at_once)
+    monkeypatch.setattr(plan, "next_failure", at_once)
     return asked
 
 

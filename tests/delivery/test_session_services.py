@@ -150,5 +150,5 @@ def test_an_event_is_dated_after_what_a_summary_covers_though_the_clock_is_behin
     events = [Event(author="worker", timestamp=100), summary]
     session = Session(app_name="app", user_id="u", id="s", events=events, last_update_time=90)
     update = Event(author="worker", timestamp=91)
-    services.stamp(update, session)
+    services.set_timestamp(update, session)
     assert update.timestamp > 100

@@ -24,7 +24,7 @@ from support.talk import Talk, agent_with, finals, now, runner_of, texts, words
 from adk_longrun import Harness, Jobs, _engine, long_running
 from adk_longrun._core.record import Scope
 from adk_longrun._delivery.session_lock import SessionLock
-from adk_longrun._harness import sessions_of
+from adk_longrun._harness import pool_of
 from adk_longrun._store.leases import is_held
 from adk_longrun._store.tables import leases
 from adk_longrun.http._deleting import delete
@@ -74,7 +74,7 @@ class Replica:
         agent = agent_with(MockGemini(then=world.reply), work)
         self.talk = Talk(agent, self.service)
         self.harness = Harness(runner_of(agent, self.service), on_turn=lambda *_: None)
-        self.inside = sessions_of(self.harness)
+        self.inside = pool_of(self.harness)
 
     def delay(self):
         if self.is_dead:
@@ -164,7 +164,7 @@ class World:
             sent.is_dropped |= sent.task.cancel()
         for task in list(replica.inside._tasks.values()):
             task.is_closed = True
-        await replica.inside.setup.cancel_tasks()
+        await replica.inside.harness.cancel_tasks()
         await restart()
         await self.start_replica()
 

@@ -27,7 +27,7 @@ Events = AsyncGenerator[Event, None]
 class HookedAgent(LlmAgent):
     """Gives plain names to the private hooks that `JobAgent` needs of its base class."""
 
-    model_config = ConfigDict(defer_build=True)  # Those who only import us do not pay for it.
+    model_config = ConfigDict(defer_build=True)  # Keeps the import fast.
 
     follow_seconds: float | None = Field(default=None, ge=0)
     """End the run after following jobs for this long. Their updates come with the next message."""
@@ -35,6 +35,7 @@ class HookedAgent(LlmAgent):
     status_lines: bool | None = None
     """Whether events show the jobs' status lines. By default they do in `adk web` and `adk run`."""
 
+    #: Whether interim replies lose their role on the way to ADK's node wrapper. See `_run_impl`.
     _hides_replies: bool = PrivateAttr(default=False)
 
     def model_post_init(self, context: Any, /) -> None:
@@ -44,11 +45,11 @@ class HookedAgent(LlmAgent):
         super().model_post_init(context)
 
     def _events(self, ctx: InvocationContext) -> Events:
-        """One run of the agent."""
+        """The events of one run of the agent."""
         raise NotImplementedError
 
-    def _call_events(self, ctx: InvocationContext) -> Events:
-        """The agent's part of a live call."""
+    def _live_events(self, ctx: InvocationContext) -> Events:
+        """The events of the agent's part of a live session."""
         raise NotImplementedError
 
     def _history(self, ctx: InvocationContext) -> list[Event]:
@@ -67,7 +68,7 @@ class HookedAgent(LlmAgent):
         return super()._run_async_impl(ctx)
 
     def live_turns(self, ctx: InvocationContext) -> Events:
-        """What an `LlmAgent` does on a live call."""
+        """What an `LlmAgent` does in a live session."""
         return super()._run_live_impl(ctx)
 
     async def contents(self, ctx: InvocationContext) -> list[types.Content]:
@@ -78,6 +79,7 @@ class HookedAgent(LlmAgent):
         return request.contents
 
     def end_of_agent(self, ctx: InvocationContext) -> Event:
+        """Mark the agent as finished in a resumable run, and return the event that says so."""
         ctx.set_agent_state(self.name, end_of_agent=True)
         return Event(author=self.name, branch=ctx.branch, actions=EventActions(end_of_agent=True))
 
@@ -89,11 +91,12 @@ class HookedAgent(LlmAgent):
                 yield event
 
     def _run_live_impl(self, ctx: InvocationContext) -> Events:
-        return self._call_events(ctx)
+        return self._live_events(ctx)
 
     async def _run_impl(self, *, ctx: Context, node_input: Any) -> AsyncGenerator[Any, None]:
-        # As a workflow's node, an agent has each reply checked against its schema and taken for
-        # its output, and a second output is refused. A reply with no role is passed over.
+        # When an agent is a workflow's node, ADK validates each reply against the schema, takes it
+        # as the node's output, and refuses a second output. It skips a reply that has no role, so
+        # an interim reply loses its role until it is past that check.
         node = self.model_copy() if self.output_schema else self
         node._hides_replies = bool(self.output_schema)
         async with aclosing(LlmAgent._run_impl(node, ctx=ctx, node_input=node_input)) as events:
@@ -109,6 +112,7 @@ class HookedAgent(LlmAgent):
 
     @property
     def _llm_flow(self) -> "BaseLlmFlow":
+        """ADK's model flow, changed to use `_history` and `_on_event`."""
         flow: Any = super()._llm_flow
         contents = private(flow, "get_request_processor")("contents")
         run = flow.run_async

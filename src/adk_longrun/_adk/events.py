@@ -36,13 +36,16 @@ async def call_tools(
 
 
 async def emit(ctx: InvocationContext, event: Event) -> None:
-    """Send an event from inside a node, as no node's. A node's own would count as its end."""
+    """Send an event from inside a node, without the node's path.
+
+    ADK would take an event with that path for the node's last, and so for its end.
+    """
     event.invocation_id = ctx.invocation_id
     await private(ctx, "_enqueue_event")(event)
 
 
 def for_client(event: Event) -> Any:
-    """The event as ADK's own servers send it: without credentials' secrets or ADK's own notes."""
+    """The event as ADK's servers send it: without credentials' secrets or internal metadata."""
     public = internal("events._internal_metadata:public_event")(event)
     redact = internal("auth.auth_credential:_redact_credential_secrets")
     return redact(public.model_dump(exclude_none=True, by_alias=True, mode="json"))

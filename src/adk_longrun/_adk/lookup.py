@@ -20,7 +20,10 @@ def _changed(name: str) -> ImportError:
 
 @functools.cache
 def internal(name: str, *parameters: str) -> Any:
-    """A private name of ADK's. It is looked up on first use, so a change breaks only its users."""
+    """Import a private name of ADK's, and check that it takes these parameters.
+
+    The name is looked up on first use, so a change in ADK breaks only the features that need it.
+    """
     try:
         found = pkgutil.resolve_name(f"google.adk.{name}")
     except (ImportError, AttributeError) as error:
@@ -31,6 +34,7 @@ def internal(name: str, *parameters: str) -> Any:
 
 
 def private(owner: object, name: str) -> Any:
+    """A private attribute of one of ADK's objects."""
     if not hasattr(owner, name):
         raise _changed(f"{type(owner).__name__}.{name}")
     return getattr(owner, name)

@@ -16,7 +16,7 @@ ABORTED = "INVOCATION_ABORTED"
 
 
 def call_behind(request: dict[str, Any]) -> str | None:
-    """The id of the call that waits for a confirmation or a credential, from the request's args."""
+    """From the args of a request for a confirmation or a credential: the id of the waiting call."""
     match request:
         case {"originalFunctionCall": {"id": str(id)}} | {"functionCallId": str(id)}:
             return id

@@ -1,4 +1,4 @@
-"""What a run's context does not tell or allow in public."""
+"""Reads and changes the parts of a run for which ADK has no public API."""
 
 import asyncio
 import sys
@@ -20,20 +20,23 @@ def run_of(context: ReadonlyContext) -> InvocationContext:
 
 
 def inside_agent_tool(ctx: InvocationContext) -> bool:
-    """`AgentTool` runs its agent as the root of a throwaway session. Only this gives it away."""
+    """Whether an `AgentTool` has started this run.
+
+    The inner agent is the root of a temporary session, and only its artifact service shows that.
+    """
     forwarding = internal("tools._forwarding_artifact_service:ForwardingArtifactService")
     return isinstance(ctx.artifact_service, forwarding)
 
 
 def outermost_run(ctx: InvocationContext) -> InvocationContext:
-    """This run, or the one that has called the `AgentTool`s that it is inside."""
+    """The run that has called the `AgentTool`s around this one, or this run if there are none."""
     while inside_agent_tool(ctx):
         ctx = run_of(private(ctx.artifact_service, "tool_context"))
     return ctx
 
 
 def shield_from_abort(ctx: InvocationContext) -> asyncio.Event:
-    """Keep the Stop button from this copy of a run's context. Gives the signal that it had."""
+    """Make this copy of a run's context ignore an abort. Returns the run's abort signal."""
     signal: asyncio.Event = private(ctx, "_abort_signal")
     ctx._abort_state = type(private(ctx, "_abort_state"))()
     return signal
@@ -42,7 +45,10 @@ def shield_from_abort(ctx: InvocationContext) -> asyncio.Event:
 def sync_tools_run_by(
     run: Callable[[Callable[..., Any], dict[str, Any]], Awaitable[Any]],
 ) -> AbstractContextManager[None]:
-    """`tool_thread_pool_config` is the public way, but its calls race for the state."""
+    """Within the block, ADK passes each sync tool and its arguments to `run`.
+
+    The public `tool_thread_pool_config` will not do, since its calls race for the state.
+    """
     use: Callable[..., AbstractContextManager[None]] = internal(
         "utils._sync_runner:use_sync_callable_runner", "runner"
     )
@@ -50,13 +56,16 @@ def sync_tools_run_by(
 
 
 async def first_answer(callbacks: list[Any], **arguments: Any) -> Any:
-    """Run an agent's tool callbacks as ADK does, which allows for other names of parameters."""
+    """Run an agent's tool callbacks until one returns a value.
+
+    ADK's own function is used because it lets a callback name its parameters freely.
+    """
     run = internal("utils._callback_pipeline:_run_callbacks")
     return await run(callbacks, lambda answer: answer is not None, **arguments)
 
 
 def is_closing_early() -> bool:
-    """In `after_run_callback`: whether the client has stopped reading. Nothing else tells."""
+    """In `after_run_callback`: whether the run is ending because its client has stopped reading."""
     return isinstance(sys.exception(), GeneratorExit | asyncio.CancelledError)
 
 

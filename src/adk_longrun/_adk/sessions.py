@@ -1,4 +1,4 @@
-"""What session services have no hook for, and how Vertex AI's differs."""
+"""Patches session services where they have no hook, and recognises Vertex AI's."""
 
 from collections.abc import Callable
 from functools import partial
@@ -10,7 +10,7 @@ from .lookup import private
 
 
 def copy_revision(fresh: Session, stale: Session) -> None:
-    """A run cannot be handed a new snapshot, and a service judges staleness by these two."""
+    """Make a stale snapshot writable again. Services detect staleness by these two fields."""
     stale.last_update_time = fresh.last_update_time
     stale._storage_update_marker = private(fresh, "_storage_update_marker")
 
@@ -23,10 +23,10 @@ def wrap(service: BaseSessionService, method: str, wrapper: Callable[..., Any]) 
 
 
 def is_vertex(service: BaseSessionService) -> bool:
-    """By name, since importing that class needs Google Cloud's packages."""
+    """The class is matched by name, since importing it needs Google Cloud's packages."""
     return any(kind.__name__ == "VertexAiSessionService" for kind in type(service).__mro__)
 
 
 def means_no_session(error: ValueError) -> bool:
-    """Vertex AI's service raises where the others find nothing."""
+    """Whether this is Vertex AI's error for a session for which other services return None."""
     return "does not belong to user" in str(error) or "Invalid session_id" in str(error)

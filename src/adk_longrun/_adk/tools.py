@@ -1,4 +1,4 @@
-"""What ADK's own tools do, and do not tell in public."""
+"""Facts about ADK's own tools that it does not export."""
 
 from typing import Any
 
@@ -8,7 +8,7 @@ from google.adk.tools import BaseTool
 from .lookup import internal
 from .names import TRANSFER
 
-#: They only steer the run.
+#: These tools only direct the run, and have no effect outside it.
 _STEERING_TOOLS = (TRANSFER, "exit_loop", "finish_task", "set_model_response")
 
 
@@ -24,7 +24,11 @@ def parse_reply(schema: Any, text: str) -> Any:
 
 
 def is_safe_to_resume(tool: BaseTool) -> bool:
-    """Whether running a call again repeats no work: it steers, or goes on in the same session."""
+    """Whether running a call of this tool again repeats no work.
+
+    That holds for a tool that only directs the run, and for one whose agent or node stores its
+    events in the same session, and so resumes where it stopped.
+    """
     kinds = ("agent_tool:_SingleTurnAgentTool", "agent_tool:_TaskAgentTool", "_node_tool:NodeTool")
     in_session = tuple(internal(f"tools.{kind}") for kind in kinds)
     return tool.name in _STEERING_TOOLS or isinstance(tool, in_session)

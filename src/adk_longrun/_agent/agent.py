@@ -11,13 +11,13 @@ from pydantic import field_validator
 
 from .. import _adk
 from .._core.marks import Interim, Speech
-from .._delivery import plugin
+from .._delivery import plugins
 from .._delivery.prompt import request, session_view
-from .._delivery.prompt.fresh_status import add_jobs_now
+from .._delivery.prompt.jobs_now import add_jobs_now
 from .._delivery.reading import mark_of
 from .._tools.background import adapted
-from .open_run import InRun, mark_if_interim
-from .voice.live import call_events, call_model
+from .open_run import OpenRun, mark_if_interim
+from .voice.live import live_events, live_model
 
 
 class JobAgent(_adk.HookedAgent):
@@ -29,27 +29,30 @@ class JobAgent(_adk.HookedAgent):
         return adapted(tools)
 
     def clone(self, update: Mapping[str, Any] | None = None) -> Self:
-        """ADK makes a node so. Without `wait_for_output`, a crash would leave it "finished"."""
+        """ADK clones an agent to make it a workflow's node.
+
+        A node needs `wait_for_output`, or ADK would count it as finished after a crash in mid-job.
+        """
         is_node = update and update.get("rerun_on_resume") and self.tools
         return super().clone({"wait_for_output": True, **(update or {})} if is_node else update)
 
     @property
     def canonical_before_model_callbacks(self) -> list[Any]:
-        return request.around(super().canonical_before_model_callbacks)
+        return request.wrap_callbacks(super().canonical_before_model_callbacks)
 
     def _events(self, ctx: InvocationContext) -> _adk.Events:
-        plugin.install(ctx.plugin_manager)
-        return InRun(self, ctx).events()
+        plugins.install(ctx.plugin_manager)
+        return OpenRun(self, ctx).events()
 
-    def _call_events(self, ctx: InvocationContext) -> _adk.Events:
-        plugin.install(ctx.plugin_manager)
-        return call_events(self, ctx)
+    def _live_events(self, ctx: InvocationContext) -> _adk.Events:
+        plugins.install(ctx.plugin_manager)
+        return live_events(self, ctx)
 
     async def canonical_live_model_async(self, ctx: ReadonlyContext) -> BaseLlm:
-        return call_model(self, _adk.run_of(ctx), await super().canonical_live_model_async(ctx))
+        return live_model(self, _adk.run_of(ctx), await super().canonical_live_model_async(ctx))
 
     def _history(self, ctx: InvocationContext) -> list[Event]:
-        return session_view.arranged(ctx)
+        return session_view.events_for_prompt(ctx)
 
     def _on_event(self, ctx: InvocationContext, event: Event) -> None:
         mark_if_interim(self, ctx, event)

@@ -15,23 +15,25 @@ from .._core.errors import JobError
 from .._core.marks import Interim, Line, Speech, Update
 from .._delivery import call_fixes, plan, progress, status_lines, trees, updates
 from .._delivery.backlog import Backlog
-from .._delivery.events import beside, lets_the_model_go_on, line_event, set_mark, speech
+from .._delivery.events import event_like, leads_to_model_call, reply_from_tool, set_mark
 from .._delivery.faults import TakenOver, failure_of
 from .._delivery.loop import Cause, Loop, take_turn
-from .._delivery.plan import Budget, FailedTry, Followed, LoopOptions, Retry, Work
+from .._delivery.plan import Budget, FailedTry, FollowedJob, LoopOptions, Retry, Work
 from .._delivery.prompt import session_view
 from .._delivery.prompt.quoting import PREFIX
 from .._delivery.reading import from_model, is_empty, mark_of
 from .._delivery.session_lock import SessionLock, Superseded
+from .._delivery.status_lines import line_event
 from .._delivery.transcript import Call
 from .._delivery.writer import RunWriter, job_calls_in
 from .._engine.job_cache import Wakeup
 
-# Between milestones the user sees a line when a job has gained this much, and not too often.
+# Between milestones, a status line is shown when a job has gained this much, at most this often.
 _SHOW_EVERY_PERCENT = 10
 _SHOW_EVERY_SECONDS = 1.0
+# The run ends if all its jobs sleep for longer than this.
 _LONG_SECONDS = 600
-#: How long an update waits for the session's lock, before we look whether it is still owed.
+#: How long an update waits for the session's lock, before we check that it is still owed.
 _LOCK_SECONDS = 0.4
 _ASLEEP = f"{PREFIX} Nothing is due for a while. Any news will come with your next message."
 
@@ -44,7 +46,10 @@ def _followed_by(agent: HookedAgent, ctx: InvocationContext) -> Callable[[Call],
 
 
 def mark_if_interim(agent: HookedAgent, ctx: InvocationContext, event: Event) -> None:
-    """A reply is not the agent's output while a job is open, nor is an empty one to a result."""
+    """Mark a reply that must not be the agent's output.
+
+    That is any reply while a job is open, and an empty reply to a result.
+    """
     if event.author == agent.name and from_model(event):
         backlog = Backlog(ctx.session, _followed_by(agent, ctx))
         has_output = trees.is_step(ctx) or agent.output_schema
@@ -52,8 +57,11 @@ def mark_if_interim(agent: HookedAgent, ctx: InvocationContext, event: Event) ->
             set_mark(event, Interim())
 
 
-class InRun:
-    """The loop's transport and its owner. The loop is a task, whose events `events` yields."""
+class OpenRun:
+    """The delivery loop's transport and its owner, for one run.
+
+    The loop runs in a task of its own, and `events` yields what it writes.
+    """
 
     def __init__(self, agent: HookedAgent, ctx: InvocationContext) -> None:
         self._agent = agent
@@ -63,9 +71,11 @@ class InRun:
         self._lock = SessionLock.find(ctx.session) or SessionLock(ctx.session_service, ctx.session)
         #: Agents that take turns with each other count as one holder of the lock.
         self._holder = (ctx.branch or "") if self._is_step else None
-        #: Under a harness there is one turn, and the harness delivers the updates.
+        #: Whether this run delivers updates. Under a harness only a step does, and any other takes
+        #: one turn.
         self._follows = self._is_step or not self._lock.is_harness
         self._writer = RunWriter(ctx, self._backlog, self._lock, self._holder)
+        #: Whether the message that began the run has yet to be answered.
         self._has_message = True
         #: When `follow_seconds` are over. They count from the end of the first turn.
         self._leaves_at = math.inf
@@ -74,8 +84,10 @@ class InRun:
         #: Whether the client has left, or the session has been deleted.
         self._is_over = False
         self._has_lost_lease = False
-        #: Whether the model has asked the user something, or has used up its calls.
-        self._has_asked = self._is_spent = False
+        #: Whether the model has called `ask_user`.
+        self._has_asked = False
+        #: Whether the run has used up its model calls.
+        self._is_spent = False
         #: Whether the model can pass on the user's answer to a job's question.
         self._takes_answers = False
         #: Whether a long-running tool that is not a job awaits its response.
@@ -97,8 +109,9 @@ class InRun:
                 await asyncio.wait([loop])
 
     def _keep_alive(self) -> Event | None:
-        """The client gets this event, which is neither shown nor stored."""
-        self._followed()  # A call may have become a job, which its step awaits.
+        """An empty partial event, which keeps the client's connection open and is not stored."""
+        # Updates `_has_jobs`, since a call that a step awaits may have become a job.
+        self._followed()
         return self._own_event().model_copy(update={"partial": True}) if self._has_jobs else None
 
     async def _run(self) -> None:
@@ -111,9 +124,7 @@ class InRun:
             if ctx.end_invocation and loop.failure and loop.failure.raised:
                 raise loop.failure.raised  # One call has ended the run, and another has raised.
             if self._all_sleep_long(self._followed()) and self._agent.follow_seconds is None:
-                with suppress(
-                    Superseded
-                ):  # The user is shown this, and the model has no need to be.
+                with suppress(Superseded):  # This line is for the user, and is not stored.
                     await self._show([_ASLEEP])
         else:
             await self._one_turn()
@@ -121,15 +132,17 @@ class InRun:
             raise TakenOver(f"A newer run of this session has taken over from {self._agent.name}.")
         goes_on = self._is_paused or self._is_over or self._is_superseded or self._lock.deferred
         if ctx.is_resumable and self._has_jobs and not goes_on:
-            await self._hand_over(self._agent.end_of_agent(ctx))
+            await self._write(self._agent.end_of_agent(ctx))
 
     async def _one_turn(self) -> None:
+        """Answer the message, and leave the updates to the harness."""
         try:
             await take_turn(plan.Answer(has_calls=True), self._backlog, self, self)
         except Exception as error:
             if failure_of(error, self._ctx.session).kind not in ("outage", "spent"):
                 raise
-            self._lock.deferred = error  # If it were raised, ADK would show it to the user.
+            # The harness retries the turn. Raising would make ADK show the error.
+            self._lock.deferred = error
         finally:
             await self.release_lock()
 
@@ -137,7 +150,11 @@ class InRun:
     def _is_superseded(self) -> bool:
         return self._has_lost_lease or (self._has_jobs and self._lock.is_superseded)
 
-    def _followed(self) -> list[Followed]:
+    def _followed(self) -> list[FollowedJob]:
+        """The open jobs that this run follows.
+
+        This also sets `_has_jobs` at the first sign of one.
+        """
         backlog = self._backlog
         followed = backlog.followed()
         self._has_jobs = self._has_jobs or bool(
@@ -171,10 +188,10 @@ class InRun:
             wants="news" if hands_back else "all",
             stays_until=self._leaves_at if jobs and not (hands_back or is_paused) else -math.inf,
             is_paused=is_paused,
-            is_superseded=self._is_over or self._is_superseded or has_ended,
+            must_stop=self._is_over or self._is_superseded or has_ended,
         )
 
-    def _all_sleep_long(self, jobs: list[Followed]) -> bool:
+    def _all_sleep_long(self, jobs: list[FollowedJob]) -> bool:
         """Whether nothing will happen for ten minutes, nor before `follow_seconds` are over."""
         wakes_at = min((0 if job.findings else job.record.asleep_until for job in jobs), default=0)
         is_followed = self._agent.follow_seconds is not None and wakes_at <= self._leaves_at
@@ -188,7 +205,10 @@ class InRun:
             await wakeup.wait(until - clock.now())
 
     async def _share_progress(self) -> bool:
-        """Returns whether there was any. An `AgentTool` would store it in its caller's state."""
+        """Send the jobs' progress as data if it has changed, and return whether it has.
+
+        An inner agent sends none, since an `AgentTool` would store it in its caller's state.
+        """
         if not self._follows or trees.is_inner(self._ctx):
             return False
         jobs = await self._progress.news()
@@ -199,10 +219,15 @@ class InRun:
         return bool(jobs)
 
     async def _show(self, lines: list[str]) -> None:
-        """It is not stored. `adk web` runs partial texts together, hence the space."""
+        """Stream status lines without storing them.
+
+        `adk web` joins partial texts, hence the space.
+        """
         if not status_lines.are_shown(self._ctx):
             return
-        event = beside(self._own_event(), "model", types.Part(text="\n".join(lines) + " "), Line())
+        event = event_like(
+            self._own_event(), "model", types.Part(text="\n".join(lines) + " "), Line()
+        )
         await self._send(event.model_copy(update={"partial": True}))
 
     def _new_progress(self) -> list[str]:
@@ -212,8 +237,8 @@ class InRun:
             record = job.record
             percent, at = self._progress_shown.get(record.id, (0, 0.0))
             # At 100% the result's own line is about to follow.
-            gained = record.percent % 100 - max(percent, job.told.milestone)
-            is_time = now - max(at, job.told.at) >= _SHOW_EVERY_SECONDS
+            gained = record.percent % 100 - max(percent, job.delivered.milestone)
+            is_time = now - max(at, job.delivered.at) >= _SHOW_EVERY_SECONDS
             if gained >= _SHOW_EVERY_PERCENT and is_time and not job.reason:
                 self._progress_shown[record.id] = (record.percent, now)
                 lines.append(updates.line_of(record))
@@ -222,7 +247,8 @@ class InRun:
     async def take_lock(self) -> bool:
         if not self._has_jobs:
             return True
-        # A live call keeps the lock, and may deliver the very update that we are waiting with.
+        # A live session keeps the lock, and may itself deliver the update that we are waiting to
+        # store.
         seconds = math.inf if self._has_message else _LOCK_SECONDS
         if not await self._lock.take(self._holder, urgent=self._has_message, seconds=seconds):
             return False
@@ -239,23 +265,28 @@ class InRun:
             return None
         self._has_message = False
         await self.append(await self._missed(), self._ctx)
-        session_view.retell_hearsay(self._ctx)
+        session_view.rewrite_client_responses(self._ctx)
         return Retry(self._agent.name)  # The runner has stored the message.
 
     async def _missed(self) -> list[Event]:
-        """The updates that arrive with the message that began this run."""
+        """Events for the updates that became due before this run's message.
+
+        If the message is a function response, it is taken as the answer to a job's question.
+        """
         ctx = self._ctx
         backlog = self._backlog
         jobs = self._followed()
         last = next((event for event in reversed(ctx.session.events) if event.content), None)
-        by_hand = last.get_function_responses() if jobs and last and last.author == "user" else []
-        if not by_hand:
+        from_client = (
+            last.get_function_responses() if jobs and last and last.author == "user" else []
+        )
+        if not from_client:
             due = [job for job in jobs if job.reason and self._follows]
             return await updates.events(backlog, ctx, due, goes_first=True)
-        for sent in by_hand:
+        for sent in from_client:
             with suppress(JobError):  # If it is refused, the line says it is still pending.
                 await backlog.answer(sent.id, sent.response or {})
-        ids = {sent.id for sent in by_hand}
+        ids = {sent.id for sent in from_client}
         jobs = [job for job in self._followed() if ids.intersection(job.record.calls)]
         news = [job for job in jobs if job.has_news]
         if news:
@@ -290,18 +321,19 @@ class InRun:
             await self._share_progress()
 
     async def _send(self, event: Event) -> None:
+        """Write an event, after taking the lock and refreshing the snapshot if the run has jobs."""
         lock = self._lock
         mark = mark_of(event)
         if self._has_jobs and not event.partial:
             await lock.take(self._holder, urgent=True)
-            # Parallel branches write to the snapshot at the same time, so a step does not read.
+            # A step does not refresh the snapshot, since parallel branches may be writing to it.
             is_fresh = lock.is_fresh and isinstance(mark, Update)
             if lock.is_shared and not (self._is_step or is_fresh):
                 await lock.catch_up()
             await lock.check()
-        await self._hand_over(event)
+        await self._write(event)
 
-    async def _hand_over(self, event: Event) -> None:
+    async def _write(self, event: Event) -> None:
         if self._is_over or self._is_superseded:
             raise Superseded("This run has ended.")
         await self._writer.write(event)
@@ -317,7 +349,7 @@ class InRun:
             async for event in events:
                 mine = event.author == speaker.name and not event.partial
                 if mine and event.actions.end_of_agent and self._has_jobs:
-                    continue  # `_run` says so once, at the real end.
+                    continue  # `_run` sends this once, when the run really ends.
                 await self._send(self._adjusted(event, ctx))
                 if mine and event.get_function_responses() and not mark_of(event):
                     await self.append(await self._after_responses(event), ctx)
@@ -326,14 +358,19 @@ class InRun:
         await self.append(call_fixes.unsaved_changes(ctx.session, speaker.name, ctx.branch), ctx)
 
     def _speaker(self, name: str) -> HookedAgent:
-        """The agent that made the call takes the turn, if it is one that can."""
+        """The agent that takes the turn: the call's author if it can, or else this run's."""
         agent = self._agent
         caller = agent if name == agent.name else agent.root_agent.find_agent(name)
         return caller if isinstance(caller, HookedAgent) and trees.talks_to_user(caller) else agent
 
     def _adjusted(self, event: Event, ctx: InvocationContext) -> Event:
+        """The event as the runner should get it.
+
+        This also notes what the event means for the run.
+        """
         if event.long_running_tool_ids:
-            # Left in, our ids make `adk run` ask the user for the result, and pause pipelines.
+            # A job's id in this set would make `adk run` ask the user for the result, and pause a
+            # pipeline.
             ids = job_calls_in(event, ctx)
             others = event.long_running_tool_ids - ids
             event = event.model_copy(update={"long_running_tool_ids": others or None})
@@ -348,15 +385,15 @@ class InRun:
         return trees.inline_transfer(event) if self._keeps_transfers else event
 
     async def _after_responses(self, event: Event) -> list[Event]:
-        """What follows a tool's response, before the model sees it."""
+        """The events to store after a tool's response, before the next model call."""
         added = call_fixes.unsaved_changes(self._ctx.session, event.author, event.branch)
-        spoken = speech(event)
+        spoken = reply_from_tool(event)
         if spoken:
             return [*added, self._adjusted(spoken, self._ctx)]
-        shown = self._backlog.shown_news() if lets_the_model_go_on(event) else []
+        shown = self._backlog.shown_news() if leads_to_model_call(event) else []
         return added + await updates.events(self._backlog, self._ctx, shown)
 
 
-def _asks_the_user(job: Followed) -> bool:
+def _asks_the_user(job: FollowedJob) -> bool:
     question = job.record.question
     return bool(question and not question.operator_only and not job.record.options.for_person)

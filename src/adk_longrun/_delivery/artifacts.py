@@ -21,7 +21,7 @@ from .faults import call_app_code, within
 _MAX_TEXT_BYTES = 100_000
 _BYTES = "application/octet-stream"
 _TEXT = {".log": "text/plain", ".jsonl": "text/plain", ".csv": "text/csv"}
-# A later try keeps any message waiting, so it is short.
+# The time limit for saving a file late. It is short, since the user's next message waits for it.
 _LATE_SECONDS = 15
 _SERVICE = "The artifact service"
 _LARGE = "It is too large for an artifact. The user can download it from the job store."
@@ -31,7 +31,7 @@ logger = logging.getLogger("adk_longrun")
 
 
 class Artifacts:
-    """A job's files on their way into a session: saved, and then named as callbacks decide."""
+    """Saves one job's files as artifacts, and renames or drops them as the callbacks decide."""
 
     def __init__(self, record: Record, ctx: InvocationContext) -> None:
         self._record = record
@@ -46,7 +46,7 @@ class Artifacts:
         self.unsaved: dict[str, str] = {}
 
     async def save_all(self) -> list[dict[str, Any]]:
-        """Gives the payload's `files`."""
+        """Save the files, and return the payload's `files`."""
         listed: list[dict[str, Any]] = []
         for name, file in self._files.items():
             entry = {"path": file.path and bounded(file.path, 1000)[0], "note": file.note}
@@ -62,7 +62,11 @@ class Artifacts:
         return listed
 
     async def save(self, file: File, name: str, *, once: bool = False) -> bool:
-        """After one failure, the other files are not held up by their own tries."""
+        """Return whether the file was saved. After one failure, the other files are not tried.
+
+        Args:
+            once: Make one short try, with no retries.
+        """
         if not self.unsaved:
             try:
                 work = partial(self._save, file, name)
@@ -91,7 +95,7 @@ class Artifacts:
         return await self._service.save_artifact(**self._ids, filename=name, artifact=part)
 
     async def apply_renames(self, response: dict[str, Any], delta: dict[str, int]) -> None:
-        """Rename or drop artifacts as the callbacks have, in the response or in the `delta`."""
+        """Rename or drop artifacts to match what the callbacks left in `response` and `delta`."""
         listed = response.get("files")
         shown = listed if isinstance(listed, list) and len(listed) >= len(self._files) else []
         dropped = [name for name in self.versions if name not in delta]
@@ -107,7 +111,8 @@ class Artifacts:
             for each in (name, renamed.get(name, name)):
                 delta.pop(each, None)
             entry.pop("artifact", None)
-            if name in str(entry.get("path")):  # It would show the name that has been hidden.
+            # The path would show the name that the callback has hidden.
+            if name in str(entry.get("path")):
                 del entry["path"]
             if is_dropped:
                 entry["note"] = "This file was withheld."
@@ -118,10 +123,12 @@ class Artifacts:
                     delta[wanted] = self.versions[wanted]
 
     async def withhold(self) -> None:
+        """Delete all the saved files, because the result that they belong to is withheld."""
         for name, file in self._files.items():
             await self._remove(file, name)
 
     async def _has(self, name: str) -> bool:
+        """Whether an artifact has this name. If the service fails, assume that one has."""
         with suppress(Exception):
             return bool(
                 self._service and await self._service.list_versions(**self._ids, filename=name)
@@ -129,14 +136,15 @@ class Artifacts:
         return True
 
     async def _remove(self, file: File, name: str) -> None:
-        """A service deletes all versions of a name, so one that the session has already stays."""
+        """Delete the file's artifact, unless the session had one of that name before.
+
+        The service deletes every version of a name, so the earlier ones would be lost too.
+        """
         self.unsaved.pop(file.id, None)
         is_known = any(name in event.actions.artifact_delta for event in self._session.events)
-        if (
-            self.versions.pop(name, None) is not None
-            and not is_known
-            and (service := self._service)
-        ):
+        was_saved = self.versions.pop(name, None) is not None
+        service = self._service
+        if service and was_saved and not is_known:
             await call_app_code(
                 lambda: service.delete_artifact(**self._ids, filename=name), _SERVICE
             )

@@ -20,7 +20,7 @@ from .._engine.job_cache import JobCache
 from .._engine.registry import registry
 from . import callers
 from .memo import memo_of, transcript_of
-from .plan import Followed
+from .plan import FollowedJob
 from .reading import mark_of
 from .transcript import Call, StoredResponse, Transcript, scope_of
 
@@ -28,7 +28,11 @@ logger = logging.getLogger("adk_longrun")
 
 
 class Backlog:
-    """`mine` picks the calls to follow."""
+    """The updates that one session has yet to get, and the stored ones that await a reply.
+
+    Args:
+        mine: Chooses the calls whose jobs count. A pipeline's step follows only its own.
+    """
 
     def __init__(self, session: Session, mine: Callable[[Call], bool] = lambda call: True) -> None:
         self.session = session
@@ -39,6 +43,7 @@ class Backlog:
         self._mine = mine
         #: A stand-in for each job that the session waits for, and that the store does not have.
         self._lost: list[Record] = []
+        #: The id and version of each record that the last `acknowledge` has dealt with.
         self._acknowledged: set[tuple[str, int]] = set()
 
     @property
@@ -50,11 +55,15 @@ class Backlog:
         if not self.cache.loaded and (has_job_tools or self._may_have_jobs()):
             await _engine.serving(self.cache)
         if self.cache.loaded:
-            await self._recall_rewound()
+            await self._reopen_rewound_jobs()
             await self._find_lost()
 
     async def load_for_run(self, ctx: InvocationContext, has_job_tools: bool) -> None:
-        """If no agent has spoken yet, older jobs are those of a deleted session with this id."""
+        """As `load`, at the start of a run.
+
+        If no agent has spoken in the session yet, any older job belongs to a deleted session that
+        had the same id, and is cancelled.
+        """
         callers.note_run(ctx)
         await self.load(has_job_tools=has_job_tools)
         events = self.session.events
@@ -66,7 +75,7 @@ class Backlog:
             await engine.abandon(self.cache.scope, before)
 
     async def abandon(self) -> None:
-        """Give up the jobs of a deleted session."""
+        """Cancel the jobs of a session that has been deleted."""
         if self.cache.loaded:
             engine = await _engine.get()
             await engine.abandon_conversation(self.cache.scope)
@@ -77,8 +86,8 @@ class Backlog:
         calls = self.transcript.calls.values()
         return any(call.job_id or (call.name in names and not call.returned) for call in calls)
 
-    async def _recall_rewound(self) -> None:
-        """A rewind can undo a result and leave its call, which is then owed the result again."""
+    async def _reopen_rewound_jobs(self) -> None:
+        """Mark a job as undelivered if a rewind has removed its result and kept its call."""
         if not any(event.actions.rewind_before_invocation_id for event in self.session.events):
             return
         calls = self.transcript.calls
@@ -88,12 +97,12 @@ class Backlog:
                 call = calls.get(mark.call or "")
                 if call and not call.closed:
                     engine = await _engine.get()
-                    with suppress(JobError):  # It has been pruned.
+                    with suppress(JobError):  # The job has been pruned.
                         record = await engine.get(mark.job, self.cache.scope)
                         await engine.mark_undelivered(record.id)
 
     async def _find_lost(self) -> None:
-        """A job may have been deleted or damaged, or be in another store."""
+        """Find the awaited jobs that are deleted, damaged or in another store."""
         known = {record.id for record in self.cache.records() if not record.damaged}
         missing = {id: call for id, call in self.transcript.awaited().items() if id not in known}
         if missing:
@@ -110,7 +119,7 @@ class Backlog:
             for id, call in missing.items()
         ]
 
-    def followed(self) -> list[Followed]:
+    def followed(self) -> list[FollowedJob]:
         """The jobs that have yet to give their result, in call order."""
         found = []
         now = clock.now()
@@ -118,12 +127,15 @@ class Backlog:
         for record in (*self.cache.records(), *lost):
             calls = [call for call in self._owed_calls(record) if self._mine(call)]
             if calls:
-                told = self._told(record)
+                delivered = self._delivered(record)
                 whole = self.transcript.with_rewound_findings(record)
-                found.append(Followed(whole, calls, told, policy.news(whole, told, now)))
+                found.append(
+                    FollowedJob(whole, calls, delivered, policy.news(whole, delivered, now))
+                )
         return sorted(found, key=lambda job: job.calls[0].position)
 
     def _owed_calls(self, record: Record) -> list[Call]:
+        """The job's calls that have yet to get its final response."""
         transcript = self.transcript
         return [
             call
@@ -136,13 +148,14 @@ class Backlog:
             )
         ]
 
-    def _told(self, record: Record) -> Delivered:
-        told = self.transcript.told(record.id)
+    def _delivered(self, record: Record) -> Delivered:
+        """What the model has read about the job, in updates or in a tool's response."""
+        delivered = self.transcript.delivered(record.id)
         shown = self.memo.shown.get(record.id)
         if shown:
-            told.milestone = max(told.milestone, shown[0].progress.milestone)
-            told.at = max(told.at, shown[1])
-        return told
+            delivered.milestone = max(delivered.milestone, shown[0].progress.milestone)
+            delivered.at = max(delivered.at, shown[1])
+        return delivered
 
     def open_calls(self) -> list[Call]:
         """The long-running calls, of jobs or not, that await their final response."""
@@ -154,7 +167,11 @@ class Backlog:
         ]
 
     def unread(self) -> list[StoredResponse]:
-        """The stored updates that are owed a turn: news, and any that a crash has cut off."""
+        """The stored updates that still need a model turn.
+
+        Results, questions and findings always do. Progress does only if a crash came between
+        storing it and starting its turn.
+        """
         transcript = self.transcript
         if "silence" in transcript.gave_up:
             return []
@@ -162,8 +179,11 @@ class Backlog:
         owed = transcript.unread if is_cut_off else transcript.owed()
         return [each for each in owed if self._mine(each.call)]
 
-    def shown_news(self) -> list[Followed]:
-        """The news of jobs that a tool has shown. They are stored with no further turn."""
+    def shown_news(self) -> list[FollowedJob]:
+        """The jobs whose result or question a tool, such as `check_job`, has just shown.
+
+        Their updates are stored within the current turn, and get no turn of their own.
+        """
         jobs = self.followed() if self.memo.shown else ()
         return [job for job in jobs if job.has_news and self.memo.has_shown(job.record)]
 
@@ -171,13 +191,14 @@ class Backlog:
         """The jobs whose results have come without some of their files."""
         return [each for each in self.cache.records() if self.transcript.unsaved_files(each.id)]
 
-    def has_receipts(self) -> bool:
-        read = [*self._read(), *(record for record, _ in self._read_findings())]
+    def needs_acknowledging(self) -> bool:
+        """Whether the model has read a result or a finding that the store counts as unread."""
+        read = [*self._read_results(), *(record for record, _ in self._read_findings())]
         return any((each.id, each.version) not in self._acknowledged for each in read)
 
     async def acknowledge(self) -> None:
-        """Tell the store which results and findings the model has read, so that they may go."""
-        read = self._read()
+        """Tell the store which results and findings the model has read."""
+        read = self._read_results()
         findings = self._read_findings()
         self._acknowledged = {(each.id, each.version) for each in read}
         self._acknowledged |= {(each.id, each.version) for each, _ in findings}
@@ -197,23 +218,26 @@ class Backlog:
             self.memo.shown.pop(record.id, None)
 
     def _read_findings(self) -> list[tuple[Record, int]]:
-        """Each open job with findings that it need not keep, and the number of the last of them.
+        """Each open job that holds findings which have been read, with the number of the last.
 
-        Those that the model has failed on count too, or they would hold back a timer's next firing.
+        Findings on which the model's turn has failed count as read. Otherwise they would hold back
+        a timer's next firing.
         """
         transcript = self.transcript
         found = []
-        for record in (
-            each for each in self.cache.records() if each.delivery.findings and not each.final
-        ):
+        for record in self.cache.records():
+            if record.final or not record.delivery.findings:
+                continue
             unread = () if transcript.gave_up - {"spent"} else transcript.unread
             owed = {each.event.id for each in unread}
             updates = (u for u in transcript.of_job.get(record.id, ()) if u.event.id not in owed)
             number = max((each.mark.emitted or 0 for each in updates), default=0)
-            found += [(record, number)] if number >= record.delivery.findings[0].number else []
+            if number >= record.delivery.findings[0].number:
+                found.append((record, number))
         return found
 
-    def _read(self) -> list[Record]:
+    def _read_results(self) -> list[Record]:
+        """The ended jobs for which the session needs nothing more."""
         transcript = self.transcript
         unread = {each.mark.job for each in transcript.owed()}
         return [
@@ -230,15 +254,19 @@ class Backlog:
             and not (self._owed_calls(record) or transcript.unsaved_files(record.id))
         ]
 
-    async def answer(self, call_id: str | None, response: dict[str, Any]) -> list[Followed]:
-        """Let a response sent by hand answer a job's question. Returns a person's task's result."""
+    async def answer(self, call_id: str | None, response: dict[str, Any]) -> list[FollowedJob]:
+        """Answer a job's question with a function response that the client has sent.
+
+        Returns the job if it now has news to deliver, as a person's task has once it is answered.
+        """
         for job in self.followed():
             record = job.record
             if record.question and call_id in record.calls:
                 keys = [key for key in ("answer", "result", "response") if key in response]
                 engine = await _engine.get()
-                # It is meant for the question that the session shows, which may be over by now.
-                shown = None if record.options.for_person else job.told.question or ""
+                # The answer is for the question that the session shows. The job may have moved on
+                # to another.
+                shown = None if record.options.for_person else job.delivered.question or ""
                 given = response[keys[0]] if keys else response
                 question_id = response.get("question_id", shown)
                 await engine.resolve(record.id, given, question_id, "person")

@@ -1,4 +1,4 @@
-"""The tool calls of one model reply. ADK runs each in a task, and answers them all together."""
+"""The tool calls of one model reply. ADK runs each in a task, and stores one event for them all."""
 
 import asyncio
 import weakref
@@ -24,22 +24,25 @@ class Member:
     batch: "Batch"
     #: The context that ADK made for it, whose actions go into the reply's response event.
     context: ToolContext
-    #: It is set when the next call may begin.
+    #: Set when the next call of the batch may begin.
     has_had_turn: asyncio.Event = field(default_factory=asyncio.Event)
     #: Whether ADK has its response.
     is_answered: bool = False
-    #: Whether that response is a placeholder, or has passed the after-tool callbacks already.
+    #: Whether the after-tool callbacks must not see that response, because it is a placeholder or
+    #: they have seen it already.
     skips_callbacks: bool = False
 
 
 class Batch:
+    """The calls of one reply, and how far each has come."""
+
     def __init__(self, session: Session) -> None:
         self.session = session
         #: In call order.
         self.members: list[Member] = []
-        #: What its `background` calls have in common.
+        #: The state that the batch's `background` calls share.
         self.shared: Any = None
-        #: It is done once a call has raised an error that no callback has handled.
+        #: Resolved once a call has raised an error that no callback has handled.
         self.failed: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         #: Called once every call has its response, before ADK merges and stores them.
         self.on_answered: Callable[[], None] = lambda: None
@@ -58,10 +61,14 @@ class Batch:
 
 
 async def join(context: ToolContext, *, holds_up_the_next: bool) -> None:
-    """Call it first in the call's task. It returns when stock ADK would begin the call.
+    """Add the call to its batch, and wait until stock ADK would begin it.
 
-    There, a call runs until it first awaits, and a sync one to its end, before the next begins.
-    A call that runs in another task or thread must hold up the next one to keep that order.
+    On stock ADK an async call runs until it first awaits, and a sync one to its end, before the
+    next call begins. Call this first in the call's task.
+
+    Args:
+        holds_up_the_next: Whether the call runs in another task or thread. The next call then waits
+            for `has_had_turn`, which keeps that order.
     """
     event = event_with_call(context)
     key = (id(context.session), event.id if event else context.function_call_id)
@@ -88,14 +95,18 @@ async def join(context: ToolContext, *, holds_up_the_next: bool) -> None:
     except asyncio.CancelledError:
         if not batch.failed.done():
             raise
-        # ADK begins every call before it hears of an error. The cancel comes at the first await.
+        # A sibling has failed. Stock ADK would still begin this call, and cancel it at its first
+        # await.
         task.uncancel()
         await wait_for_turn()
         asyncio.get_running_loop().call_soon(task.cancel)
 
 
 def member_of(context: ToolContext) -> Member | None:
-    """None if the run does not have our plugin, or this is not the context that ADK made."""
+    """The current call's place in its batch.
+
+    None if the run does not have our plugin, or `context` is not the one that ADK made.
+    """
     member = _current.get()
     return member if member and member.context is context else None
 

@@ -1,4 +1,4 @@
-"""Mends two things that ADK gets wrong for a long-running call."""
+"""Two fixes for long-running calls: state that ADK would lose, and ids that providers reuse."""
 
 import uuid
 
@@ -12,13 +12,16 @@ from .memo import memo_of, transcript_of
 
 
 def note_silent_tool(context: ToolContext) -> None:
-    """ADK makes no event for a long-running tool that returns nothing, so its state is lost."""
+    """Keep the changes of a long-running tool that has returned nothing.
+
+    ADK makes no event for such a call, so its changes to state and artifacts would be lost.
+    """
     unsaved = memo_of(context.session).unsaved.setdefault(context.agent_name, {})
     unsaved[context.function_call_id or ""] = context.actions
 
 
 def unsaved_changes(session: Session, author: str, branch: str | None) -> list[Event]:
-    """The events that keep what `note_silent_tool` has noted."""
+    """Events that store the changes which `note_silent_tool` has kept for this agent."""
     events = []
     for call_id, noted in memo_of(session).unsaved.pop(author, {}).items():
         call = transcript_of(session).calls.get(call_id)
@@ -30,7 +33,7 @@ def unsaved_changes(session: Session, author: str, branch: str | None) -> list[E
 
 
 def separate_ids(ctx: InvocationContext, response: LlmResponse) -> None:
-    """Some providers use a call's id again, and one call would then get another's updates."""
+    """Give a call a new id if it reuses a long-running call's, whose updates it would then get."""
     parts = response.content.parts if response.content and not response.partial else None
     calls = [part.function_call for part in parts or () if part.function_call]
     if not any(call.id for call in calls):

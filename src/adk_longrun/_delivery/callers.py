@@ -18,28 +18,28 @@ from . import services, trees
 
 Plugins = tuple[BasePlugin, ...]
 
-#: An app that makes a runner for each request has as many sets of plugins.
+#: The size of `_kept`. An app that makes a runner for each request makes new plugins each time.
 _MAX_KEPT = 1024
 _OURS = "adk_longrun."
 
 _lock = threading.Lock()
-#: The very plugins that jobs were started under, by `Caller.plugins_id`.
+#: The plugin objects that jobs were started under, by `Caller.plugins_id`.
 _kept = OrderedDict[str, Plugins]()
-#: The newest plugins that each app has run with here, by their names. The newest set is last.
+#: For each app, the plugins that it has run with in this process, by their names. Newest last.
 _seen: dict[str, dict[tuple[str, ...], Plugins]] = {}
 
 
 class JobSessionService:
-    """Marks the service of a session that a job's body has made for an agent."""
+    """A base for the session service of an agent that runs inside a job."""
 
-    #: What the jobs that start in that session keep.
+    #: The outer job's `Caller`, which the inner agent's jobs inherit.
     caller: Caller
 
 
 def note_runner(app: str, service: BaseSessionService, manager: PluginManager) -> None:
-    """From now on this process has the app's plugins, and hears when a session is deleted."""
+    """Remember the app's plugins, and make its session service cancel a deleted session's jobs."""
     services.end_jobs_on_delete(service)
-    plugins = of_the_app(manager)
+    plugins = app_plugins(manager)
     names = _names(plugins)
     with _lock:
         seen = _seen.setdefault(app, {})
@@ -54,13 +54,13 @@ def note_run(ctx: InvocationContext) -> None:
 
 
 def caller_of(ctx: InvocationContext) -> Caller:
-    """For a job that this run starts."""
+    """The `Caller` to store with a job that this run starts."""
     outer = _adk.outermost_run(ctx)
     if isinstance(outer.session_service, JobSessionService):
         return outer.session_service.caller
-    plugins = of_the_app(outer.plugin_manager)
-    # A harness gives a pushed turn only what is left of its limit.
-    harness = outer.plugin_manager.get_plugin(trees.HARNESS)
+    plugins = app_plugins(outer.plugin_manager)
+    # A pushed turn's own config has only the model calls that are left, so use the harness's.
+    harness = outer.plugin_manager.get_plugin(trees.HARNESS_PLUGIN)
     config = getattr(harness, "run_config", None) or outer.run_config or RunConfig()
     return Caller(
         session=None if outer is ctx else outer.session.id,
@@ -90,7 +90,7 @@ def plugins_of(app: str, caller: Caller) -> Plugins | None:
 
 
 def _in_modules(app: str) -> Iterator[Plugins]:
-    """As `adk` does, take a module's `app`. It runs under its own name or under its folder's."""
+    """The plugins of each imported module's `app` that has this name, or is in a folder of it."""
     for name, module in list(sys.modules.items()):
         found: Any = getattr(module, "__dict__", {}).get("app")
         if issubclass(type(found), App) and app in (found.name, *name.split(".")):
@@ -98,6 +98,7 @@ def _in_modules(app: str) -> Iterator[Plugins]:
 
 
 def _keep(plugins: Plugins) -> str:
+    """Keep these plugin objects, and return the id that finds them again."""
     with _lock:
         for key, kept in reversed(_kept.items()):
             if list(map(id, kept)) == list(map(id, plugins)):
@@ -110,8 +111,8 @@ def _keep(plugins: Plugins) -> str:
         return key
 
 
-def of_the_app(manager: PluginManager) -> Plugins:
-    """The plugins that this library adds to a runner serve only that runner."""
+def app_plugins(manager: PluginManager) -> Plugins:
+    """The runner's plugins, without those that this library has added."""
     return tuple(each for each in manager.plugins if not type(each).__module__.startswith(_OURS))
 
 

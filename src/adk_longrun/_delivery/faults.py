@@ -1,4 +1,4 @@
-"""Tells a model's outage from its refusal and from any other fault, and insists on services."""
+"""Classifies the error of a failed turn, and puts time limits on the app's own code."""
 
 import asyncio
 import logging
@@ -20,8 +20,8 @@ from .transcript import scope_of
 CALLBACK_SECONDS = 60
 _SERVICE_PAUSES = (0.5, 2)
 _TRANSIENT = ("408", "429", "500", "502", "503", "504", "529")
-# By name, because each provider brings its own client: httpx and httpx2, aiohttp, and the SDKs
-# of Anthropic and OpenAI.
+# Connection errors are matched by class name, because each provider brings its own client: httpx,
+# httpx2, aiohttp, or the SDK of Anthropic or OpenAI.
 _UNREACHABLE = {
     *("TransportError", "ClientConnectionError", "ClientPayloadError", "APIConnectionError"),
     *("ConnectionError", "TimeoutError"),
@@ -34,22 +34,26 @@ logger = logging.getLogger("adk_longrun")
 
 
 class TakenOver(RuntimeError):
-    """Ends a step whose session has a newer run. Its jobs go on, and that run follows them."""
+    """Ends a pipeline's step when its session has a newer run, which takes over its jobs."""
 
 
 def note_model_error(context: CallbackContext, error: Exception) -> None:
-    """Tag the error for `failure_of`."""
+    """Tag an error as the model's, with its session and agent, for `failure_of`."""
     vars(error)[_RAISED_BY] = (scope_of(context.session), context.agent_name)
 
 
 def failure_of(error: Exception, session: Session, began_at: float = math.inf) -> FailedTry:
-    """Only a turn about a job is tried again. Any other fails as it does in stock ADK."""
+    """Classify the error that ended a turn which began at `began_at`.
+
+    Only a turn about a job can be an outage, which is retried. Any other fails as on stock ADK.
+    """
     transcript = transcript_of(session)
     is_ours = transcript.about_a_job()
     if isinstance(error, LlmCallsLimitExceededError) and is_ours:
         return FailedTry("spent", transcript.events[-1].author, error=error)
     scope, agent = vars(error).get(_RAISED_BY, (None, ""))
     if scope != scope_of(session):
+        # The error is not the model's. If a tool has been called, a retry could repeat its work.
         acts = (
             e for e in transcript.model_calls if e.timestamp >= began_at and e.get_function_calls()
         )
@@ -58,29 +62,29 @@ def failure_of(error: Exception, session: Session, began_at: float = math.inf) -
             return FailedTry("refusal", acted.author, error=error)
         return FailedTry("fault", code=transient_code(error), error=error)
     if is_ours and (code := transient_code(error)):
-        return FailedTry("outage", agent, code, error, asked_seconds=_asked_for(error))
+        return FailedTry("outage", agent, code, error, asked_seconds=_retry_after(error))
     return FailedTry("refusal", agent, error=error)
 
 
 def transient_code(error: Exception) -> str | None:
-    """A short name for a service's error, if it is one that may pass."""
+    """A short code for a service's error, or None if a retry is unlikely to help."""
     if any(kind.__name__ in _UNREACHABLE for kind in type(error).__mro__):
         return "UNREACHABLE"
     code = str(getattr(error, "status_code", None) or getattr(error, "code", None))
     return code if code in _TRANSIENT else None
 
 
-def _asked_for(error: object) -> float:
+def _retry_after(error: object) -> float:
     """The seconds in a `Retry-After` header, or in the `retryDelay` of Google's APIs."""
-    told = []
+    delays = []
     with suppress(AttributeError, KeyError, TypeError):
-        told.append(error.litellm_response_headers["retry-after"])  # type: ignore[attr-defined]
+        delays.append(error.litellm_response_headers["retry-after"])  # type: ignore[attr-defined]
     with suppress(AttributeError, KeyError, TypeError):
-        told.append(error.response.headers["retry-after"])  # type: ignore[attr-defined]
+        delays.append(error.response.headers["retry-after"])  # type: ignore[attr-defined]
     with suppress(AttributeError, KeyError, TypeError):
         details = error.details["error"]["details"]  # type: ignore[attr-defined]
-        told += [each["retryDelay"] for each in details if "retryDelay" in each]
-    for each in told:
+        delays += [each["retryDelay"] for each in details if "retryDelay" in each]
+    for each in delays:
         with suppress(ValueError):
             return max(0, float(str(each).removesuffix("s")))
     return 0
@@ -94,6 +98,7 @@ async def call_app_code(work: Callable[[], Awaitable[T]], what: str) -> T:
 
 
 async def within(seconds: float, work: Awaitable[T], what: str) -> T:
+    """Await the work, or log a warning and raise `TimeoutError` after `seconds`."""
     try:
         async with asyncio.timeout(seconds) as limit:
             return await work

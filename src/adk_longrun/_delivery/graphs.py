@@ -1,4 +1,4 @@
-"""Where a session's `Workflow` stands, read from its events and from the jobs of its nodes."""
+"""Reads the state of a session's `Workflow` from its events and from the jobs of its nodes."""
 
 import math
 from collections.abc import Collection, Iterable
@@ -19,11 +19,15 @@ from .transcript import Call, Transcript
 
 
 def call_id(invocation_id: str, node_path: str | None = None) -> str:
-    """A node's call is named for its run and its place. With no place, how all of a run's begin."""
+    """The call id of a node's job, made from its run and its path.
+
+    With no path, this is the prefix that the ids of all that run's nodes share.
+    """
     return f"node-{digest(invocation_id)[:12]}-{digest(node_path)[:12] if node_path else ''}"
 
 
 def is_used_by(record: Record, invocation_id: str, transcript: Transcript) -> bool:
+    """Whether this run has started or joined the job."""
     if record.graph.node:
         return any(call.startswith(call_id(invocation_id)) for call in record.calls)
     calls = filter(None, map(transcript.calls.get, record.calls))
@@ -31,7 +35,7 @@ def is_used_by(record: Record, invocation_id: str, transcript: Transcript) -> bo
 
 
 def call_of(record: Record) -> Call | None:
-    """What stands for a node's call, where callbacks and pages need one."""
+    """A stand-in `Call` for a node's job, which has none in the session. Callbacks need one."""
     if not record.graph.node:
         return None
     return Call(
@@ -42,11 +46,11 @@ def call_of(record: Record) -> Call | None:
 def jobs_of_ended_runs(
     transcript: Transcript, records: Collection[Record], last_nodes: Collection[str] = ()
 ) -> set[str]:
-    """The ids of the jobs whose graphs the events show to have ended.
+    """The ids of the jobs whose graph runs have ended, going by the events.
 
-    A run has ended if it waits for nothing, and the last thing that a node did was to give the
-    graph's output. A run that was resumed may have had no plugin to hear its end, so there a reply
-    from one of the `last_nodes` will do.
+    A run has ended if it waits for nothing and its last event is the graph's output. A resumed run
+    may have had no plugin to record its end, so there a reply from one of the `last_nodes` counts
+    too.
     """
     last = {
         event.invocation_id: event
@@ -68,13 +72,13 @@ def jobs_of_ended_runs(
     return ended
 
 
-def jobs_of_unheard_run(
+def jobs_of_possibly_ended_run(
     job: Record, transcript: Transcript, records: Collection[Record], near_the_end: Collection[str]
 ) -> list[Record]:
-    """The jobs of the last run that had this one, if that run may have ended with no sign.
+    """The jobs of the last run that used this job, if that run may have ended without a trace.
 
-    It was resumed after its last job, and has since neither failed, stopped nor paused. It has
-    reached one of the nodes `near_the_end`.
+    That is so if the run was resumed after its last job, has reached one of the nodes
+    `near_the_end`, and has since neither failed, stopped nor paused.
     """
     runs = dict.fromkeys(event.invocation_id for event in reversed(transcript.events))
     run = next((each for each in runs if is_used_by(job, each, transcript)), None)
@@ -97,10 +101,13 @@ def _top_node(event: Event) -> str:
     return event.node_info.path.partition("/")[2].partition("@")[0]
 
 
-def cut_at(job: Record, transcript: Transcript, records: Collection[Record], now_in: str) -> float:
-    """When the runs that have had this job last did anything, leaving out the run `now_in`.
+def last_active_at(
+    job: Record, transcript: Transcript, records: Collection[Record], now_in: str
+) -> float:
+    """When the runs that used this job were last active, leaving out the run `now_in`.
 
-    That is their last event, or the end of their last job. With an open job they are not over.
+    That is the time of their last event or of their last job's end. It is infinite while one of
+    their jobs is open.
     """
     last_events = {event.invocation_id: event.timestamp for event in transcript.events}
     times = [job.ended_at or math.inf]
@@ -121,10 +128,11 @@ def open_requests(transcript: Transcript, invocation_id: str) -> list[Call]:
 
 @dataclass(frozen=True)
 class Graph:
-    """A run of a graph under a harness, which has jobs, and has neither ended nor failed."""
+    """A graph's run under a harness that has jobs, and has neither ended nor failed."""
 
     invocation_id: str
     jobs: dict[str, Record]
+    #: The calls for which the run has paused.
     requests: list[Call]
     transcript: Transcript
     #: Whether a node's last event is an error, which a retry or its caller may yet deal with.
@@ -132,6 +140,7 @@ class Graph:
 
     @staticmethod
     def of(root: object, transcript: Transcript, records: Iterable[Record]) -> "Graph | None":
+        """The session's unfinished run, if it has one."""
         is_graph = not isinstance(root, BaseAgent)
         records = [
             j
@@ -139,7 +148,8 @@ class Graph:
             if j.graph.in_graph and (j.graph.node.is_pushed if j.graph.node else is_graph)
         ]
         of_nodes = [event for event in transcript.events if event.node_info.path] if records else []
-        # A node that is still at its first job has stored no event, so the message must tell.
+        # A node that is still in its first job has stored no event, so the user's message is
+        # searched too.
         runs = (event.invocation_id for event in reversed(transcript.events) if records)
         run = next((id for id in runs if any(is_used_by(j, id, transcript) for j in records)), None)
         if not run:
@@ -161,17 +171,18 @@ class Graph:
 
     @property
     def pauses(self) -> list[Call]:
+        """The requests that wait for a job, as opposed to a person."""
         return [call for call in self.requests if is_pause(call.id, call.name)]
 
     @property
     def resumes_at(self) -> float:
-        """From when on it has a next step."""
+        """The time from which `next_step` has something to give."""
         if not self.requests:
             return -math.inf
         return min(map(self._news_at, self.pauses), default=math.inf)
 
     def next_step(self) -> Cause | None:
-        """What makes it go on now, if anything does."""
+        """The event or message that resumes the run now, if it can be resumed."""
         if not self.requests:
             return Event(author="user", invocation_id=self.invocation_id)
         soon = clock.now() + policy.TIMER_SLACK
@@ -179,8 +190,9 @@ class Graph:
         return UserMessage(types.UserContent(answers)) if answers else None
 
     def _news_at(self, pause: Call) -> float:
+        """When the job behind this pause has a result, a new question or findings to show."""
         job_id, question_id, _ = pause.id.split(".")
         job = self.jobs.get(job_id)
         if not job or job.final or (job.question and job.question.id != question_id):
             return -math.inf
-        return policy.findings_due_at(job, self.transcript.told(job.id))
+        return policy.findings_due_at(job, self.transcript.delivered(job.id))

@@ -1,4 +1,8 @@
-"""An outcome that is too long for a prompt. Callbacks get all of it, and only then is it cut."""
+"""Handles a result, error or log that is too long for a prompt.
+
+The callbacks get all of it, and it is cut afterwards. Cutting first could split a secret, so that
+they would not recognise it.
+"""
 
 import asyncio
 import json
@@ -16,8 +20,9 @@ from .._core.stored import readable
 from .._core.text import LINE_CHARS, MAX_SHOWN_CHARS, bounded, one_line
 from .faults import call_app_code
 
-#: As deep as Python's stack safely allows.
+#: How deeply nested a result may be. This is as deep as Python's stack safely allows.
 _WHOLE_DEPTH = 250
+_NO_LIMIT = sys.maxsize // 16
 
 logger = logging.getLogger("adk_longrun")
 
@@ -47,13 +52,12 @@ async def whole(record: Record, payload: dict[str, Any]) -> dict[str, Any]:
 
     def masked() -> dict[str, Any]:
         stored = readable(blobs.get((record.id, "outcome")))
-        return {
-            key: bounded(stored[key], sys.maxsize // 16, wide=key != "result", depth=_WHOLE_DEPTH)[
-                0
-            ]
-            for key in ("result", "details", "error")
-            if key in payload and stored.get(key) is not None
-        }
+        found: dict[str, Any] = {}
+        for key in ("result", "details", "error"):
+            if key in payload and stored.get(key) is not None:
+                is_wide = key != "result"
+                found[key], _ = bounded(stored[key], _NO_LIMIT, wide=is_wide, depth=_WHOLE_DEPTH)
+        return found
 
     return payload | await asyncio.to_thread(masked)
 
@@ -69,20 +73,20 @@ def cut(
     if _has_long_error(record):
         error = response.get("error")
         if not isinstance(error, str):
-            return _in_another_shape(response)
+            return _cut_anywhere(response)
         response["error"] = one_line(error)
     if record.outcome.truncated:
         key = "result" if record.state == "done" else "details"
         if key not in response:
-            return _in_another_shape(response)
+            return _cut_anywhere(response)
         response[key], is_still_cut = bounded(response[key])
         if not is_still_cut:
             response.pop("truncated", None)
     return response
 
 
-def _in_another_shape(response: dict[str, Any]) -> dict[str, Any]:
-    """A callback may have put the long text anywhere."""
+def _cut_anywhere(response: dict[str, Any]) -> dict[str, Any]:
+    """Cut the whole response, since a callback has moved the long text to a key of its own."""
     shown: dict[str, Any] = bounded(response)[0]
     return shown
 
@@ -125,9 +129,9 @@ async def cut_and_save(
 
 
 def page(response: dict[str, Any], record: Record, offset: int) -> dict[str, Any]:
-    """A screened response, with the stretch of its result that begins at `offset`."""
+    """A screened response, with the part of its result that begins at `offset`."""
     if "result" not in response:
-        return _in_another_shape(response)
+        return _cut_anywhere(response)
     text = as_text(response["result"])
     end = offset + MAX_SHOWN_CHARS
     rest = cut(response | {"result": ""}, record)

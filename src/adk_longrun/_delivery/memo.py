@@ -1,4 +1,4 @@
-"""What a session's tools leave, within one process, for the turn that runs them."""
+"""In-memory notes on a session, which its tools and its delivery loop share."""
 
 import contextvars
 import weakref
@@ -15,14 +15,14 @@ from .transcript import Transcript, scope_of
 
 
 class Memo:
-    """It lives as long as the session's job cache. Nothing in it matters after a crash."""
+    """The notes live as long as the session's job cache. None of them is needed after a crash."""
 
     def __init__(self) -> None:
         #: For each job that a tool has shown to the model: the record as shown, and when.
         self.shown: dict[str, tuple[Record, float]] = {}
-        #: For each job and call whose first response was the job's result: its revision.
+        #: For each job and call whose first response was the job's result: the record's revision.
         self.inline: dict[tuple[str, str], int] = {}
-        #: For each such call with files: applies the names that its callbacks have given them.
+        #: For each such call with files: the function that applies its callbacks' renames.
         self.name_files: dict[str, Callable[..., Awaitable[None]]] = {}
         #: For each agent, by call: what a long-running tool changed before it returned nothing.
         self.unsaved: dict[str, dict[str, EventActions]] = {}
@@ -34,6 +34,7 @@ class Memo:
         self.transcript: tuple[Session, object, Transcript] | None = None
 
     def show(self, record: Record) -> None:
+        """Note that a tool has shown this job to the model."""
         if not record.delivery.delivered:
             self.shown[record.id] = (record, clock.now())
 
@@ -58,7 +59,7 @@ def _memo_in(cache: JobCache) -> Memo:
 
 
 def transcript_of(session: Session) -> Transcript:
-    """The session is read again only when it, or the set of its jobs' calls, has changed."""
+    """The session's transcript, cached until its events or its jobs' calls change."""
     cache = JobCache.of(scope_of(session))
     memo = _memo_in(cache)
     last = session.events[-1].id if session.events else None

@@ -1,4 +1,4 @@
-"""Writes to a session from outside: appends events itself, and starts a run for each turn."""
+"""The harness's transport. It appends events itself, and starts a new run for each turn."""
 
 import asyncio
 import contextvars
@@ -19,17 +19,17 @@ from .._core import clock
 from .._core.marks import FindingsMark, Line, Update
 from . import call_fixes, routing, services, status_lines, trees, updates
 from .backlog import Backlog
-from .events import lets_the_model_go_on, set_mark, speech
-from .harness_plugin import HarnessPlugin, RunHooks, is_plain
+from .events import leads_to_model_call, reply_from_tool, set_mark
 from .loop import Cause, UserMessage
 from .plan import Budget, Retry
+from .plugins import HarnessPlugin, RunHooks
 from .prompt import session_view
 from .reading import from_model, is_pause, mark_of, resumes, text_of
 from .routing import runner_for
 from .session_lock import SessionLock, Superseded
 from .transcript import SENT_KEY, TURN_KEY, Call
 
-Reason = Literal["message", "result", "question", "finding", "progress", "check_in"]
+TurnReason = Literal["message", "result", "question", "finding", "progress", "check_in"]
 
 
 @dataclass
@@ -39,14 +39,14 @@ class Turn:
     events: list[Event] = field(default_factory=list)
     #: The same each time that `on_turn` gets this turn.
     id: str = field(default_factory=lambda: f"turn-{secrets.token_hex(8)}", compare=False)
-    #: The message, or the update of an earlier turn, that it replies to, if `events` lacks that.
+    #: The message or earlier update that the turn replies to, if that is not in `events`.
     cause: Event | None = field(default=None, compare=False, repr=False)
 
     @property
-    def reason(self) -> Reason:
-        """Why the turn was taken. If it has several reasons, the first of `Reason`."""
+    def reason(self) -> TurnReason:
+        """Why the turn was taken. If it has several reasons, the first of `TurnReason`."""
         found = {_reason_in(each) for each in (self.cause, *self.events) if each}
-        return next((each for each in get_args(Reason) if each in found), "result")
+        return next((each for each in get_args(TurnReason) if each in found), "result")
 
     @property
     def text(self) -> str:
@@ -54,7 +54,7 @@ class Turn:
         return "\n".join(filter(None, (text_of(each) for each in self.events if from_model(each))))
 
 
-def _reason_in(event: Event) -> Reason | None:
+def _reason_in(event: Event) -> TurnReason | None:
     if event.author == "user" and event.content:
         return None if event.node_info.path or resumes(event.content) else "message"
     if any(is_pause(call.id, call.name) for call in event.get_function_calls()):
@@ -76,12 +76,15 @@ def _reason_in(event: Event) -> Reason | None:
 
 
 def turn_in(session: Session, turn_id: str) -> Turn:
+    """Rebuild a turn from the session's events that are tagged with its id."""
     events = [e for e in session.events if (e.custom_metadata or {}).get(TURN_KEY) == turn_id]
     return Turn(events, turn_id)
 
 
 @dataclass(eq=False)
 class NewRun:
+    """Stores events and runs the model for one session, and collects the current `Turn`."""
+
     runner: Runner
     run_config: RunConfig
     plugin: HarnessPlugin
@@ -93,13 +96,18 @@ class NewRun:
     def __post_init__(self) -> None:
         self.begin(Turn())
         self._running: asyncio.Task[None] | None = None
-        #: The runner of the last try, and the stored event that its turn was on.
+        #: The runner of the last try, and the stored event that the try replied to.
         self._last: tuple[Runner, Event | None] = (self.runner, None)
 
     def begin(
         self, turn: Turn, *, is_tagged: bool = False, caller: contextvars.Context | None = None
     ) -> None:
-        """Add all events to this turn from now on. Tagged ones carry its id into the session."""
+        """Collect all further events in this turn.
+
+        Args:
+            is_tagged: Whether to store the turn's id in each event, for `turn_in`.
+            caller: The context variables that the turn's run gets.
+        """
         self.turn = turn
         self._caller = caller
         self._is_withdrawn = False
@@ -130,7 +138,9 @@ class NewRun:
 
     async def append(self, events: list[Event], ctx: InvocationContext) -> None:
         for event in events:
-            event.invocation_id = routing.run_of(event, self.backlog.session) or ctx.invocation_id
+            event.invocation_id = (
+                routing.task_invocation_id(event, self.backlog.session) or ctx.invocation_id
+            )
         for event in status_lines.for_host(ctx, events):
             event.timestamp = Event(author="").timestamp  # The time of its storing, by ADK's clock.
             mark = mark_of(event)
@@ -139,7 +149,7 @@ class NewRun:
                 set_mark(event, mark)
             event.custom_metadata = {**(event.custom_metadata or {}), **self._tag} or None
             await self._before_writing()
-            services.stamp(event, self.backlog.session)
+            services.set_timestamp(event, self.backlog.session)
             await self.runner.session_service.append_event(self.backlog.session, event)
             self.turn.events.append(event)
             await self._after(event)
@@ -154,7 +164,7 @@ class NewRun:
         await self.on_event(event)
 
     async def run_model(self, cause: Cause) -> None:
-        """The run is a task, so that it has its caller's context and its caller can cancel it."""
+        """The run gets its own task, so that it has the caller's variables and can be cancelled."""
         try:
             if not self._is_withdrawn:
                 self._running = asyncio.create_task(self._run(cause), context=self._caller)
@@ -168,20 +178,21 @@ class NewRun:
             raise
         finally:
             self._running = None
-            deferred, self.lock.deferred = self.lock.deferred, None
+            deferred = self.lock.deferred
+            self.lock.deferred = None
         if self._is_withdrawn:
             raise Superseded("The turn's caller has been cancelled.")
         if deferred:
             raise deferred
 
     def withdraw(self) -> None:
-        """End the current turn. A result that it leaves unread gets a turn of its own."""
+        """Cancel the current turn. A result that it leaves unread gets another turn later."""
         self._is_withdrawn = True
         if self._running:
             self._running.cancel()
 
     def _route(self, cause: Cause) -> tuple[Runner, Event | None]:
-        """The runner that reaches the right agent, and the event whose invocation goes on."""
+        """The runner that reaches the right agent, and the event whose invocation is continued."""
         root = self.runner.agent
         transcript = self.backlog.transcript
         if isinstance(cause, UserMessage):
@@ -196,14 +207,14 @@ class NewRun:
             return self._runner_for(cause), cause
         if isinstance(root, BaseAgent) and not isinstance(root, LlmAgent):
             last = next(each for each in reversed(transcript.events) if each.content)
-            return self._runner_for(
-                Event(author=root.name) if last.author == "user" else last
-            ), cause
+            origin = Event(author=root.name) if last.author == "user" else last
+            return self._runner_for(origin), cause
         return self.runner, cause
 
     def _runner_for(self, origin: Event) -> Runner:
-        if routing.can_go_on(origin, self.backlog.transcript):
-            return self.runner  # Its coordinator goes on with the task, and then takes its result.
+        if routing.can_resume_task(origin, self.backlog.transcript):
+            # ADK resumes the task through its coordinator, which then gets the task's result.
+            return self.runner
         # A pipeline moves on when the last of its step's calls has closed.
         authors = {call.event.author for call in self.backlog.open_calls()}
         return runner_for(self.runner, origin, is_done=origin.author not in authors)
@@ -226,11 +237,12 @@ class NewRun:
 
         async def before_run(ctx: InvocationContext) -> None:
             # The run's snapshot becomes ours, which saves loading the session for each update.
-            if not message:  # The turn goes on with the run that has made the call.
+            # An update continues the run that made the call, so it keeps that run's `temp:` state.
+            if not message:
                 earlier = self.backlog.session.state.items()
                 ctx.session.state.update(item for item in earlier if item[0].startswith("temp:"))
             self.backlog.session = ctx.session
-            routing.unblock(ctx.session)
+            routing.unblock_tasks(ctx.session)
             await self.lock.begin_run(ctx.session)
             started.append(ctx)
             if on and on.content:
@@ -260,29 +272,29 @@ class NewRun:
                             await self._after_responses(started[0], event)
         finally:
             del self.plugin.runs[scope]
-        for author in list(self.backlog.memo.unsaved) if started else ():
-            await self.append(
-                call_fixes.unsaved_changes(started[0].session, author, None), started[0]
-            )
+        if started:
+            ctx = started[0]
+            for author in list(self.backlog.memo.unsaved):
+                await self.append(call_fixes.unsaved_changes(ctx.session, author, None), ctx)
 
     async def _after_responses(self, ctx: InvocationContext, event: Event) -> None:
-        """Do for a plain agent what a `JobAgent` does itself. The run stands still meanwhile."""
-        if not is_plain(trees.find(self.runner.agent, event.author)):
+        """Do for a plain agent what a `JobAgent` does itself. The run is suspended meanwhile."""
+        if not trees.is_plain_agent(trees.find(self.runner.agent, event.author)):
             return
-        spoken = speech(event)
+        spoken = reply_from_tool(event)
         if spoken:
             await self.append([spoken], ctx)
-        elif lets_the_model_go_on(event):
+        elif leads_to_model_call(event):
             for job in self.backlog.shown_news():
                 callers = self.context(job.calls[-1])
                 await self.append(await updates.events(self.backlog, callers, [job]), ctx)
-            session_view.arrange(ctx)
+            session_view.rewrite_snapshot(ctx)
 
     def _explain_schema_error(self, error: ValueError) -> None:
-        """ADK checks a plain agent's reply where no plugin can exempt it, so we can only advise."""
+        """Add advice to the error. No plugin can exempt a plain agent's reply from its schema."""
         for name in {job.agent for job in self.backlog.followed()}:
             agent = trees.find(self.runner.agent, name)
-            if is_plain(agent) and getattr(agent, "output_schema", None):
+            if trees.is_plain_agent(agent) and getattr(agent, "output_schema", None):
                 error.add_note(
                     f"{name} has an output_schema and an open job. To exempt its replies from the "
                     f"schema until its jobs have ended, make {name} a JobAgent."

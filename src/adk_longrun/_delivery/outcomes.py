@@ -31,14 +31,17 @@ _INNER_JOBS = (
 )
 
 
-async def of(
+async def payload_and_changes(
     record: Record,
     artifacts: Artifacts,
     session: Session,
     now: float,
     unstored: Sequence[Event] = (),
 ) -> tuple[dict[str, Any], EventActions]:
-    """`unstored` are the updates that will be stored just before this one."""
+    """The job's payload, and its changes to the state and the artifacts.
+
+    `unstored` are the updates that will be stored just before this one.
+    """
     if record.damaged:
         return {"job_id": record.id, "status": "unknown", "message": _UNKNOWN}, EventActions()
     payload = payload_of(record, now)
@@ -50,7 +53,9 @@ async def of(
     if record.outcome.late and record.state == "done":
         transcript = transcript_of(session)
         call = transcript.calls[record.calls[-1]]
-        not_applied = apply(record.outcome.late, call, transcript, session, unstored, changes)
+        not_applied = _apply_late_changes(
+            record.outcome.late, call, transcript, session, unstored, changes
+        )
         if not_applied:
             payload["not_applied"] = not_applied
     elif record.outcome.late and record.final and record.outcome.late.inner_jobs:
@@ -60,19 +65,19 @@ async def of(
 
 
 async def _inner_jobs(outer: Late) -> list[dict[str, str]]:
-    """With nothing that they have worded, since their callbacks are not at hand."""
+    """The inner agent's jobs, without their own text, which its callbacks have not seen."""
     engine = await _engine.get()
     jobs = await engine.store.get_many(list(outer.inner_jobs))
     return [{"job_id": job.id, "name": job.name, "status": job.status} for job in jobs]
 
 
-async def inline(
+async def inline_response(
     record: Record, args: dict[str, Any], context: ToolContext
 ) -> dict[str, Any] | None:
-    """The first response of a job that has ended already. ADK runs the after-tool callbacks.
+    """The first response for a job that has ended already. ADK runs the after-tool callbacks.
 
-    None if it needs what only an update has: a picture, a long result, findings, or another try
-    for a file.
+    None if the outcome must come as an update, because it has a picture, a long result, findings,
+    or a file that could not be saved.
     """
     ctx = context.get_invocation_context()
     gets_updates = trees.gets_updates(ctx)
@@ -82,7 +87,7 @@ async def inline(
     if gets_updates and needs_more and not record.delivery.delivered:
         memo_of(context.session).show(record)  # The update then comes before the next model call.
         return None
-    payload, changes = await of(record, artifacts, ctx.session, clock.now())
+    payload, changes = await payload_and_changes(record, artifacts, ctx.session, clock.now())
     if gets_updates and artifacts.unsaved:
         return None
     if record.delivery.findings:
@@ -95,16 +100,17 @@ async def inline(
         memo.inline[record.id, call_id] = record.delivery.revision
         if artifacts.versions:
             memo.name_files[call_id] = artifacts.apply_renames
-    elif not artifacts.unsaved:  # Nothing will look at the session later.
+    elif not artifacts.unsaved:  # This agent gets no updates, so no loop will mark the job later.
         engine = await _engine.get()
         await engine.mark_delivered(record.id, record.delivery.revision)
-    if long_results.is_cut(record):  # ADK shows its callbacks only what the model is to get.
+    # ADK's callbacks would see only the cut payload, so screen the whole one here.
+    if long_results.is_cut(record):
         return long_results.cut(await screen_for_tool(context, record, args, payload), record)
     return await after_error_callbacks(context, args, payload, record.name)
 
 
 async def with_findings(payload: dict[str, Any], context: ToolContext) -> dict[str, Any]:
-    """An agent that is sent no updates gets a job's findings from the tool that looks at it."""
+    """Add a job's unread findings to a tool's response, if the agent gets no updates."""
     if not payload.get("emitted_count") or trees.gets_updates(context.get_invocation_context()):
         return payload
     engine = await _engine.get()
@@ -116,17 +122,12 @@ async def with_findings(payload: dict[str, Any], context: ToolContext) -> dict[s
 
 
 async def name_inline_files(session: Session, event: Event) -> None:
-    """The callbacks have seen a first response, and it is about to be stored."""
+    """Apply the callbacks' renames to the files of a first response, before it is stored."""
     for given in event.get_function_responses():
         apply_renames = memo_of(session).name_files.pop(given.id or "", None)
         if apply_renames:
             await apply_renames(given.response or {}, event.actions.artifact_delta)
 
-
-# Applies what a `background` call did with its context, now that the conversation has moved on.
-#
-# Stock ADK would have finished the call before anything that came later. So a later call, or the
-# user, wins a key, and an earlier call loses it. Whatever is lost is named to the model.
 
 _KEPT = "The state's {!r} has changed meanwhile, and keeps that value. This call's is lost."
 _REPLACED = "The state's {!r} was set by an earlier call meanwhile. That value is lost."
@@ -135,11 +136,11 @@ _EXPIRED = "The state's {!r} lasts for one run, which has ended."
 
 
 def plain(value: Any) -> Any:
-    """A value of the state, as a session service that stores JSON gives it back."""
+    """A state value, as a session service that stores JSON would give it back."""
     return to_jsonable_python(value, bytes_mode="base64", inf_nan_mode="null", fallback=str)
 
 
-def apply(
+def _apply_late_changes(
     late: Late,
     call: Call,
     transcript: Transcript,
@@ -147,9 +148,13 @@ def apply(
     unstored: Sequence[Event],
     changes: EventActions,
 ) -> list[str]:
-    """Add the call's changes to `changes`, and give the payload's `not_applied`.
+    """Add a slow `background` call's changes to `changes`, and return the payload's `not_applied`.
 
-    `unstored` are the updates that come just before this one.
+    Stock ADK would have finished the call before anything that came later. So if a key was written
+    meanwhile, a later call or the user wins it, and an earlier call loses it. Each write that is
+    lost is named to the model.
+
+    `unstored` are the updates that will be stored just before this one.
     """
     state = dict(session.state)
     for event in unstored:
@@ -164,7 +169,7 @@ def apply(
     for key in {**late.state, **late.read}:
         now = plain(state.get(key))
         write = last_writes.get(key)
-        writer = _call_behind(write, transcript) if write else None
+        writer = _call_answered_by(write, transcript) if write else None
         if write and plain(write.actions.state_delta[key]) != now:
             writer = None  # Another session has changed it since.
         is_earlier = writer is not None and writer.began_at < call.began_at
@@ -178,7 +183,8 @@ def apply(
             continue
         value = late.state[key]
         is_unchanged = now == late.state_before.get(key)
-        # Of the calls of one reply, the last to end has merged the others' values with its own.
+        # The calls of one reply share a state, so the last to end has the value that includes all
+        # their changes.
         if is_first_response:
             if not late.ended_first:
                 changes.state_delta[key] = value
@@ -194,6 +200,7 @@ def apply(
     return notes
 
 
-def _call_behind(event: Event, transcript: Transcript) -> Call | None:
+def _call_answered_by(event: Event, transcript: Transcript) -> Call | None:
+    """The call whose response this event is, if it is a tool's."""
     responses = event.get_function_responses() if event.author != "user" else []
     return transcript.calls.get(responses[0].id or "") if responses else None

@@ -1,6 +1,6 @@
-"""The policy: given a view of a session and the time, what happens next. Everything here is pure.
+"""Chooses the delivery loop's next action from a `View` of the session and the time.
 
-It is the only place that decides to take a turn, to take one again, or to give up.
+Everything here is pure. It is the only place that decides to take a turn, to retry, or to give up.
 """
 
 import math
@@ -18,17 +18,20 @@ DAY = 86400
 TRIES = 5
 _MAX_ASKED_SECONDS = 120
 _MAX_PAUSE_SECONDS = 300
-#: A turn that has given way to a message goes on after this long, since its sender may have left.
+#: A turn whose `wait` was interrupted for a message resumes if the message has not come after this
+#: long.
 _MESSAGE_SECONDS = 3
 
 
 @dataclass(frozen=True)
-class Followed:
+class FollowedJob:
     """A job, and its calls that have yet to get their final response."""
 
     record: Record
     calls: list[Call]
-    told: Delivered
+    #: What the model has read about the job so far.
+    delivered: Delivered
+    #: Why it has an update due, if it has one.
     reason: Reason | None
 
     @property
@@ -38,11 +41,11 @@ class Followed:
 
     @property
     def findings(self) -> list[Finding]:
-        return policy.untold(self.record, self.told)
+        return policy.untold(self.record, self.delivered)
 
     @property
     def findings_at(self) -> float:
-        return policy.findings_due_at(self.record, self.told)
+        return policy.findings_due_at(self.record, self.delivered)
 
     @property
     def agent(self) -> str:
@@ -53,9 +56,13 @@ class Followed:
 class FailedTry:
     """Why a turn ended with no reply."""
 
-    #: The model is down ("outage"), said nothing ("empty") or gave an error code ("blocked"). An
-    #: error will not pass, or another try could repeat a tool's work ("refusal"). The budget is
-    #: "spent", the turn is no longer ours ("superseded"), or something else has a "fault".
+    #: - "outage": the model is down.
+    #: - "empty": it has said nothing.
+    #: - "blocked": its reply has an error code.
+    #: - "refusal": the error is permanent, or a retry could repeat a tool's work.
+    #: - "spent": the budget of model calls is used up.
+    #: - "superseded": another run or process has the session.
+    #: - "fault": something else has failed, such as the session service.
     kind: Literal["outage", "empty", "blocked", "refusal", "spent", "superseded", "fault"]
     agent: str = ""
     code: str | None = None
@@ -65,11 +72,12 @@ class FailedTry:
     #: How many tries in a row have failed, and when the last one did.
     count: int = 1
     at: float = 0
-    #: Whether the turn goes on, with another try or with a word to the user.
+    #: Whether the turn still has a step to come: a retry, or a notice to the user.
     is_open: bool = False
 
     @property
     def may_pass(self) -> bool:
+        """Whether the same turn may succeed later."""
         return self.kind in ("outage", "fault", "spent")
 
     @property
@@ -100,7 +108,7 @@ class Budget:
         return max(self.limit - used, 0) if self.limit > 0 else math.inf
 
     def free_at(self, share: float = 1) -> float:
-        """From when on less than this share of the limit is in use."""
+        """The time from which less than this share of the limit is in use."""
         allowed = math.ceil(self.limit * share)
         is_full = 0 < allowed <= len(self.calls)
         return self.calls[-allowed] + self.window if is_full else -math.inf
@@ -116,12 +124,14 @@ class LoopOptions:
     wants: Literal["all", "news", "nothing"] = "all"
     #: With nothing to do, the loop sleeps until this time, and then stops.
     stays_until: float = math.inf
-    #: Whether a turn that is owed is tried for as long as an outage lasts.
-    is_patient: bool = False
+    #: Whether an owed turn is retried for as long as an outage lasts.
+    retries_forever: bool = False
     #: Whether the client has been asked something, so that no turn may come before its answer.
     is_paused: bool = False
-    is_superseded: bool = False
-    #: When a graph can go on: it has been cut short, or the job that it has paused for has news.
+    #: Whether the loop must stop at once.
+    must_stop: bool = False
+    #: When a `Workflow` can be resumed, after a crash or because the job that it waits for has
+    #: news.
     resumes_at: float = math.inf
 
 
@@ -130,26 +140,31 @@ class View:
     """All that a decision may depend on."""
 
     options: LoopOptions
-    jobs: tuple[Followed, ...] = ()
+    jobs: tuple[FollowedJob, ...] = ()
     #: The newest stored update that is still owed its turn.
     unread: StoredResponse | None = None
     failure: FailedTry | None = None
-    #: When the user last spoke, and when the loop last saw one more job with something to tell.
+    #: When the user last spoke.
     spoke_at: float = 0
+    #: When another job's update last became due. The loop then waits briefly, so that updates can
+    #: share a turn.
     gathered_at: float = -math.inf
     #: When to try again to save the files that a result came without.
     files_at: float = math.inf
     #: Whether the store has yet to hear that a result has been read.
-    has_receipts: bool = False
+    needs_acknowledging: bool = False
     #: Whether a message, in any process, waits for the session's lock.
     is_wanted: bool = False
-    #: The agent whose `wait` has ended its turn for a message that has yet to come, and when.
-    gave_way: tuple[str, float] | None = None
+    #: If a `wait` was interrupted for a message that has not come yet: its agent, and the time.
+    interrupted_wait: tuple[str, float] | None = None
 
 
 @dataclass(frozen=True)
 class Answer:
-    """Take the oldest message. With no calls left, an injected response is only stored."""
+    """Answer the oldest message.
+
+    If no model calls are left, an injected response is only stored.
+    """
 
     has_calls: bool
 
@@ -158,7 +173,7 @@ class Answer:
 class Deliver:
     """Store one agent's updates, and give its model a turn if the budget `has_calls`."""
 
-    jobs: tuple[Followed, ...]
+    jobs: tuple[FollowedJob, ...]
     has_calls: bool
 
 
@@ -171,7 +186,7 @@ class Reply:
 
 @dataclass(frozen=True)
 class Retry:
-    """Call the model again, where its turn was cut short."""
+    """Call the model again, to continue a turn that was cut short."""
 
     agent: str
 
@@ -185,41 +200,47 @@ class GiveUp:
 
 @dataclass(frozen=True)
 class Resume:
-    """Let a graph go on."""
+    """Resume a `Workflow`."""
 
 
 @dataclass(frozen=True)
-class SaveFiles: ...
+class SaveFiles:
+    """Try again to save the files that a result came without."""
 
 
 @dataclass(frozen=True)
-class Acknowledge: ...
+class Acknowledge:
+    """Tell the store what the model has read."""
 
 
 @dataclass(frozen=True)
 class Sleep:
+    """Wait until this time, or until something changes."""
+
     until: float
 
 
 @dataclass(frozen=True)
-class Stop: ...
+class Stop:
+    """End the loop."""
 
 
 Work = Answer | Deliver | Reply | Retry | Resume | GiveUp | SaveFiles | Acknowledge
 Action = Work | Sleep | Stop
 #: "no turn" means that the model was not called.
-Outcome = Literal["replied", "no turn"] | FailedTry
+TurnOutcome = Literal["replied", "no turn"] | FailedTry
 
 
 def next_action(view: View, now: float) -> Action:
+    """The first action that applies. The checks below are in order of priority."""
     options = view.options
     failure = view.failure
     soon = now + TIMER_SLACK
     has_calls = soon >= options.budget.free_at()
-    if options.is_superseded:
+    if options.must_stop:
         return Stop()
     if failure and failure.is_open:
-        return _go_on(view, failure, has_calls, soon)
+        return _retry_or_give_up(view, failure, has_calls, soon)
     # A fault may be the session service's, and then nothing can be stored.
     resumes_at = failure.retry_at if failure and failure.kind == "fault" else -math.inf
     is_active = options.wants != "nothing" and not options.is_paused
@@ -228,43 +249,43 @@ def next_action(view: View, now: float) -> Action:
     graph_at = math.inf if options.wants == "nothing" else options.resumes_at
     if soon >= graph_at:
         at = max(resumes_at, options.budget.free_at())
-        return Resume() if soon >= at else _rest(view, at, soon)
+        return Resume() if soon >= at else _sleep_or_stop(view, at, soon)
     if not is_active:
-        return _rest(view, graph_at, soon)
+        return _sleep_or_stop(view, graph_at, soon)
     if failure and soon < resumes_at:
         stays = view.unread and failure.count < TRIES
-        return Sleep(resumes_at) if stays else _rest(view, resumes_at, soon)
+        return Sleep(resumes_at) if stays else _sleep_or_stop(view, resumes_at, soon)
 
     due, next_at = _due(view, soon)
     if due:
         return Deliver(tuple(job for job in due if job.agent == due[0].agent), has_calls)
     if view.unread and not has_calls and not options.budget.is_told:
         return GiveUp(FailedTry("spent", view.unread.event.author))
-    if view.unread and (not failure or (failure.may_pass and options.is_patient)):
+    if view.unread and (not failure or (failure.may_pass and options.retries_forever)):
         reply_at = max(options.budget.free_at(), failure.retry_at if failure else -math.inf)
         if soon >= reply_at:
             return Reply(view.unread)
         next_at = min(next_at, reply_at)
-    if view.gave_way and has_calls and not failure:
-        agent, at = view.gave_way
+    if view.interrupted_wait and has_calls and not failure:
+        agent, at = view.interrupted_wait
         if soon >= at + _MESSAGE_SECONDS:
             return Retry(agent)
         return Sleep(min(next_at, at + _MESSAGE_SECONDS))
     if soon >= view.files_at:
         return SaveFiles()
-    if view.has_receipts:
+    if view.needs_acknowledging:
         return Acknowledge()
-    # Even a loop that is leaving stays for news that is a moment away.
+    # Even a loop that is about to stop waits for news that is due in a moment.
     moment = soon + GATHER_SECONDS
     if any(job.record.final or job.has_news or job.findings_at <= moment for job in view.jobs):
         return Sleep(next_at)
-    return _rest(view, min(next_at, view.files_at, graph_at), soon)
+    return _sleep_or_stop(view, min(next_at, view.files_at, graph_at), soon)
 
 
-def after(
-    before: FailedTry | None, action: Action, outcome: Outcome, now: float
+def next_failure(
+    before: FailedTry | None, action: Action, outcome: TurnOutcome, now: float
 ) -> FailedTry | None:
-    """The failure that the next view has, now that this action has had this outcome."""
+    """The `failure` of the next view, given the last one and this action's outcome."""
     if isinstance(outcome, str):
         is_mended = before and before.kind == "fault" and not isinstance(action, Answer)
         return None if outcome == "replied" or is_mended else before
@@ -273,7 +294,7 @@ def after(
     if isinstance(action, GiveUp) and outcome is action.failure:
         return replace(outcome, is_open=False)
     if isinstance(action, Answer) and outcome.kind == "fault":
-        return before  # Its sender hears of it, and it holds up no update.
+        return before  # The message's sender gets the error, and updates are not delayed.
     is_new_turn = isinstance(action, Answer | Deliver) and outcome.kind != "fault"
     count = before.count + 1 if before and not is_new_turn else 1
     if (
@@ -282,14 +303,18 @@ def after(
         and count >= TRIES
         and not outcome.code
     ):
-        # If the user can be told, the session service is up, and the fault is there to stay.
+        # Give up. If the notice can be stored, the session service is up and the fault is
+        # permanent.
         outcome = replace(outcome, kind="refusal", agent=action.update.event.author)
     is_open = count <= TRIES if outcome.kind == "outage" else outcome.kind != "fault"
     return replace(outcome, count=count, at=now, is_open=is_open)
 
 
-def _go_on(view: View, failure: FailedTry, has_calls: bool, now: float) -> Action:
-    """A turn that has failed is tried again, unless a message is waiting: its turn will do."""
+def _retry_or_give_up(view: View, failure: FailedTry, has_calls: bool, now: float) -> Action:
+    """Retry a failed turn or give it up.
+
+    It is given up for a waiting message, whose turn reads the update too.
+    """
     again: Action | None = Retry(failure.agent) if failure.kind == "outage" else None
     if failure.kind == "empty" and view.unread:
         again = Reply(view.unread)
@@ -299,9 +324,9 @@ def _go_on(view: View, failure: FailedTry, has_calls: bool, now: float) -> Actio
     return again if now >= failure.retry_at else Sleep(failure.retry_at)
 
 
-def _due(view: View, now: float) -> tuple[list[Followed], float]:
+def _due(view: View, now: float) -> tuple[list[FollowedJob], float]:
     """The updates to deliver now, and otherwise when time alone will make one due."""
-    times = policy.check_in_times([(job.record, job.told) for job in view.jobs], view.spoke_at)
+    times = policy.check_in_times([(job.record, job.delivered) for job in view.jobs], view.spoke_at)
     # Progress may use half of the budget, so that results have the rest.
     progress_at = view.options.budget.free_at(1 / 2) if view.options.wants == "all" else math.inf
     due = []
@@ -322,6 +347,6 @@ def _due(view: View, now: float) -> tuple[list[Followed], float]:
     return due, next_at
 
 
-def _rest(view: View, until: float, now: float) -> Sleep | Stop:
+def _sleep_or_stop(view: View, until: float, now: float) -> Sleep | Stop:
     stays_until = view.options.stays_until
     return Sleep(min(until, stays_until)) if now < stays_until else Stop()

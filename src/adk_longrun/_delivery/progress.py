@@ -12,7 +12,7 @@ from .._core import clock
 from .._core.payload import payload_of, progress_of
 from .._core.record import Record
 from .backlog import Backlog
-from .plan import Followed
+from .plan import FollowedJob
 from .screen import screen
 
 STATE_KEY = "longrun_jobs"
@@ -23,7 +23,7 @@ _CLOCKS = ("elapsed_seconds", "eta_seconds")
 
 
 def summary_of(record: Record) -> Summary:
-    """The job's state and numbers, with no text that it has worded."""
+    """The job's status and numbers. It holds none of the job's own text, so needs no screening."""
     now = clock.now()
     summary = {
         "job_id": record.id,
@@ -38,6 +38,8 @@ def summary_of(record: Record) -> Summary:
 
 
 class ProgressEvents:
+    """Keeps the summaries that one run has sent, and finds when they have changed."""
+
     def __init__(self, ctx: InvocationContext) -> None:
         self._ctx = ctx
         # The key is replaced whole, so a parallel branch must also give the other branches' jobs.
@@ -47,7 +49,10 @@ class ProgressEvents:
         self._messages: dict[str, tuple[str, Any]] = {}
 
     async def news(self) -> dict[str, Summary] | None:
-        """Each job that this run has followed, by id. None if only time has passed."""
+        """The summary of each job that this run has followed, by id.
+
+        None if only time has passed.
+        """
         summaries = {job_id: self._if_ended(each) for job_id, each in self._summaries.items()}
         for job in self._backlog.followed():
             if not job.record.final:  # An end is shown once the callbacks have passed it.
@@ -56,22 +61,22 @@ class ProgressEvents:
         self._summaries = summaries
         return None if is_same else summaries
 
-    async def _open(self, job: Followed) -> Summary:
+    async def _open(self, job: FollowedJob) -> Summary:
         summary = summary_of(job.record)
         message = await self._message(job)
         if message:
             summary["message"] = message
         return summary
 
-    async def _message(self, job: Followed) -> Any:
-        """Only this is the job's own text, so only a new one runs the callbacks."""
+    async def _message(self, job: FollowedJob) -> Any:
+        """The job's progress message, screened. The callbacks run once for each new message."""
         record = job.record
         session = self._ctx.session
         text = record.progress.message
         if not text or record.state != "running" or record.question:
             return None
         if record.id not in self._messages or self._messages[record.id][0] != text:
-            # Looking changes nothing: what the callbacks write to this copy's state is dropped.
+            # The callbacks get a copy of the state, so that their writes are dropped.
             copy = session.model_copy(update={"state": dict(session.state)})
             ctx = self._ctx.model_copy(update={"session": copy})
             screened = await screen(ctx, job.calls[-1], payload_of(record, clock.now()), record)
@@ -79,6 +84,7 @@ class ProgressEvents:
         return self._messages[record.id][1]
 
     def _if_ended(self, summary: Summary) -> Summary:
+        """The job's final summary if its result is in the session, and otherwise this one."""
         updates = self._backlog.transcript.of_job.get(summary["job_id"], ())
         for update in reversed(updates):
             if update.mark.final:

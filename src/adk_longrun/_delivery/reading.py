@@ -1,4 +1,4 @@
-"""What one event, or one response, is and says."""
+"""Small functions that classify one event or one response."""
 
 from typing import Any
 
@@ -11,9 +11,9 @@ from .._core.ids import JOB_ID
 from .._core.marks import FindingsMark, Line, Mark, Speech, Update
 from .prompt import quoting
 
-#: In place of a mark, on a live call's event: the updates that the user has heard by then.
+#: A metadata key in a live session, used instead of a mark: the updates that the user has heard.
 HEARD = "heard"
-#: Begins the id of a call that the app has made, with `Conversation.start`.
+#: The prefix of the id of a call that the app has made with `Conversation.start`.
 APP_CALL = "app-start-"
 
 
@@ -22,7 +22,10 @@ def is_app_call(call_id: str | None) -> bool:
 
 
 def mark_of(event: Event) -> Mark | None:
-    """ADK copies a client's metadata onto events, so a mark counts only where it fits."""
+    """The event's mark, if it is of a kind that the library puts on such an event.
+
+    ADK copies a client's metadata onto events, so any other mark may be forged.
+    """
     if not event.custom_metadata or event.author == "user" or not event.content:
         return None
     mark = marks.decode(event.custom_metadata.get(marks.KEY))
@@ -54,18 +57,19 @@ def from_model(event: Event) -> bool:
 
 
 def from_user(event: Event) -> bool:
-    """Whether this is a message of the user's, as opposed to a response sent by hand."""
+    """Whether this is a user's message, as opposed to a function response from the client."""
     is_message = event.author == "user" and bool(event.content) and not responds_in(event)
-    return is_message and not text_of(event).startswith(quoting.HEARSAY)
+    return is_message and not text_of(event).startswith(quoting.FROM_CLIENT)
 
 
 def heard_in(event: Event) -> list[Any] | None:
+    """The event ids that `set_heard` has stored, or None outside a live session."""
     note = (event.custom_metadata or {}).get(marks.KEY)
     return as_list(note[HEARD]) if isinstance(note, dict) and HEARD in note else None
 
 
-def has_words(speech: types.Transcription | None) -> bool:
-    return bool(speech and speech.text and speech.text.strip())
+def has_words(transcription: types.Transcription | None) -> bool:
+    return bool(transcription and transcription.text and transcription.text.strip())
 
 
 def is_pause(id: str | None, name: str | None) -> bool:
@@ -74,6 +78,7 @@ def is_pause(id: str | None, name: str | None) -> bool:
 
 
 def resumes(message: types.Content) -> bool:
+    """Whether the message only resumes a graph's pauses, and so is not the user's."""
     given = [part.function_response for part in message.parts or ()]
     return all(each and is_pause(each.id, each.name) for each in given)
 
@@ -102,6 +107,7 @@ def job_id_in(response: Any) -> str | None:
 
 
 def is_model_call(event: Event, mark: Mark | None) -> bool:
+    """Whether the event counts against `max_llm_calls`."""
     if isinstance(mark, Speech | FindingsMark) or event.actions.compaction:
         return False
     calls = event.get_function_calls()
@@ -112,11 +118,13 @@ def is_model_call(event: Event, mark: Mark | None) -> bool:
 
 
 def goes_first(event: Event) -> bool:
+    """Whether the prompt puts this update before the user's message that was stored ahead of it."""
     mark = mark_of(event)
     return isinstance(mark, Update | Line) and bool(mark.goes_first)
 
 
 def is_shown_result(event: Event) -> bool:
+    """Whether this is a result that is shown as the agent's reply, for `skip_summarization`."""
     mark = mark_of(event)
     return isinstance(mark, Speech) and bool(mark.is_result)
 
@@ -129,6 +137,7 @@ def ends_turn(event: Event) -> bool:
 
 
 def reads(reply: Event, update: Event) -> bool:
+    """Whether the model that gave this reply had the update in its prompt."""
     return reply.author == update.author or reply.branch == update.branch
 
 

@@ -1,4 +1,8 @@
-"""Gets an update's turn to the agent that made the call."""
+"""Chooses which agent takes an update's turn, and which one gets the user's next message.
+
+ADK gives a run to the last agent that has written an event. An update's turn belongs to the agent
+that started the job, which may be a pipeline's step or a task, or may have transferred long ago.
+"""
 
 import re
 from collections.abc import AsyncGenerator
@@ -20,9 +24,13 @@ from .transcript import Call, Transcript
 
 
 def runner_for(runner: Runner, origin: Event, is_done: bool) -> Runner:
-    """The runner itself if ADK would pick the author of `origin`; else one that starts there.
+    """A runner whose run begins with the author of `origin`.
 
-    From the root, a pipeline would run again from its first step.
+    That is `runner` if ADK would pick that agent anyway. Otherwise it is a temporary one, since
+    from the root a pipeline would run again from its first step.
+
+    Args:
+        is_done: Whether the agent has no open call left, so that the later steps run too.
     """
     caller = trees.find(runner.agent, origin.author)
     if caller is None or trees.can_be_picked(caller, runner.agent):
@@ -75,21 +83,20 @@ class PipelineSteps(LlmAgent):
                 return
 
 
-# Lets a harness push to an agent with `mode="task"`, which ADK runs inside its coordinator.
-#
-# A task's events have the id of the coordinator's call as their `isolation_scope`.
+# Tasks. ADK runs an agent with `mode="task"` inside its coordinator, and gives its events the id of
+# the coordinator's call as their `isolation_scope`.
 
 
-def run_of(event: Event, session: Session) -> str | None:
-    """The invocation of the event's task. With another id, ADK would take it for a new task."""
+def task_invocation_id(event: Event, session: Session) -> str | None:
+    """The invocation id of the event's task. With another id, ADK would start a new task."""
     if not event.isolation_scope:
         return None
     own = (e for e in reversed(session.events) if e.isolation_scope == event.isolation_scope)
     return next((each.invocation_id for each in own), None)
 
 
-def can_go_on(origin: Event, transcript: Transcript) -> bool:
-    """Whether the event's task is open, and ADK will run it once it has been unblocked."""
+def can_resume_task(origin: Event, transcript: Transcript) -> bool:
+    """Whether the event's task is open, and ADK will resume it after `unblock_tasks`."""
     scope = origin.isolation_scope
     delegation = transcript.calls.get(scope or "")
     if delegation is None or delegation.responses:
@@ -98,20 +105,27 @@ def can_go_on(origin: Event, transcript: Transcript) -> bool:
     return not any(call.event.isolation_scope == scope and _is_awaited(call) for call in calls)
 
 
-def unblock(session: Session) -> None:
-    """ADK holds a task until a client answers its long-running calls. Ours need no such answer."""
+def unblock_tasks(session: Session) -> None:
+    """In the snapshot, unmark a task's long-running calls that need no answer from the client.
+
+    ADK does not resume a task until the client has answered every call that has that mark.
+    """
     if not any(event.isolation_scope and event.long_running_tool_ids for event in session.events):
         return
     calls = transcript_of(session).calls
     for index, event in enumerate(session.events):
         if event.isolation_scope in calls and event.long_running_tool_ids:
-            ours = {id for id in event.long_running_tool_ids if id in calls and _is_ours(calls[id])}
+            ours = {
+                id
+                for id in event.long_running_tool_ids
+                if id in calls and _needs_no_client(calls[id])
+            }
             others = event.long_running_tool_ids - ours
             session.events[index] = event.model_copy(update={"long_running_tool_ids": others})
     memo_of(session).transcript = None
 
 
-def _is_ours(call: Call) -> bool:
+def _needs_no_client(call: Call) -> bool:
     return bool(call.job_id) or (call.closed and call.name not in _adk.CLIENT_REQUESTS)
 
 
@@ -119,15 +133,12 @@ def _is_awaited(call: Call) -> bool:
     return call.long_running and not (call.job_id or call.closed)
 
 
-# Keeps the user's next message with the agent that they were talking to, across an update.
-#
-# ADK gives a message to the last agent that has written an event. An update's turn is taken by the
-# agent that started the job, which may have handed the conversation on long ago.
+# The user's next message.
 
 _QUESTION_MARK = re.compile(r"\?(?![\w=&])|[\uff1f\u061f]")
 
 
-def of(transcript: Transcript, ctx: InvocationContext) -> str | None:
+def active_agent(transcript: Transcript, ctx: InvocationContext) -> str | None:
     """The agent that ADK would give a message to now, if there is a choice."""
     if not isinstance(ctx.agent, BaseAgent) or ctx.live_request_queue or trees.is_step(ctx):
         return None
@@ -146,7 +157,7 @@ def of(transcript: Transcript, ctx: InvocationContext) -> str | None:
 
 
 def wants_the_next_message(turn: list[Event]) -> bool:
-    """Whether a turn has asked the user something, or has passed the conversation on."""
+    """Whether a turn has asked the user something, or has transferred to another agent."""
     for event in turn:
         mark = mark_of(event)
         if isinstance(mark, Update) and mark.question:

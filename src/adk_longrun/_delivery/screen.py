@@ -28,6 +28,8 @@ logger = logging.getLogger("adk_longrun")
 
 
 class Screened(NamedTuple):
+    """An update as the callbacks have left it."""
+
     response: dict[str, Any]
     #: The job's and the callbacks' changes to state and artifacts.
     actions: EventActions
@@ -39,7 +41,7 @@ def is_screened(agent: object, plugins: PluginManager) -> bool:
     own = agent.canonical_after_tool_callbacks if isinstance(agent, LlmAgent) else []
     return bool(own) or any(
         type(each).after_tool_callback is not BasePlugin.after_tool_callback
-        for each in callers.of_the_app(plugins)
+        for each in callers.app_plugins(plugins)
     )
 
 
@@ -50,13 +52,18 @@ async def screen(
     record: Record | None,
     changes: EventActions | None = None,
 ) -> Screened:
-    """`changes` are the job's own, to state and artifacts. They are withheld with the response."""
+    """Run the callbacks on an update. If they keep failing, withhold it.
+
+    `changes` are the job's own changes to state and artifacts, and are withheld with the response.
+    """
+    # A `background` call's response has passed the callbacks before it was stored.
     if record and record.caller.screens and not record.question:
         return Screened(dict(response), changes or EventActions())
     variables = memo_of(ctx.session).variables.get(call.id)
 
     def attempt() -> "asyncio.Task[Screened]":
-        # A plugin may pop a span that it pushed before the tool. Each update gets its own copy.
+        # Each update gets a copy of the call's context variables, since a plugin may pop a span
+        # that it pushed before the tool.
         work = _screen(ctx, call, response, record, copy.deepcopy(changes) or EventActions())
         return asyncio.create_task(work, context=variables.copy() if variables else None)
 
@@ -73,7 +80,10 @@ async def screen(
 async def screen_for_tool(
     context: ToolContext, record: Record, args: dict[str, Any], payload: dict[str, Any]
 ) -> dict[str, Any]:
-    """Screen all of a job's payload, which a tool is about to show. The tool then cuts it."""
+    """Screen a job's whole payload for a tool that shows it, such as `check_job`.
+
+    The tool then cuts it.
+    """
     ctx = context.get_invocation_context()
     calls = transcript_of(context.session).calls
     name = record.name
@@ -106,7 +116,7 @@ async def _screen(
     ctx = ctx.model_copy(update={"agent": agent, "branch": call.event.branch})
     llm = agent if isinstance(agent, LlmAgent) else None
     has_own = llm and (llm.canonical_after_tool_callbacks or llm.canonical_on_tool_error_callbacks)
-    if not (has_own or callers.of_the_app(ctx.plugin_manager)):
+    if not (has_own or callers.app_plugins(ctx.plugin_manager)):
         return Screened(response, changes)
 
     context = ToolContext(ctx, function_call_id=call.id, event_actions=changes)
@@ -180,7 +190,7 @@ def _caller(ctx: InvocationContext, call: Call) -> Any:
 
 
 async def _tool(ctx: InvocationContext, agent: LlmAgent | None, name: str) -> BaseTool:
-    """A toolset is asked only if need be, since it may have to reach a server."""
+    """The agent's tool of this name. Toolsets are searched last, since they may call a server."""
     for tool in agent.tools if agent else ():
         if isinstance(tool, BaseTool) and tool.name == name:
             return tool

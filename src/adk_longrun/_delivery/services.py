@@ -1,4 +1,4 @@
-"""Reads and writes sessions alike on every session service, though Vertex AI's differs."""
+"""Reads and writes sessions in the same way on every session service, Vertex AI's included."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
@@ -64,7 +64,7 @@ async def create(service: BaseSessionService, scope: Scope) -> Scope:
 
 
 def since(session: Session) -> GetSessionConfig | None:
-    """Asks for the last events of this snapshot, and for all that have come after them."""
+    """A config that fetches the snapshot's last few events, and all that have come after them."""
     if not session.events:
         return None
     return GetSessionConfig(after_timestamp=session.events[-1].timestamp - _CLOCK_SLACK_SECONDS)
@@ -78,7 +78,7 @@ async def catch_up(service: BaseSessionService, session: Session) -> bool:
     scope = scope_of(session)
     config = None
     if _adk.is_vertex(service):
-        config = since(session)  # Its time of the last update never equals a snapshot's.
+        config = since(session)  # On Vertex AI, `last_update_time` never equals a snapshot's.
     elif not (head := await read(service, scope, _HEAD)):
         return False
     elif head.last_update_time == session.last_update_time:
@@ -99,8 +99,8 @@ async def catch_up(service: BaseSessionService, session: Session) -> bool:
     return True
 
 
-def stamp(event: Event, session: Session) -> None:
-    """Services sort events by time, so none may be older than the last, whatever the clocks say."""
+def set_timestamp(event: Event, session: Session) -> None:
+    """Date the event after the session's last, whatever the clocks say. Services sort by time."""
     # ADK dates a summary by its own clock, and hides any event that is older than the last that the
     # summary covers.
     times = (each.timestamp for each in reversed(session.events) if not each.actions.compaction)
@@ -108,10 +108,10 @@ def stamp(event: Event, session: Session) -> None:
     event.timestamp = max(event.timestamp, last + 1e-5)
 
 
-def make_appends_persist(service: BaseSessionService) -> None:
-    """Have this service try an append again after a 429, or if an update got in before a message.
+def retry_appends(service: BaseSessionService) -> None:
+    """Make this service retry an append after a 429, or when an update has got in before a message.
 
-    A runner appends straight to its service, and any error there ends the run.
+    A runner appends straight to its service, and any error there would end the run.
     """
     _adk.wrap(service, "append_event", _append)
 
@@ -141,7 +141,7 @@ async def _append(
     service: BaseSessionService, append: Append, session: Session, event: Event
 ) -> Event:
     once = partial(append, session=session, event=event)
-    # A harness's inbox answers for its own messages.
+    # A message with a turn's id comes from a harness's inbox, which does its own retries.
     is_message = event.author == "user" and TURN_KEY not in (event.custom_metadata or {})
     for _ in range(_STALE_TRIES if is_message and event.content else 0):
         try:
@@ -150,10 +150,10 @@ async def _append(
             calls = Transcript(session).calls.values() if await catch_up(service, session) else ()
             if not any(call.job_id for call in calls):
                 raise
-            stamp(event, session)
+            set_timestamp(event, session)
     return await retry(once, fixed_pauses(_APPEND_PAUSES, _is_over_quota))
 
 
 def _is_over_quota(error: Exception) -> bool:
-    """After any other error the event may have been stored, and must not be sent again."""
+    """Only a 429 is safe to retry. After any other error the event may have been stored."""
     return transient_code(error) == "429"

@@ -29,12 +29,13 @@ from .transcript import scope_of
 if TYPE_CHECKING:
     from .._engine.engine import Engine
 
-# A release is announced, but an expiry is not.
+# How often a waiter asks for the lease again. A release wakes it, but an expiry does not.
 _ASK_AGAIN_SECONDS = 0.5
+# How long to keep trying the store, before the turn goes on without a lease.
 _PATIENCE_SECONDS = 2
-# Events come in bursts, which end with a request to the model. One notice, after that, will do.
+# Events come in bursts. Waiting this long lets one notification cover a whole burst.
 _ANNOUNCE_SECONDS = 0.03
-#: An update is stored without another look at the session if the last one is this recent.
+#: If the session was read this recently, an update is stored without reading it again.
 _FRESH_SECONDS = 0.01
 
 logger = logging.getLogger("adk_longrun")
@@ -45,47 +46,49 @@ class Superseded(Exception):
 
 
 class SessionLock:
-    """A run's lock on a session, or a harness's. All agents that write to one snapshot share it.
+    """The lock of one run or one harness. All agents that write to the same snapshot share it.
 
-    It is held while any of them is in a turn. The engine renews its lease from a thread, so that
-    a tool which blocks the event loop does not lose it.
+    It is held while any of them is in a turn. The engine renews its lease from a thread, so that a
+    tool which blocks the event loop does not lose it.
 
     Args:
-        has_mail: For a harness or a live call, whether a message waits in this process.
-        suffix: Names a lease on other work than writing to the session.
+        has_mail: For a harness or a live session: whether a message waits in this process.
+        suffix: Added to the lease's key, to lock other work than writing to the session.
     """
 
     def __init__(
         self,
         service: BaseSessionService,
         session: Session,
-        has_mail: Callable[[], bool] | None = None,
+        has_message: Callable[[], bool] | None = None,
         suffix: str = "",
     ) -> None:
         self.service = service
         self.session = session
-        self.is_harness = has_mail is not None
+        self.is_harness = has_message is not None
         self.is_superseded = False
-        #: A model's error that a `JobAgent` has left for its harness to act on.
+        #: A model error that a `JobAgent` has caught, so that its harness can retry the turn.
         self.deferred: Exception | None = None
         self.key = scope_of(session).key + suffix
-        self._has_mail = has_mail or (lambda: False)
+        self._has_message = has_message or (lambda: False)
         self._cache = JobCache.of(scope_of(session))
         self._locks = memo_of(session).locks
         self._loop = asyncio.get_running_loop()
         self._looked_at = -math.inf
-        #: The agents that are in a turn, and those that wait for the run's reader.
+        #: The agents that are in a turn.
         self._holders: set[object] = set()
+        #: Those of them that are suspended until the client reads their last event.
         self._stalls: Counter[object] = Counter()
         self._taking = asyncio.Lock()
 
-        #: Our name in the store, from asking for the lease until releasing it. Each time it is new.
+        #: Identifies us as the lease's holder, from asking for it until releasing it. Each request
+        #: makes a new one.
         self._token: str | None = None
         self._engine: Engine | None = None
         #: Keeps a request for the lease and its release in order, though they run in threads.
         self._in_store = threading.Lock()
-        #: It runs while we have the lease.
-        self._messenger: asyncio.Task[None] | None = None
+        #: The task that runs `_notify_and_watch` while we have the lease.
+        self._notifier: asyncio.Task[None] | None = None
         self._wakeup = Wakeup()
         self._renewed_at = -math.inf
         self._is_lost = False
@@ -100,16 +103,17 @@ class SessionLock:
         return next((each for each in memo_of(session).locks if each.session is session), None)
 
     async def begin_run(self, session: Session) -> None:
-        """A run has loaded this snapshot, so that those of the older runs are stale."""
+        """Adopt a new run's snapshot, and supersede this process's older runs of the session."""
         self.session = session
         if not self.is_superseded:
             for older in self._other_runs():
-                await older.step_aside()
+                await older.supersede()
 
     def _other_runs(self) -> "list[SessionLock]":
         return [each for each in self._locks if each is not self and not each.is_harness]
 
-    async def step_aside(self) -> None:
+    async def supersede(self) -> None:
+        """End this lock's run, because a newer run has the session."""
         self.is_superseded = True
         self._cache.wake()
         if self._loop is asyncio.get_running_loop():
@@ -118,11 +122,11 @@ class SessionLock:
     @property
     def is_wanted(self) -> bool:
         """Whether a message, in any process, waits for the current turn to end."""
-        return self._has_mail() or self._is_asked_for or self._is_lost
+        return self._has_message() or self._is_asked_for or self._is_lost
 
     @property
     def is_shared(self) -> bool:
-        """Whether it is a plain run's, and another runner may write to the session at any time."""
+        """Whether this is a run outside a harness, and another runner may write to its session."""
         if self.is_harness:
             return False
         if isinstance(self.service, InMemorySessionService):
@@ -134,10 +138,11 @@ class SessionLock:
     async def take(
         self, holder: object, *, urgent: bool = False, seconds: float = math.inf
     ) -> bool:
-        """Wait for the lock, and say False if another still has it after `seconds`.
+        """Wait for the lock. Returns False if somebody else still has it after `seconds`.
 
-        If it is `urgent`, a `wait` in the turn of the present holder ends early.
-        If the store is down, only the session service guards the turn.
+        If the request is `urgent`, a `wait` tool in the present holder's turn ends early. If the
+        store is down, the turn goes on, guarded only by the session service's check for stale
+        writes.
         """
         self._holders.add(holder)
         return await self._take_lease(urgent, self._loop.time() + seconds)
@@ -154,7 +159,7 @@ class SessionLock:
             is_needed = self._cache.loaded and (self.is_harness or self.is_shared)
             if self._token or self.is_superseded or not (is_needed and self._holders):
                 return True
-            services.make_appends_persist(self.service)
+            services.retry_appends(self.service)
             services.end_jobs_on_delete(self.service)
             self._token = token = secrets.token_hex(8)
             try:
@@ -165,7 +170,8 @@ class SessionLock:
                 if outcome == "taken over":
                     await self._fence()
             except BaseException:
-                await self._release_lease()  # Another holder would take the token for the lease.
+                # Otherwise another holder would see the token, and assume that we have the lease.
+                await self._release_lease()
                 raise
             if outcome == "refused" and token == self._token:
                 self._token = None
@@ -173,18 +179,21 @@ class SessionLock:
             return True
 
     async def share(self) -> None:
-        """A run on in-memory sessions may have begun its turn while it needed no lease."""
+        """Take the lease in mid-turn, because a harness has just opened the session.
+
+        A run on in-memory sessions needs no lease while it is the only writer.
+        """
         if self._loop is asyncio.get_running_loop() and not self._token:
             await self._take_lease(urgent=False)
 
     async def _wait_for_lease(self, token: str, urgent: bool, give_up_at: float) -> str:
-        """A release, by a newer run, ends the wait too."""
+        """Ask until the lease is ours, the time is up, or a newer run has released our token."""
         self._engine = engine = await _engine.serving(self._cache)
         wakeup = Wakeup()
         with engine.sessions.watch(self.key, wakeup) as watch:
             while token == self._token:
                 version = watch.version
-                outcome = await self._ask(engine, token, urgent or self._has_mail())
+                outcome = await self._ask(engine, token, urgent or self._has_message())
                 if outcome != "refused" or self._loop.time() >= give_up_at:
                     return outcome
                 until = self._loop.time() + _ASK_AGAIN_SECONDS
@@ -193,6 +202,8 @@ class SessionLock:
         return "refused"
 
     async def _ask(self, engine: "Engine", token: str, urgent: bool) -> str:
+        """Ask the store for the lease once. Returns the store's answer, or "unavailable"."""
+
         def take() -> str:
             with self._in_store:
                 if token != self._token:
@@ -215,11 +226,11 @@ class SessionLock:
             return "refused"
         if outcome != "refused":
             self._wakeup = Wakeup()
-            self._messenger = asyncio.create_task(self._exchange_news(engine, token))
+            self._notifier = asyncio.create_task(self._notify_and_watch(engine, token))
         return outcome
 
     async def _fence(self) -> None:
-        """After a takeover, write first. The old holder's snapshot is then stale, if it wakes."""
+        """After a takeover, store an empty event, so that the old holder's next write is stale."""
         while await self.catch_up():
             with suppress(StaleSessionError):
                 fence = Event(author="user", invocation_id="takeover")
@@ -234,13 +245,13 @@ class SessionLock:
     async def _release_lease(self) -> None:
         engine = self._engine
         token = self._token
-        messenger = self._messenger
+        notifier = self._notifier
         self._token = None
-        self._messenger = None
+        self._notifier = None
         self._looked_at = -math.inf
         self._is_lost = self._is_asked_for = self._has_changed = False
-        if messenger:
-            messenger.cancel()
+        if notifier:
+            notifier.cancel()
         if not (engine and token):
             return
 
@@ -249,28 +260,28 @@ class SessionLock:
                 engine.sessions.let_go(token)
                 engine.sessions.leases.release(self.key, token, _new_version())
 
-        # It must get through even if our caller is cancelled, or the next holder would wait.
-        # If it fails, the lease runs out.
+        # The release is shielded from our caller's cancellation, or the next holder would have to
+        # wait. If it fails, the lease expires.
         releasing = engine.database.call(release, patience=0)
         await asyncio.shield(asyncio.gather(releasing, return_exceptions=True))
-        if messenger:
-            await asyncio.wait([messenger])
+        if notifier:
+            await asyncio.wait([notifier])
 
     # Keeping the lease
 
     def is_due(self, token: str) -> bool:
-        """Whether to renew the lease now. The engine's thread asks."""
-        if token != self._token or self._is_lost or not self._is_at_work:
+        """Whether to renew the lease now. Called from the engine's thread."""
+        if token != self._token or self._is_lost or not self._is_active:
             return False
         return self._loop.time() + 1e-3 >= self._renewed_at + timing.lease_renewal_seconds
 
     @property
-    def _is_at_work(self) -> bool:
+    def _is_active(self) -> bool:
         holders = list(self._holders)
         return self._loop.is_running() and any(not self._stalls[each] for each in holders)
 
     def note_renewal(self, token: str, is_held: bool, is_asked_for: bool, age: float) -> None:
-        """The store was asked `age` seconds ago. Safe from any thread."""
+        """Record the result of a renewal that was sent `age` seconds ago. Safe from any thread."""
         if token != self._token:
             return
         was_wanted = self._is_lost or self._is_asked_for
@@ -282,7 +293,10 @@ class SessionLock:
 
     @contextmanager
     def stalled(self, holder: object) -> Iterator[None]:
-        """A client that stops reading holds its run still, so the lease is left to run out."""
+        """Wraps a yield to the client.
+
+        The lease is not renewed for a client that has stopped reading.
+        """
         self._stalls[holder] += 1
         try:
             yield
@@ -290,8 +304,8 @@ class SessionLock:
             self._looked_at = -math.inf  # The client may have written to the session in reply.
             self._stalls[holder] -= 1
 
-    async def _exchange_news(self, engine: "Engine", token: str) -> None:
-        """Announce our events, and find out at once when a message waits for the lease."""
+    async def _notify_and_watch(self, engine: "Engine", token: str) -> None:
+        """Notify other processes of our events, and learn at once when one wants the lease."""
         wakeup = self._wakeup
         with engine.sessions.watch(self.key, wakeup) as watch:
             while True:
@@ -302,17 +316,17 @@ class SessionLock:
                     watch.version = _new_version()
                     with suppress(StoreError):
                         await engine.sessions.leases.announce.once(self.key, token, watch.version)
-                if watch.take_news() and self._is_at_work:
+                if watch.take_news() and self._is_active:
                     await self._renew()
 
     def announce(self) -> None:
         """Tell the session's readers, in any process, that it has a new event."""
-        if self._messenger:
+        if self._notifier:
             self._has_changed = True
             self._wakeup.wake()
 
     async def _renew(self) -> None:
-        if self._engine and self._token and self._messenger and not self._is_lost:
+        if self._engine and self._token and self._notifier and not self._is_lost:
             with suppress(StoreError):
                 await self._engine.sessions.renew.once({self._token: self})
 
@@ -321,7 +335,7 @@ class SessionLock:
         return self._is_lost
 
     async def check(self) -> None:
-        """Call it before each write. Raises `Superseded`."""
+        """Raise `Superseded` if the session is no longer ours. Call it before each write."""
         if self._loop.time() > self._renewed_at + 2 * timing.lease_renewal_seconds:
             await self._renew()
         if self.is_superseded:
@@ -334,8 +348,8 @@ class SessionLock:
     async def catch_up(self) -> bool:
         """Read what others have written. False means that the session has been deleted.
 
-        A runner stores a message before any agent can ask for the lock. So a run that finds one
-        here leaves the session to the run that sent it.
+        A runner stores a message before any agent can ask for the lock. So a new message here means
+        that a newer run has begun, and supersedes this one.
         """
         known = len(self.session.events)
         exists = await services.catch_up(self.service, self.session)

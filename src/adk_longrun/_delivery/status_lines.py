@@ -1,11 +1,14 @@
-"""Status lines are for the model and for developers. A chat front end would post them to its user.
+"""Makes status lines, and decides where they are stored.
 
-So outside `adk web` and `adk run` their text is kept in an event's mark, where only the prompt
-finds it. The lines of a batch of updates then need no event of their own, which a client would
-take for a final response with nothing in it.
+The lines are for the model and for developers, and a chat front end would post them to its user. So
+outside `adk web` and `adk run` their text is kept in an event's mark, where only the prompt finds
+it. The lines of a batch of updates then get no event of their own, which a client would take for an
+empty final response.
 """
 
+import re
 from dataclasses import replace
+from typing import Any
 
 from google.adk.agents import InvocationContext
 from google.adk.events import Event
@@ -13,13 +16,41 @@ from google.genai import types
 
 from .. import _adk
 from .._core.marks import Line, Update
-from .events import line_event, set_mark
+from .events import event_like, set_mark
 from .prompt import quoting
-from .reading import mark_of, pictures_in, text_of
+from .reading import mark_of, pictures_in, status_of, text_of
+from .transcript import FINAL_SPELLINGS
+
+_OPEN_SPELLINGS = ("in-progress", "in_progress", "pending", "running", "queued", "started")
+_SAFE_STATUSES = {*FINAL_SPELLINGS, *_OPEN_SPELLINGS, "unknown"}
+_NOT_A_NAME = re.compile(r"[^\w.-]", re.ASCII)
+_PERCENT = re.compile(r"\d{1,3}(\.\d{1,3})?%", re.ASCII)
+
+
+def status_line(name: str, id: str, response: dict[str, Any]) -> str:
+    """A line such as `[status] export job-1: done, 6.4 s`.
+
+    The model reads it as the user's text, so it holds no text that a job could have chosen.
+    """
+    status = status_of(response)
+    progress = str(response.get("progress"))
+    facts = [status if status in _SAFE_STATUSES else "update"]
+    if _PERCENT.fullmatch(progress) and status != "done":
+        facts.append(progress)
+    elapsed = response.get("elapsed_seconds")
+    if isinstance(elapsed, int | float):
+        facts.append(f"{elapsed:.1f} s")
+    name, id = (_NOT_A_NAME.sub("", each)[:64] for each in (name, id))
+    return f"{quoting.PREFIX} {name} {id}: {', '.join(facts)}"
+
+
+def line_event(origin: Event, lines: list[str], mark: Line | None = None) -> Event:
+    """An event of status lines. The prompt quotes their updates at this event's place."""
+    return event_like(origin, "user", types.Part(text="\n".join(lines)), mark or Line())
 
 
 def are_shown(ctx: InvocationContext) -> bool:
-    """The running agent decides, or else the nearest one above it that says."""
+    """The `status_lines` setting of the running agent, or of the nearest parent that has one."""
     agent = ctx.agent
     while agent is not None:
         choice: bool | None = getattr(agent, "status_lines", None)
@@ -30,7 +61,7 @@ def are_shown(ctx: InvocationContext) -> bool:
 
 
 def for_host(ctx: InvocationContext, events: list[Event]) -> list[Event]:
-    """The events to store in place of these."""
+    """The events to store in place of these, with their status lines hidden unless `are_shown`."""
     if are_shown(ctx):
         return events
     stored: list[Event] = []

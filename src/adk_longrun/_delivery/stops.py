@@ -1,6 +1,7 @@
-"""Cancels a job where the program itself has stopped its call, as ADK would cancel a tool.
+"""Cancels a job when ADK would have cancelled its tool.
 
-A `ParallelAgent` stops its other branches, and an unhandled error the other calls of its reply.
+A `ParallelAgent` stops its other branches when one escalates or fails, and an unhandled error stops
+the other calls of its reply.
 """
 
 from contextlib import suppress
@@ -19,7 +20,10 @@ PROGRAM = "program"
 
 
 async def after_agent(agent: BaseAgent, ctx: InvocationContext) -> None:
-    """ADK also gets here when the client leaves, which cancels nothing."""
+    """Cancel a `ParallelAgent`'s jobs if a branch has escalated.
+
+    ADK also calls this when the client leaves, which must cancel nothing.
+    """
     if not isinstance(agent, ParallelAgent):
         return
     branches = {each.name for each in agent.sub_agents}
@@ -32,7 +36,7 @@ async def after_agent(agent: BaseAgent, ctx: InvocationContext) -> None:
 
 
 async def after_error(agent: BaseAgent, ctx: InvocationContext, error: Exception) -> None:
-    """One branch's error stops the others. A run that has lost its session leaves its jobs."""
+    """Cancel a `ParallelAgent`'s jobs if a branch has failed, unless a newer run has taken over."""
     errors = error.exceptions if isinstance(error, ExceptionGroup) else [error]
     if isinstance(agent, ParallelAgent) and not any(isinstance(each, TakenOver) for each in errors):
         await _cancel_jobs(agent, ctx)
@@ -47,12 +51,13 @@ async def _cancel_jobs(agent: ParallelAgent, ctx: InvocationContext) -> None:
         if call is None or call.event.invocation_id != ctx.invocation_id:
             continue
         if trees.find(agent, call.event.author):
-            await drop(record)
+            await cancel(record)
 
 
-async def drop(record: Record) -> None:
+async def cancel(record: Record) -> None:
+    """Cancel the job, with no model turn about it."""
     engine = await _engine.get()
-    with suppress(JobError):  # It has been deleted.
+    with suppress(JobError):  # The job has been deleted.
         if not record.final:
             await engine.cancel(record.id, PROGRAM)
         elif record.caller.awaits:  # As ADK does, drop a result that waited for its siblings.

@@ -18,7 +18,7 @@ _is_in_force: ContextVar[bool] = ContextVar("off_the_loop", default=False)
 
 @contextmanager
 def off_the_loop() -> Iterator[None]:
-    """For each sync tool that this code runs, an inner agent's too."""
+    """Within the block, each sync tool runs in a thread. That includes an inner agent's tools."""
     loop = asyncio.get_running_loop()
     one_at_a_time = asyncio.Lock()
 

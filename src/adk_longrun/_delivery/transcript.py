@@ -38,7 +38,7 @@ FINAL_SPELLINGS = frozenset(
         *("approved", "rejected", "denied"),
     ]
 )
-#: Begins the id of an event that is made up for a prompt, and never stored.
+#: The prefix of the id of an event that is made only for a prompt, and never stored.
 UNSTORED = "longrun-unstored-"
 #: In a message's metadata: when it was sent, which under a harness may be long before it is stored.
 SENT_KEY = "longrun_sent_at"
@@ -62,11 +62,13 @@ class Call:
     args: dict[str, Any]
     event: Event = field(repr=False)
     position: int = field(repr=False)
-    #: All of them, those that a client sent too.
+    #: Every response, including updates and those that a client has sent.
     responses: list[dict[str, Any]] = field(default_factory=list, repr=False)
-    #: Those that the tool itself gave.
+    #: The responses that the tool itself has returned.
     returned: list[dict[str, Any]] = field(default_factory=list, repr=False)
+    #: The digests of injected responses that a callback has replaced, to recognise a repeat.
     digests: set[str] = field(default_factory=set, repr=False)
+    #: Whether it has had its final response.
     closed: bool = field(default=False, repr=False)
     job_id: str | None = field(default=None, repr=False)
     #: The position of its tool's last response, if it has given one.
@@ -94,6 +96,7 @@ class Call:
         )
 
     def note(self, response: dict[str, Any], event: Event, mark: Update | None) -> None:
+        """Record one more response. `mark` is set if the response is a genuine update."""
         first = not self.responses
         by_agent = event.author != "user"
         self.responses.append(response)
@@ -131,12 +134,16 @@ class StoredResponse(NamedTuple):
 
     @property
     def facts(self) -> dict[str, Any]:
-        """What a status line may say of it."""
+        """What its status line is made from."""
         return {"status": self.mark.job_status} if self.mark.job_status else self.response
 
 
 class Transcript:
-    """`records` are the session's undelivered jobs, whose marks count only if they are signed."""
+    """An index of one session's calls and updates, built in one pass over its events.
+
+    `records` are the session's undelivered jobs. A mark for one of them counts only if it has that
+    job's signature.
+    """
 
     def __init__(self, session: Session, records: Iterable[Record] = ()) -> None:
         active = get_active_events(session.events)
@@ -153,21 +160,26 @@ class Transcript:
         #: The position and the time of the user's last message.
         self.last_message = -1
         self.spoke_at = 0.0
-        #: The position of the model's last words on a live call, and of those before that message.
+        #: In a live session: the position of the model's last words, and of its last words before
+        #: the user last spoke.
         self._voiced_at = -1
         self._voiced_before = math.inf
-        #: One event for each model call since then.
+        #: One event for each model call since the user's last message.
         self.model_calls: list[Event] = []
-        #: What status lines have said since then of why the model has not replied.
+        #: The reasons that the user has been given since then for a missing reply. See
+        #: `Line.gave_up`.
         self.gave_up: set[str] = set()
         #: When a graph's node took the outcome of each of its jobs.
         self.node_ends: dict[str, float] = {}
         #: For each node's job, the number and the time of each showing of its findings.
         self._node_findings: dict[str, list[tuple[int, float]]] = {}
+        #: The ids of the files that were saved after their result.
         self._saved_late: set[str] = set()
         self._records = {record.id: record for record in records if not record.damaged}
         self._jobs = {call: each.id for each in self._records.values() for call in each.calls}
-        self._by_hand: dict[str, tuple[int, Event]] = {}
+        #: For each call, the last response that a client has sent, with its position.
+        self._from_client: dict[str, tuple[int, Event]] = {}
+        #: For each job, the findings that a rewind has removed from the session.
         self._rewound: dict[str, list[Finding]] = {}
         if len(active) < len(session.events):
             kept = {event.id for event in active}
@@ -177,7 +189,10 @@ class Transcript:
             self._read(position, event)
 
     def with_rewound_findings(self, record: Record) -> Record:
-        """The store lets findings go once they are read, and a rewind makes them unread again."""
+        """The record, plus the findings that a rewind has made unread again.
+
+        The store drops a finding once it is read, so these come from the rewound events.
+        """
         first = record.delivery.findings[0].number if record.delivery.findings else math.inf
         earlier = [each for each in self._rewound.get(record.id, ()) if each.number < first]
         findings = (*earlier, *record.delivery.findings)
@@ -198,7 +213,8 @@ class Transcript:
         elif is_model_call(event, mark):
             self.model_calls.append(event)
         if is_speech:
-            self.last_message, self._voiced_before = position, self._voiced_at
+            self.last_message = position
+            self._voiced_before = self._voiced_at
         elif from_user(event):
             self._voiced_before = math.inf
         elif (
@@ -218,13 +234,15 @@ class Transcript:
                 if call and (event.author == "user" or given.name == call.name):
                     self._note(position, event, call, given.response or {}, mark)
         if event.author == "user":
-            self.last_message = position if from_user(event) else self.last_message
+            if from_user(event):
+                self.last_message = position
         elif isinstance(mark, FindingsMark):
             shown = self._node_findings.setdefault(mark.findings_of, [])
             shown.append((mark.emitted, event.timestamp))
         elif isinstance(mark, Line):
             self._read_line(mark)
-            self.node_ends.update({mark.node_job: event.timestamp} if mark.node_job else {})
+            if mark.node_job:
+                self.node_ends[mark.node_job] = event.timestamp
         elif self.unread and heard is None and event.id not in self.updates and ends_turn(event):
             self.unread = [each for each in self.unread if not reads(event, each.event)]
 
@@ -247,7 +265,7 @@ class Transcript:
         if update:
             self._store(StoredResponse(position, event, call, response, update))
         elif event.author == "user":
-            self._by_hand[call.id] = (position, event)
+            self._from_client[call.id] = (position, event)
         else:
             call.returned_at = position
 
@@ -257,13 +275,14 @@ class Transcript:
         own = (call for call in self.calls.values() if call.name not in _adk.CLIENT_REQUESTS)
         return bool(self.updates) or any(call.shows_jobs or call.long_running for call in own)
 
-    def is_hearsay(self, event: Event, call: Call) -> bool:
-        """Whether a response in this event is a client's, for a call that only we may answer."""
+    def is_from_client(self, event: Event, call: Call) -> bool:
+        """Whether a client has sent this response, for a call that only the library may answer."""
         if event.author != "user" or event.id in self.updates:
             return False
         return call.id in self.job_calls or (call.shows_jobs and not call.long_running)
 
     def _is_genuine(self, mark: Update, call: Call) -> bool:
+        """Whether the library has written this mark, and no client has forged it."""
         if mark.job is None:  # An injected response never closes a job's call.
             return not (mark.final and call.id in self.job_calls)
         if mark.call != call.id:
@@ -271,8 +290,8 @@ class Transcript:
         record = self._records.get(mark.job)
         if record:
             return call.id in record.calls and mark.is_signed_by(record.delivery.seal)
-        # Its job has been delivered, so its seal is not at hand. A client's forged mark can only be
-        # on a call's first response, onto which ADK copies the request's metadata.
+        # The job has been delivered, so we have no seal to check. ADK copies a client's metadata
+        # only onto a call's first response, so a mark on a later one is ours.
         return call.id not in self._jobs or bool(call.responses)
 
     def _store(self, update: StoredResponse) -> None:
@@ -289,9 +308,9 @@ class Transcript:
         self.gave_up.update(filter(None, [line.gave_up]))
         if line.seen:
             self.unread = []
-        if line.closes in self._by_hand and line.closes not in self.job_calls:
+        if line.closes in self._from_client and line.closes not in self.job_calls:
             call = self.calls[line.closes]
-            (position, event) = self._by_hand[line.closes]
+            position, event = self._from_client[line.closes]
             call.closed = True
             self._store(
                 StoredResponse(position, event, call, call.responses[-1], Update(final=True))
@@ -307,7 +326,7 @@ class Transcript:
         facts = (record.id, record.status, record.elapsed(0))
         return (
             record.final
-            and not (record.delivery.revision or policy.untold(record, self.told(record.id)))
+            and not (record.delivery.revision or policy.untold(record, self.delivered(record.id)))
             and any(
                 (job_id_in(each), each.get("status"), each.get("elapsed_seconds")) == facts
                 for each in call.returned
@@ -321,11 +340,12 @@ class Transcript:
         return {id: name for id, name in unsaved.items() if id not in self._saved_late}
 
     def awaited(self) -> dict[str, Call]:
-        """The call of each job of which the session has seen the start, and no end."""
+        """By job id, the call of each job whose start is in the session and whose end is not."""
         found = {
             call.job_id: call
             for call in self.calls.values()
-            # A tool that only looks at a job gives its name too.
+            # A response with a `name` comes from a tool that only shows the job, such as
+            # `check_job`.
             if call.job_id and not call.closed and "name" not in (call.returned or [{}])[0]
         }
         for each in self._shown() if found else ():
@@ -337,21 +357,24 @@ class Transcript:
             if not any(each.mark.reason == "unknown" for each in self.of_job.get(job_id, ()))
         }
 
-    def told(self, job_id: str) -> Delivered:
-        told = Delivered()
+    def delivered(self, job_id: str) -> Delivered:
+        """What the session's updates have told the model about this job."""
+        delivered = Delivered()
         shown = self._node_findings.get(job_id)
         if shown:
-            told.finding = shown[-1][0]
-            told.findings_at = tuple(at for _, at in shown[-10:])
+            delivered.finding = shown[-1][0]
+            delivered.findings_at = tuple(at for _, at in shown[-10:])
         for mark in (each.mark for each in self.of_job.get(job_id, ())):
-            told.at, told.milestone = mark.at, max(told.milestone, mark.milestone)
-            told.question = mark.question or told.question
+            delivered.at = mark.at
+            delivered.milestone = max(delivered.milestone, mark.milestone)
+            delivered.question = mark.question or delivered.question
             if mark.emitted:
-                told.finding, told.findings_at = mark.emitted, (*told.findings_at[-9:], mark.at)
+                delivered.finding = mark.emitted
+                delivered.findings_at = (*delivered.findings_at[-9:], mark.at)
             if mark.reason == "check_in":
-                told.check_ins = told.check_ins + 1
-                told.checked_in_at = mark.at
-        return told
+                delivered.check_ins = delivered.check_ins + 1
+                delivered.checked_in_at = mark.at
+        return delivered
 
     def owed(self) -> list[StoredResponse]:
         """The unread updates that must have their turn: results, questions and findings."""
@@ -362,15 +385,15 @@ class Transcript:
         ]
 
     def last_line(self) -> Event | None:
-        """The event with the last status lines, if no turn has begun since, failed tries aside."""
+        """The event with the last status lines, if no reply or tool call has followed it."""
         said = (e for e in reversed(self.events) if e.content or e.actions.end_of_agent)
         last = next(said, None)
         mark = mark_of(last) if last else None
         is_line = isinstance(mark, Line) and replace(mark, text=None, goes_first=False) == Line()
         return last if is_line or (isinstance(mark, Update) and mark.lines) else None
 
-    def cut_wait(self) -> Event | None:
-        """The response of a `wait` that ended its turn for a message, if none has followed."""
+    def interrupted_wait(self) -> Event | None:
+        """The response of a `wait` that was interrupted for a message, if it is the last event."""
         for event in reversed(self.events):
             is_fence = not (event.content or event.input_transcription or event.error_code)
             if not (is_fence or event.actions.end_of_agent or event.actions.compaction):
@@ -386,7 +409,7 @@ class Transcript:
     def user_spoke_since(self, job_id: str, question_id: str) -> bool:
         """Whether the user has sent a message since this question entered the conversation.
 
-        Speech is transcribed late, so it counts only if the model has had its say in between.
+        Speech is transcribed late, so it counts only if the model has spoken between the two.
         """
         asked = (each for each in self.of_job.get(job_id, ()) if each.mark.question == question_id)
         metadata = self.events[self.last_message].custom_metadata if self.events else None
@@ -398,7 +421,7 @@ class Transcript:
         )
 
     def unanswered(self) -> list[Call]:
-        """Calls, such as confirmations, that the client has yet to answer or to talk past."""
+        """The long-running calls since the user's last message that have no response yet."""
         return [
             call
             for call in self.calls.values()
@@ -436,7 +459,10 @@ class Transcript:
 
 
 def findings_in(rewound: Iterable[Event], record: Record) -> list[Finding]:
-    """The newest that may be unread at once. Of a timer's firings, only the last is still due."""
+    """The job's findings in these rewound events, cut to the limit on unread findings.
+
+    The newest are kept. Of a timer's firings, only the last is.
+    """
     by_number: dict[int, Finding] = {}
     for event in rewound:
         mark = mark_of(event)

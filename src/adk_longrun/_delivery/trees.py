@@ -1,4 +1,4 @@
-"""Where an agent stands in its tree, which decides what the end of its turn means."""
+"""Answers questions about an agent's place in its tree, and about its tools."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -8,14 +8,19 @@ from google.adk.events import Event
 
 from .. import _adk
 
-#: The id of a session that `ask_agent` made begins with this.
-OWN_SESSION = "ask_agent-"
+#: The prefix of the id of a session that a job has made for an inner agent.
+INNER_SESSION_PREFIX = "ask_agent-"
 #: The name of the harness's plugin.
-HARNESS = "adk_longrun"
+HARNESS_PLUGIN = "adk_longrun"
+
+
+def is_plain_agent(agent: object) -> bool:
+    """Whether it is an `LlmAgent` and not a `JobAgent`."""
+    return isinstance(agent, LlmAgent) and not isinstance(agent, _adk.HookedAgent)
 
 
 def talks_to_user(agent: object) -> bool:
-    """Whether this agent, and each above it, gives the turn to the user when it is done."""
+    """Whether the user speaks next when this agent's turn ends, as opposed to another agent."""
     while isinstance(agent, LlmAgent) and agent.mode in (None, "chat"):
         agent = agent.parent_agent
     return agent is None
@@ -31,7 +36,7 @@ def can_be_picked(agent: Any, root: Any) -> bool:
 
 
 def is_step(ctx: InvocationContext) -> bool:
-    """Whether ending the turn passes the reply on as a result: to a next step, or to a caller."""
+    """Whether the agent's reply is passed on as a result, to a next step or to a caller."""
     return is_inner(ctx) or not talks_to_user(ctx.agent)
 
 
@@ -41,17 +46,20 @@ def is_inner(ctx: InvocationContext) -> bool:
 
 
 def is_in_a_job(ctx: InvocationContext) -> bool:
-    return _adk.outermost_run(ctx).session.id.startswith(OWN_SESSION)
+    return _adk.outermost_run(ctx).session.id.startswith(INNER_SESSION_PREFIX)
 
 
 def gets_updates(ctx: InvocationContext) -> bool:
     """Whether the running agent follows its jobs, or a harness pushes to it."""
-    is_pushed = bool(ctx.plugin_manager.get_plugin(HARNESS)) and not is_on_a_call(ctx)
+    is_pushed = bool(ctx.plugin_manager.get_plugin(HARNESS_PLUGIN)) and not is_live(ctx)
     return isinstance(ctx.agent, _adk.HookedAgent) or is_pushed
 
 
-def is_on_a_call(ctx: InvocationContext) -> bool:
-    """Whether the running agent's model is a live one. A call's steps have its queue too."""
+def is_live(ctx: InvocationContext) -> bool:
+    """Whether the running agent uses a live model.
+
+    The queue alone does not tell, since a text agent that runs within a live session has it too.
+    """
     queue = ctx.live_request_queue
     if isinstance(ctx.agent, _adk.HookedAgent):
         return ctx.agent.name in getattr(queue, "speakers", ())
@@ -80,11 +88,12 @@ def may_start_jobs(node: object) -> bool:
 
 
 def is_about_jobs(tool: object) -> bool:
+    """Whether the tool can start a job, is long-running, or is one of the library's."""
     is_long_running = getattr(tool, "is_long_running", False)
-    return is_long_running or starts_job(tool) or is_background(tool) or is_ours(tool)
+    return is_long_running or starts_job(tool) or is_background(tool) or is_library_tool(tool)
 
 
-def is_ours(tool: object) -> bool:
+def is_library_tool(tool: object) -> bool:
     """Whether this library defines the tool or the toolset."""
     module = getattr(getattr(tool, "func", None) or type(tool), "__module__", None) or ""
     return module.partition(".")[0] == "adk_longrun" and not is_background(tool)
@@ -105,9 +114,10 @@ def is_background(tool: object) -> bool:
 
 
 def inline_transfer(event: Event) -> Event:
-    """Hide a transfer from the runner, which would close the run that is passing the event on.
+    """Hide a transfer from the runner, which would end the run that is yielding the event.
 
-    The model flow acts on its own copy, and runs the target from within that run.
+    The transfer still happens: the model flow has its own copy, and runs the target inside this
+    run.
     """
     if not event.actions.transfer_to_agent:
         return event

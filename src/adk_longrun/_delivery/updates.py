@@ -15,11 +15,12 @@ from .._core.text import bounded, one_line
 from . import long_results, outcomes, stops, trees
 from .artifacts import Artifacts
 from .backlog import Backlog
-from .events import beside, line_event, response_event, status_line
-from .plan import FailedTry, Followed
+from .events import event_like, response_event
+from .plan import FailedTry, FollowedJob
 from .prompt import pictures
 from .prompt.quoting import PREFIX
 from .screen import Screened, screen
+from .status_lines import line_event, status_line
 from .transcript import Call, StoredResponse, Transcript
 
 _NO_REPLY = f"{PREFIX} The model did not reply. The job's updates are kept."
@@ -28,11 +29,16 @@ _SPENT = f"{PREFIX} The model calls for this message are used up. Send a message
 
 
 def line_of(record: Record, payload: dict[str, Any] | None = None) -> str:
+    """The job's status line."""
     return status_line(record.name, record.id, payload or payload_of(record, clock.now()))
 
 
 def needs_a_turn(record: Record, ctx: InvocationContext) -> bool:
-    """On a call, only the model can say anything."""
+    """Whether the model replies to this job's update.
+
+    It does not if the program has cancelled the job, or the tool has set `skip_summarization`. A
+    live session ignores that flag, since only the model can speak there.
+    """
     is_only_shown = (
         record.outcome.late and record.outcome.late.skips_summary and not ctx.live_request_queue
     )
@@ -40,50 +46,61 @@ def needs_a_turn(record: Record, ctx: InvocationContext) -> bool:
 
 
 async def events(
-    backlog: Backlog, ctx: InvocationContext, jobs: Sequence[Followed], *, goes_first: bool = False
+    backlog: Backlog,
+    ctx: InvocationContext,
+    jobs: Sequence[FollowedJob],
+    *,
+    goes_first: bool = False,
 ) -> list[Event]:
     """One event per response, screened, and then one with the status lines.
 
     Args:
         goes_first: Whether they came before the user's message that is stored already.
     """
-    update = _Updates(backlog, ctx, goes_first)
+    update = _UpdateBuilder(backlog, ctx, goes_first)
     for job in jobs:
         if not needs_a_turn(job.record, ctx):
             payload = await update.add(job)
-            await update.announce()
+            await update.add_status_lines()
             if job.record.outcome.late and job.record.outcome.late.is_reply:
                 update.made.append(_as_reply(ctx, job.calls[-1], payload["result"]))
     for job in jobs:
         if needs_a_turn(job.record, ctx):
             await update.add(job)
-    await update.announce()
+    await update.add_status_lines()
     return update.made
 
 
-class _Updates:
+class _UpdateBuilder:
+    """Builds the events of one batch of updates."""
+
     def __init__(self, backlog: Backlog, ctx: InvocationContext, goes_first: bool) -> None:
         self.made: list[Event] = []
         self._backlog = backlog
         self._ctx = ctx
         self._goes_first = goes_first
         self._now = clock.now()
-        #: What the next status lines hold.
+        #: The lines and the pictures for the next status event.
         self._lines: list[str] = []
         self._pictures: list[tuple[Record, File]] = []
 
-    async def add(self, job: Followed) -> dict[str, Any]:
-        """Make a response for each of the job's calls. Gives its whole payload."""
+    async def add(self, job: FollowedJob) -> dict[str, Any]:
+        """Make a response for the job's last call, and at its end for each call that has joined it.
+
+        Returns the payload, uncut.
+        """
         record = job.record
         artifacts = Artifacts(record, self._ctx)
         session = self._backlog.session
-        payload, changes = await outcomes.of(record, artifacts, session, self._now, self.made)
+        payload, changes = await outcomes.payload_and_changes(
+            record, artifacts, session, self._now, self.made
+        )
         payload = await long_results.whole(record, payload)
         if job.reason == "milestone":
             payload["progress"] = f"{record.progress.milestone:g}%"
         elif job.reason == "check_in":
             context = _check_in_context(self._backlog.transcript, record.id, job.calls[0])
-            payload["check_in"] = policy.evidence(record, job.told, self._now) | context
+            payload["check_in"] = policy.evidence(record, job.delivered, self._now) | context
         if job.findings:
             payload["emitted"] = [each.data for each in job.findings]
         is_shown = not needs_a_turn(record, self._ctx)
@@ -116,7 +133,7 @@ class _Updates:
 
     async def _respond(
         self,
-        job: Followed,
+        job: FollowedJob,
         call: Call,
         payload: dict[str, Any],
         screened: Screened,
@@ -125,9 +142,8 @@ class _Updates:
         record = job.record
         response = screened.response
         delta = screened.actions.artifact_delta
-        if record.outcome.late and (
-            names := [name for name in delta if name not in artifacts.versions]
-        ):
+        names = [name for name in delta if name not in artifacts.versions]
+        if record.outcome.late and names:
             response["files"] = [*response.get("files", ()), *({"artifact": n} for n in names)]
         response = await long_results.cut_and_save(response, record, self._ctx, delta)
         mark = Update(
@@ -150,7 +166,8 @@ class _Updates:
             event.actions.skip_summarization = True
         self.made.append(event)
 
-    async def announce(self) -> None:
+    async def add_status_lines(self) -> None:
+        """End the responses so far with an event that has their status lines and pictures."""
         if not self._lines:
             return
         line = line_event(self.made[-1], self._lines)
@@ -163,10 +180,10 @@ class _Updates:
 
 
 def _as_reply(ctx: InvocationContext, call: Call, result: Any) -> Event:
-    """An `AgentTool`'s answer, word for word. As on stock ADK, it is its caller's output too."""
+    """An `AgentTool`'s answer as its caller's reply. As on stock ADK, it also sets `output_key`."""
     text = long_results.as_text(result)
     mark = Speech(hand_back=False, is_result=True)
-    event = beside(call.event, "model", types.Part(text=text), mark)
+    event = event_like(call.event, "model", types.Part(text=text), mark)
     caller = trees.find(getattr(ctx.agent, "root_agent", None), call.event.author)
     if isinstance(caller, LlmAgent) and caller.output_key and not caller.output_schema:
         event.actions.state_delta[caller.output_key] = text
@@ -199,8 +216,8 @@ def reminder(update: StoredResponse) -> Event:
     )
 
 
-def apology(backlog: Backlog, failure: FailedTry) -> list[Event]:
-    """Tells the user why the model has not replied, unless they have been told already."""
+def failure_notice(backlog: Backlog, failure: FailedTry) -> list[Event]:
+    """Events that tell the user why the model has not replied, unless they have been told."""
     transcript = backlog.transcript
     why = failure.kind if failure.may_pass else "silence"
     if why in transcript.gave_up or (failure.raised and not backlog.unread()):

@@ -1,7 +1,7 @@
-"""Writes to a session through a run that is open, be it in text or a live call.
+"""Writes to a session through an open run, in text or live.
 
-Only the runner may store such a run's events, and it stores what the agent yields. So any task
-hands its event to the agent's generator, and waits until the runner has come back for the next.
+Only the runner may store such a run's events, and it stores what the agent yields. So a task that
+writes queues its event for the agent's generator, and waits until the runner asks for the next.
 """
 
 import asyncio
@@ -29,20 +29,21 @@ class RunWriter:
         self._backlog = backlog
         self._lock = lock
         self._holder = holder
-        #: Each event, with what tells its sender that the runner has stored it. None ends them.
+        #: Each event, with a flag that is set once the runner has stored it. None ends the queue.
         self._outgoing: asyncio.Queue[tuple[Event, asyncio.Event] | None] = asyncio.Queue()
 
     async def begin(self, *, has_job_tools: bool) -> None:
         ctx = self._ctx
         await self._lock.begin_run(ctx.session)
-        if ctx.run_config and ctx.run_config.custom_metadata:  # ADK copies it onto every event.
+        # ADK copies this metadata onto every event, so a client could forge a mark with it.
+        if ctx.run_config and ctx.run_config.custom_metadata:
             ctx.run_config.custom_metadata.pop(marks.KEY, None)
         await self._backlog.load_for_run(ctx, has_job_tools)
 
     async def events(
         self, task: "asyncio.Task[None]", keep_alive: Callable[[], Event | None] = lambda: None
     ) -> Events:
-        """What is written until the task ends. Its error is raised here."""
+        """Yield each event that is written until the task ends. Its error is raised here."""
         task.add_done_callback(lambda _: self._outgoing.put_nowait(None))
         while outgoing := await self._next(keep_alive):
             event, stored = outgoing
@@ -70,7 +71,8 @@ class RunWriter:
         self._outgoing.put_nowait((event, stored))
         await stored.wait()
 
-        # A plugin may have replaced the stored event's metadata, and the update would recur.
+        # If a plugin has replaced the event's metadata, put the mark back, or the update would be
+        # delivered again.
         for last in self._ctx.session.events[-1:]:
             metadata = last.custom_metadata or {}
             if mark and last.id == event.id and metadata.get(marks.KEY) != mark:
@@ -79,6 +81,9 @@ class RunWriter:
 
 
 def job_calls_in(event: Event, ctx: InvocationContext) -> set[str]:
-    """Take these out of `long_running_tool_ids`, or a client would send their responses."""
+    """The ids of the event's calls that start jobs.
+
+    Take them out of `long_running_tool_ids`, or a client would think that it must answer them.
+    """
     names = {tool.name for tool in ctx.canonical_tools_cache or () if trees.starts_job(tool)}
     return {call.id for call in event.get_function_calls() if call.id and call.name in names}

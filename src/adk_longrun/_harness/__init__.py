@@ -12,9 +12,9 @@ from .._delivery.new_run import Turn
 from .conversation import Conversation
 from .pool import OnTurn, TaskPool
 
-__all__ = ["Conversation", "Harness", "Turn", "sessions_of"]
+__all__ = ["Conversation", "Harness", "Turn", "pool_of"]
 
-_insides: "weakref.WeakKeyDictionary[Harness, TaskPool]" = weakref.WeakKeyDictionary()
+_pools: "weakref.WeakKeyDictionary[Harness, TaskPool]" = weakref.WeakKeyDictionary()
 
 
 class Harness:
@@ -30,22 +30,22 @@ class Harness:
     ) -> None:
         if on_turn is not None and (not callable(on_turn) or inspect.isasyncgenfunction(on_turn)):
             raise TypeError("on_turn must be an async function of a conversation and a turn.")
-        self._sessions = _insides[self] = TaskPool(runner, run_config, on_turn)
+        self._pool = _pools[self] = TaskPool(runner, run_config, on_turn)
 
     async def __aenter__(self) -> Self:
-        await self._sessions.enter()
+        await self._pool.enter()
         return self
 
     async def __aexit__(
         self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None
     ) -> None:
-        await self._sessions.leave()
+        await self._pool.leave()
 
     async def open(self, *, user_id: str, session_id: str | None = None) -> Conversation:
         """Open a session, creating it if need be. Whatever it missed is pushed at once."""
-        return await self._sessions.open(user_id, session_id)
+        return await self._pool.open(user_id, session_id)
 
 
-def sessions_of(harness: Harness) -> TaskPool:
-    """For the router, which needs more of a harness than its users do."""
-    return _insides[harness]
+def pool_of(harness: Harness) -> TaskPool:
+    """The harness's pool of session tasks. The HTTP router needs more than the public API."""
+    return _pools[harness]

@@ -30,6 +30,8 @@ _NEEDS_THE_USER = "It needs the user's confirmation or sign-in, which only the a
 
 
 class AppStart:
+    """One call of `Conversation.start`."""
+
     def __init__(self, tool: object, arguments: dict[str, Any]) -> None:
         name = getattr(tool, "name", None) or getattr(tool, "__name__", tool)
         if not isinstance(name, str):
@@ -47,42 +49,44 @@ class AppStart:
         self._error: Exception | None = None
 
     def payload(self) -> dict[str, Any]:
+        """The job's first payload. Raises `JobError` if no job has started."""
         if self._error:
             raise self._error
         if not self._job_ids:
             raise JobError(str(self._response["error"]))
         return self._response
 
-    async def run(self, via: NewRun) -> None:
-        """Call it with the session's lock."""
+    async def run(self, transport: NewRun) -> None:
+        """Make the tool call. The caller must hold the session's lock."""
         try:
-            await asyncio.create_task(self._run(via), context=self._variables)
-        except JobError as error:  # It is the caller's mistake, and no fault of the session.
+            await asyncio.create_task(self._run(transport), context=self._variables)
+        # The caller has made a mistake, which must not count as a failed turn.
+        except JobError as error:
             self._error = error
 
-    async def _run(self, via: NewRun) -> None:
-        ctx, tool = await self._find(via.context())
+    async def _run(self, transport: NewRun) -> None:
+        ctx, tool = await self._find(transport.context())
         self._refuse_unknown_arguments(tool)
-        had_the_user = routing.of(via.backlog.transcript, ctx)
+        active_agent = routing.active_agent(transport.backlog.transcript, ctx)
         try:
             refusal = await ctx.plugin_manager.run_before_run_callback(invocation_context=ctx)
             if refusal:
                 words = text_of(Event(author="", content=refusal))
                 raise JobError(f"A plugin has refused to start {self._name}: {words}")
-            await self._call(via, ctx, tool)
+            await self._call(transport, ctx, tool)
         finally:
             await ctx.plugin_manager.run_after_run_callback(invocation_context=ctx)
-        if had_the_user and had_the_user != routing.of(via.backlog.transcript, ctx):
-            await via.append([Event(author=had_the_user)], ctx)
+        if active_agent and active_agent != routing.active_agent(transport.backlog.transcript, ctx):
+            await transport.append([Event(author=active_agent)], ctx)
 
-    async def _call(self, via: NewRun, ctx: InvocationContext, tool: BaseTool) -> None:
+    async def _call(self, transport: NewRun, ctx: InvocationContext, tool: BaseTool) -> None:
         assert ctx.agent is not None
         call_id = APP_CALL + secrets.token_hex(8)
         call = types.FunctionCall(id=call_id, name=tool.name, args=self._arguments)
         content = types.Content(role="model", parts=[types.Part(function_call=call)])
-        await via.append([Event(author=ctx.agent.name, content=content)], ctx)
+        await transport.append([Event(author=ctx.agent.name, content=content)], ctx)
 
-        answer = await _adk.call_tools(ctx, via.turn.events[-1], [tool])
+        answer = await _adk.call_tools(ctx, transport.turn.events[-1], [tool])
         if answer is None:
             raise JobError(f"{tool.name} has started no job.")
         [response] = answer.get_function_responses()
@@ -94,7 +98,7 @@ class AppStart:
         given = response.response or {}
         if not (self._job_ids or "error" in given):
             response.response = {"error": f"A callback has refused to start {tool.name}: {given}"}
-        await via.append([answer], ctx)
+        await transport.append([answer], ctx)
         self._response = dict(response.response or {})
 
     async def _find(self, ctx: InvocationContext) -> tuple[InvocationContext, BaseTool]:
@@ -114,7 +118,7 @@ class AppStart:
         )
 
     def _refuse_unknown_arguments(self, tool: BaseTool) -> None:
-        """ADK would drop them, which hides a typo."""
+        """ADK would drop an unknown argument in silence, which hides a typo."""
         function = getattr(tool, "func", None)
         if not function:
             return

@@ -20,12 +20,13 @@ from .._tools.jobs import Jobs
 from .app_start import AppStart
 from .inbox import as_content
 from .injection import Injection
-from .mailbox import CLOSED, PushedTurns, Request
-from .session_task import SessionTask
-from .summaries import Summaries, Summary, at_a_glance
+from .session_task import CLOSED, PushedTurns, Request, SessionTask
+from .summaries import Summaries, Summary, summary_from_memory
 
 
 class SessionJobs:
+    """Lists, cancels and answers one session's jobs, as its user."""
+
     def __init__(self, task: SessionTask) -> None:
         self._task = task
         self._scope = task.scope
@@ -61,10 +62,10 @@ class SessionJobs:
 
     async def _summaries(self) -> tuple[Summaries, Session]:
         await _engine.serving(self._task.backlog.cache)
-        return Summaries(self._task.via), await self.session()
+        return Summaries(self._task.transport), await self.session()
 
     async def session(self) -> Session:
-        session = await self._task.setup.session(self._scope)
+        session = await self._task.harness.session(self._scope)
         if session:
             return session
         raise JobNotFound("There is no such session.")
@@ -88,8 +89,8 @@ class Conversation:
         self._check_open()
         sent = UserMessage(content, state_delta, sent_at=clock.now())
 
-        async def begin(via: NewRun) -> UserMessage:
-            via.turn.cause = Event(author="user", content=content)
+        async def begin(transport: NewRun) -> UserMessage:
+            transport.turn.cause = Event(author="user", content=content)
             return sent
 
         return await self._task.ask(Request(begin))
@@ -109,7 +110,7 @@ class Conversation:
     async def pending(self) -> list[Call]:
         """The open long-running calls in call order, each with `id`, `name` and `args`."""
         # A turn may be changing the task's snapshot, so this reads the stored session.
-        session = await self._task.setup.session(self._task.scope)
+        session = await self._task.harness.session(self._task.scope)
         return Backlog(session).open_calls() if session else []
 
     def jobs(self) -> list[dict[str, Any]]:
@@ -119,10 +120,10 @@ class Conversation:
         that they passed.
         """
         records = [record for record in self._task.backlog.cache.records() if not record.final]
-        runner = self._task.setup.runner
+        runner = self._task.harness.runner
         transcript = self._task.backlog.transcript
         return [
-            at_a_glance(runner, transcript, each)
+            summary_from_memory(runner, transcript, each)
             | {"name": each.name, "progress": f"{each.percent}%"}
             for each in records
         ]
@@ -149,8 +150,9 @@ class Conversation:
         an id that is not a long-running call of this session.
         """
         injection = Injection(call_id, response, final)
-        # Look before queueing, so that what will be dropped does not cut a `wait` short.
-        if injection.is_old_news(self._task.via):
+        # Check before queueing, so that a response which will be dropped does not interrupt a
+        # `wait`.
+        if injection.is_repeat_or_late(self._task.transport):
             return None
         self._check_open()
         turn = await self._task.ask(Request(injection.store))

@@ -1,4 +1,4 @@
-"""Answers a message that comes while a graph is under way, and would start the graph anew."""
+"""Replies to a message that comes while a `Workflow` runs, and would otherwise start it again."""
 
 from google.adk.events import Event
 from google.genai import types
@@ -20,12 +20,16 @@ _STATUSES = {
 }
 
 
-async def unless_under_way(cause: Cause | None, via: NewRun) -> Cause | None:
-    """The cause as it is, or None if it is a message and has been answered here."""
-    transcript = via.backlog.transcript
-    ctx = via.context()
-    graph = Graph.of(via.runner.agent, transcript, via.backlog.cache.records())
-    if isinstance(cause, Event) and cause.author == "user":  # A crash has cut its turn short.
+async def reply_if_graph_is_running(cause: Cause | None, transport: NewRun) -> Cause | None:
+    """Return `cause`, unless it is a message during a graph's run.
+
+    Such a message gets a fixed reply here, with no model call, and the result is None.
+    """
+    transcript = transport.backlog.transcript
+    ctx = transport.context()
+    graph = Graph.of(transport.runner.agent, transcript, transport.backlog.cache.records())
+    # A stored message, whose turn a crash has cut short.
+    if isinstance(cause, Event) and cause.author == "user":
         if not graph or cause.invocation_id == graph.invocation_id:
             return cause
         sent = cause
@@ -49,8 +53,8 @@ async def unless_under_way(cause: Cause | None, via: NewRun) -> Cause | None:
     if graph:
         is_answer = isinstance(cause, UserMessage) and await _answers(graph, text_of(sent), cause)
         words = "Your answer has been passed on." if is_answer else _status(graph)
-    reply = Event(author=via.runner.agent.name, content=types.ModelContent(words))
-    await via.append([*stored, reply], ctx)
+    reply = Event(author=transport.runner.agent.name, content=types.ModelContent(words))
+    await transport.append([*stored, reply], ctx)
     return None
 
 
@@ -67,7 +71,7 @@ def _asking(graph: Graph) -> list[tuple[Record, Call]]:
 
 
 async def _answers(graph: Graph, text: str, message: UserMessage) -> bool:
-    """Only one of the choices, and nothing else, answers the only question."""
+    """Pass the message on as an answer, if it is a choice of the only open question."""
     match _asking(graph):
         case [(job, pause)] if (
             job.question and (message.sent_at or 0) >= pause.event.timestamp - 0.01

@@ -18,7 +18,7 @@ from .._core.text import one_line
 from .._delivery.faults import within
 from .._delivery.new_run import Turn, turn_in
 from .._delivery.session_lock import SessionLock, Superseded
-from .setup import Setup
+from .state import HarnessState
 
 #: How long one call of `on_turn` may take.
 ON_TURN_SECONDS = 300
@@ -27,16 +27,18 @@ logger = logging.getLogger("adk_longrun")
 
 
 class Outbox:
-    """Each session's turns go out in a task of their own, since a handler may call `send`."""
+    """Calls `on_turn` in a separate task for each session, since a handler may call `send`."""
 
-    def __init__(self, setup: Setup, on_turn: Callable[[Scope, Turn], Awaitable[None]]) -> None:
-        self._setup = setup
+    def __init__(
+        self, harness: HarnessState, on_turn: Callable[[Scope, Turn], Awaitable[None]]
+    ) -> None:
+        self._harness = harness
         self._on_turn = on_turn
         self._tasks: dict[Scope, asyncio.Task[None]] = {}
         self._has_more: set[Scope] = set()
 
     async def begin_turn(self, scope: Scope) -> Turn:
-        """A turn that a crash or an outage has left unended goes on under its own id."""
+        """A new turn, or the one that a crash or an outage has left unfinished, with its old id."""
         engine = await _engine.get()
         turn = Turn()
         turn.id = await engine.sessions.owed.begin_turn(scope, turn.id)
@@ -49,10 +51,10 @@ class Outbox:
             self.send(scope)
 
     def send(self, scope: Scope) -> None:
-        """Hand over the session's ended turns, in order."""
+        """Start passing the session's finished turns to `on_turn`, in order."""
         self._has_more.add(scope)
         if scope not in self._tasks:
-            self._tasks[scope] = self._setup.spawn(self._send(scope))
+            self._tasks[scope] = self._harness.spawn(self._send(scope))
 
     async def wait(self, seconds: float) -> None:
         """Give the handlers that are under way time to return, or they would be called again."""
@@ -64,10 +66,12 @@ class Outbox:
             while scope in self._has_more:
                 self._has_more.remove(scope)
                 session = Session(app_name=scope.app, user_id=scope.user, id=scope.session)
-                lock = SessionLock(self._setup.runner.session_service, session, suffix=ON_TURN)
+                lock = SessionLock(self._harness.runner.session_service, session, suffix=ON_TURN)
                 try:
                     with suppress(Superseded):
-                        if await lock.try_lease() and not await self._all(scope, lock):
+                        if await lock.try_lease() and not await self._send_finished_turns(
+                            scope, lock
+                        ):
                             return  # The sweeper comes back after a pause.
                 finally:
                     await lock.release(None)
@@ -75,14 +79,15 @@ class Outbox:
             self._has_more.discard(scope)
             del self._tasks[scope]
 
-    async def _all(self, scope: Scope, lock: SessionLock) -> bool:
+    async def _send_finished_turns(self, scope: Scope, lock: SessionLock) -> bool:
+        """Call `on_turn` for each finished turn. False means that a call has failed."""
         engine = await _engine.get()
         failed = False
         owed = engine.sessions.owed
         for turn_id in await owed.turns(scope, True):
             await lock.check()
             try:
-                session = await self._setup.session(scope)
+                session = await self._harness.session(scope)
                 if session and (turn := turn_in(session, turn_id)).events:
                     await within(ON_TURN_SECONDS, self._on_turn(scope, turn), "on_turn")
             except Exception as error:

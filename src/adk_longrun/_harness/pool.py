@@ -1,4 +1,4 @@
-"""The inside of a `Harness`: it finds or makes each session's task, and starts and stops them."""
+"""The implementation of `Harness`: a pool with one task for each session, and the sweeper."""
 
 import asyncio
 import inspect
@@ -13,25 +13,26 @@ from .. import _engine
 from .._core import clock
 from .._core.errors import StoreError
 from .._core.record import Scope
-from .._delivery import callers, plugin, services
+from .._delivery import callers, plugins, services
 from .._delivery.new_run import Turn
 from .._engine.job_cache import Wakeup
 from .conversation import Conversation
-from .mailbox import PushedTurns
 from .outbox import Outbox
-from .session_task import CLOSE_SECONDS, SessionTask
-from .setup import Setup
+from .session_task import CLOSE_SECONDS, PushedTurns, SessionTask
+from .state import HarnessState
 
 OnTurn = Callable[[Conversation, Turn], Awaitable[object]]
 
 
 class TaskPool:
+    """Finds or makes each session's task, and starts and stops them."""
+
     def __init__(self, runner: Runner, config: RunConfig | None, on_turn: OnTurn | None) -> None:
         self.runner = runner
         self.is_entered = False
         self._on_turn = on_turn
-        self.setup = Setup(runner, config or RunConfig(), has_on_turn=on_turn is not None)
-        self._outbox = Outbox(self.setup, self._call_on_turn)
+        self.harness = HarnessState(runner, config or RunConfig(), has_on_turn=on_turn is not None)
+        self._outbox = Outbox(self.harness, self._call_on_turn)
         # A session stays in memory while its task runs, or a reader or a conversation holds it.
         self._tasks: weakref.WeakValueDictionary[Scope, SessionTask] = weakref.WeakValueDictionary()
         self._sweeper: asyncio.Task[None] | None = None
@@ -39,36 +40,36 @@ class TaskPool:
     def serve_closed_sessions(self) -> None:
         """Take the turns that closed sessions are owed, even if no `on_turn` is to get them."""
         self._on_turn = self._on_turn or _leave_in_session
-        self.setup.has_on_turn = True
+        self.harness.has_on_turn = True
 
     async def enter(self) -> None:
-        if self.runner.plugin_manager.get_plugin(self.setup.plugin.name):
+        if self.runner.plugin_manager.get_plugin(self.harness.plugin.name):
             raise RuntimeError("This runner is in a Harness already. Share that one.")
-        self.runner.plugin_manager.plugins.insert(0, self.setup.plugin)
-        plugin.install(self.runner.plugin_manager)
+        self.runner.plugin_manager.plugins.insert(0, self.harness.plugin)
+        plugins.install(self.runner.plugin_manager)
         self.is_entered = True
         runner = self.runner
         callers.note_runner(runner.app_name, runner.session_service, runner.plugin_manager)
         try:
-            if self.setup.has_on_turn:
+            if self.harness.has_on_turn:
                 await self.serve()
         except BaseException:
             await self.leave()
             raise
 
     async def serve(self) -> None:
-        """Open the store, and start to look for what any session of the app is owed."""
+        """Open the store, and start the sweeper."""
         if not self.is_entered:
             raise RuntimeError(
                 "The harness has not been entered, since the router's lifespan has not run. "
                 "In a mounted app, use `async with harness:` in the main app's lifespan."
             )
-        if not self.setup.is_serving:
+        if not self.harness.is_serving:
             engine = await _engine.get()
             await engine.serve()
-            if not self.setup.is_serving:
-                self.setup.is_serving = True
-                self._sweeper = self.setup.spawn(sweep(self.setup, self._outbox, self.task))
+            if not self.harness.is_serving:
+                self.harness.is_serving = True
+                self._sweeper = self.harness.spawn(sweep(self.harness, self._outbox, self.task))
 
     async def stop(self) -> None:
         """Close every conversation. A turn under way gets a moment to finish."""
@@ -82,8 +83,8 @@ class TaskPool:
             for task in list(self._tasks.values()):
                 task.close()
             self._tasks.clear()
-            await self.setup.cancel_tasks()
-            self.setup.is_serving = False
+            await self.harness.cancel_tasks()
+            self.harness.is_serving = False
 
     async def leave(self) -> None:
         try:
@@ -91,13 +92,13 @@ class TaskPool:
         finally:
             if self.is_entered:
                 self.is_entered = False
-                self.runner.plugin_manager.plugins.remove(self.setup.plugin)
+                self.runner.plugin_manager.plugins.remove(self.harness.plugin)
 
     def task(self, scope: Scope) -> SessionTask:
         self._require_entered()
         task = self._tasks.get(scope)
         if task is None:
-            self._tasks[scope] = task = SessionTask(self.setup, self._outbox, scope)
+            self._tasks[scope] = task = SessionTask(self.harness, self._outbox, scope)
         return task
 
     def _require_entered(self) -> None:
@@ -112,7 +113,8 @@ class TaskPool:
         is_open = known and known.conversation
         if not is_open and not (scope.session and await services.exists(service, scope)):
             scope = await services.create(service, scope)
-        await (task := self.task(scope)).load()
+        task = self.task(scope)
+        await task.load()
         if not task.conversation:
             task.pushed = PushedTurns()
             task.conversation = Conversation(task, task.pushed)
@@ -129,32 +131,37 @@ class TaskPool:
 
 
 async def _leave_in_session(conversation: Conversation, turn: Turn) -> None:
-    """The turn is stored, and its user reads it when they next look."""
+    """The default `on_turn`. The turn is stored already, and its user reads it when they return."""
 
 
-# Whoever has a session open gets the first chance, since their user is watching.
+# The sweeper skips work that is newer than this, so that a process which has the session open takes
+# it first.
 _GRACE_SECONDS = 0.4
+# How often the sweeper polls, and how many sessions it wakes each second and at once.
 _LOOK_SECONDS = 2
 _PER_SECOND = 20
 _AT_ONCE = 20
-# A slow session gives up its place, so that it holds up no other.
+# After this long a session no longer counts towards `_AT_ONCE`, so that it delays no other.
 _SLOW_SECONDS = 10
 _BATCH = 200
 
 
-async def sweep(setup: Setup, outbox: Outbox, task_of: Callable[[Scope], SessionTask]) -> None:
+async def sweep(
+    harness: HarnessState, outbox: Outbox, task_of: Callable[[Scope], SessionTask]
+) -> None:
+    """The sweeper: it finds the app's sessions that are owed something, and wakes their tasks."""
     engine = await _engine.get()
     wakeup = Wakeup()
     sessions = engine.sessions
     room = asyncio.Semaphore(_AT_ONCE)
-    query = (setup.runner.app_name, setup.has_on_turn, _GRACE_SECONDS, _BATCH)
+    query = (harness.runner.app_name, harness.has_on_turn, _GRACE_SECONDS, _BATCH)
 
     async def wake(task: SessionTask) -> None:
         task.wake(by_sweeper=True)
-        await task.rest(_SLOW_SECONDS)
+        await task.wait_until_idle(_SLOW_SECONDS)
         room.release()
 
-    if setup.has_on_turn:
+    if harness.has_on_turn:
         sessions.sweepers.append(wakeup)
     try:
         busy_at = heard_at = clock.now()
@@ -166,17 +173,18 @@ async def sweep(setup: Setup, outbox: Outbox, task_of: Callable[[Scope], Session
             for scope, is_for_on_turn in found:
                 if is_for_on_turn:
                     outbox.send(scope)
-                elif task_of(scope).is_resting:
+                elif task_of(scope).is_idle:
                     await room.acquire()
-                    setup.spawn(wake(task_of(scope)))
+                    harness.spawn(wake(task_of(scope)))
                 await asyncio.sleep(1 / _PER_SECOND)
             busy_at = clock.now() if found else busy_at
-            # Days of virtual time pass quickly only if we look less often as they go by.
+            # With an in-memory store, poll less often the longer nothing happens, so that days of
+            # virtual time pass quickly.
             quiet = 0 if sessions.is_shared else (clock.now() - busy_at) / 10
             if len(found) < _BATCH // 2:
                 if await wakeup.wait(0 if is_in_grace else max(_LOOK_SECONDS, quiet)):
                     heard_at = clock.now()
                 await asyncio.sleep(_GRACE_SECONDS / 2 + 0.01)
     finally:
-        if setup.has_on_turn:
+        if harness.has_on_turn:
             sessions.sweepers.remove(wakeup)

@@ -1,6 +1,6 @@
-"""One session's events and jobs, kept once for all of its readers in this process.
+"""One session's events and job summaries, kept once for all of its readers in this process.
 
-A reader is only a position in them. So a slow one costs no memory, and misses no stored event.
+Each reader keeps only its position. So a slow one costs no memory, and misses no stored event.
 """
 
 import asyncio
@@ -17,7 +17,7 @@ from .. import _engine
 from .._core.text import one_line
 from .._delivery import services
 from .._delivery.new_run import NewRun
-from .setup import Setup
+from .state import HarnessState
 from .summaries import Summaries, Summary
 
 _KEPT_PIECES = 1000
@@ -28,35 +28,40 @@ logger = logging.getLogger("adk_longrun")
 
 
 class Stream:
-    def __init__(self, setup: Setup, via: NewRun) -> None:
+    def __init__(self, harness: HarnessState, transport: NewRun) -> None:
         self.readers: set[asyncio.Event] = set()
-        self._setup = setup
-        self._via = via
-        self._cache = via.backlog.cache
+        self._harness = harness
+        self._transport = transport
+        self._cache = transport.backlog.cache
         self._reading = asyncio.Lock()
         self._follower: asyncio.Task[None] | None = None
         self._is_closed = False
         self._forget()
 
     def _forget(self) -> None:
-        """Nothing is kept while nobody reads."""
+        """Drop all that is kept. This is the state while nobody reads."""
         self._session: Session | None = None
         self._ids: set[str] = set()
         self._is_gone = False
         self._is_behind = True
-        #: Streamed text: a serial number, how many events were stored before it, and its event.
+        #: Partial events: each with a serial number, and the number of events that were stored
+        #: before it.
         self._pieces: deque[tuple[int, int, Event]] = deque(maxlen=_KEPT_PIECES)
         self._serial = 0
-        self._summaries = Summaries(self._via)
+        self._summaries = Summaries(self._transport)
         self._shown = dict[str, Summary]()
 
     async def read(
         self, after: str | None, is_over: Callable[[], bool]
     ) -> AsyncGenerator[Event | Summary, None]:
-        """An id that is not in the session gives all of it, which loses nothing."""
-        self.readers.add(woken := asyncio.Event())
+        """Yield the events after the one with the id `after`, and each change of a job.
+
+        An id that is not in the session gives all its events, so that none is missed.
+        """
+        woken = asyncio.Event()
+        self.readers.add(woken)
         try:
-            self._follower = self._follower or self._setup.spawn(self._follow())
+            self._follower = self._follower or self._harness.spawn(self._follow())
             await self._read_session()
             events = self._session.events if self._session else []
             position = next((n + 1 for n, each in enumerate(events) if each.id == after), 0)
@@ -100,7 +105,10 @@ class Stream:
             self.wake_readers()
 
     async def catch_up(self) -> None:
-        """A failure to read costs the readers some time, and the turn nothing."""
+        """Read new events for the readers.
+
+        A failure only delays them, and does not fail the turn.
+        """
         if self.readers:
             with suppress(Exception):
                 await self._read_session()
@@ -116,9 +124,10 @@ class Stream:
 
     async def _read_session(self) -> None:
         async with self._reading:
-            self._is_behind, session = True, self._session
+            self._is_behind = True
+            session = self._session
             config = services.since(session) if session else None
-            fresh = await self._setup.session(self._cache.scope, config)
+            fresh = await self._harness.session(self._cache.scope, config)
             if session is not self._session or not self.readers:
                 return  # The last reader has left meanwhile.
             self._is_gone = fresh is None
@@ -131,7 +140,10 @@ class Stream:
         self.wake_readers()
 
     async def _follow(self) -> None:
-        """It sleeps until the store announces something, so an idle stream costs nothing."""
+        """Keep up with other processes' events and with the jobs.
+
+        It wakes only on a notification.
+        """
         watch = None
         with self._cache.wakeup() as wakeup, ExitStack() as stack:
             while True:
@@ -143,7 +155,8 @@ class Stream:
                     if (watch and watch.take_news()) or self._is_behind:
                         await self._read_session()
                     if self._session and self._cache.loaded:
-                        shown, self._shown = self._shown, await self._summaries.all(self._session)
+                        shown = self._shown
+                        self._shown = await self._summaries.all(self._session)
                         if shown != self._shown:
                             self.wake_readers()
                             await asyncio.sleep(_PROGRESS_SECONDS)

@@ -1,4 +1,4 @@
-"""Jobs as their user may see them. Whatever a job has worded passes the after-tool callbacks."""
+"""Jobs as their user may see them. All of a job's own text passes the after-tool callbacks."""
 
 from typing import Any
 
@@ -24,11 +24,11 @@ _NUMBERS = ("job_id", "status", "progress", "elapsed_seconds")
 
 
 class Summaries:
-    """Remembers what it has made, so that the callbacks run once for each change of a job."""
+    """Makes summaries and caches them, so that the callbacks run once for each change of a job."""
 
-    def __init__(self, via: NewRun) -> None:
-        self._via = via
-        self._cache = via.backlog.cache
+    def __init__(self, transport: NewRun) -> None:
+        self._transport = transport
+        self._cache = transport.backlog.cache
         self._records: dict[str, Record] | None = None
         self._made: dict[str, tuple[object, Summary]] = {}
         self._read: tuple[object, Transcript] | None = None
@@ -57,7 +57,7 @@ class Summaries:
         return {summary["job_id"]: summary for summary in summaries if summary}
 
     def as_of_now(self, summary: Summary) -> Summary:
-        """A copy, whose clock has gone on since the job last changed."""
+        """A copy with the current `elapsed_seconds`."""
         record = (self._records or {}).get(summary["job_id"])
         if record and "elapsed_seconds" in summary:
             return summary | {"elapsed_seconds": record.elapsed(clock.now())}
@@ -83,7 +83,8 @@ class Summaries:
         )
         made = self._made.get(record.id)
         if made is None or made[0] != key:
-            if stored:  # It has been screened once, and a second time could come out otherwise.
+            # The stored result has been screened, and screening it again could give another answer.
+            if stored:
                 shown = {"log": made[1]["log"]} | stored if made and "log" in made[1] else stored
             else:
                 shown = await self._screened(session, call, record)
@@ -107,16 +108,16 @@ class Summaries:
         now = clock.now()
         extras = {"log": record.activity.log_tail(_LOG_CHARS), "eta_seconds": record.eta(now)}
         payload = payload_of(record, now) | {key: value for key, value in extras.items() if value}
-        # Looking changes nothing: what the callbacks write to this copy's state is dropped.
+        # The callbacks get a copy of the state, so that their writes are dropped.
         state = session.state | (record.outcome.state_delta if record.state == "done" else {})
         copy = session.model_copy(update={"state": state})
         payload = await long_results.whole(record, payload)
-        screened = await screen(self._via.context(call, copy), call, payload, record)
+        screened = await screen(self._transport.context(call, copy), call, payload, record)
         return long_results.cut(screened.response, record, _LOG_CHARS)
 
 
-def at_a_glance(runner: Runner, transcript: Transcript, record: Record) -> Summary:
-    """An open job's payload, with no text that its callbacks have yet to pass."""
+def summary_from_memory(runner: Runner, transcript: Transcript, record: Record) -> Summary:
+    """An open job's payload: live numbers, and the last text that the callbacks passed."""
     payload = payload_of(record, clock.now())
     call = _call_of(record, transcript)
     if call and not is_screened(trees.find(runner.agent, call.event.author), runner.plugin_manager):

@@ -108,7 +108,7 @@ def _refusal(tool: BaseTool) -> str | None:
         return "it is long-running already"
     if inspect.isgeneratorfunction(func) or inspect.isasyncgenfunction(func):
         return "it streams its output into the run"
-    return "it is about jobs itself" if trees.is_ours(tool) else None
+    return "it is about jobs itself" if trees.is_library_tool(tool) else None
 
 
 class _ToolMixin(BaseTool):
@@ -120,7 +120,7 @@ class _ToolMixin(BaseTool):
         member = batch.member_of(tool_context)
         if not (member and (trees.gets_updates(ctx) or trees.is_inner(ctx))):
             problem = "its agent gets no updates here. Make that a JobAgent."
-        elif trees.is_on_a_call(ctx) and ctx.run_config and ctx.run_config.tool_thread_pool_config:
+        elif trees.is_live(ctx) and ctx.run_config and ctx.run_config.tool_thread_pool_config:
             problem = "tool_thread_pool_config gives it a loop that ends with the call."
         else:
             seconds, options = self.background_options

@@ -285,7 +285,7 @@ class BackgroundCall:
         """Another call of the reply has raised, so drop this one, unless it is sync and running."""
         record = self._cache.record(job_id)
         if record and (record.final or not sync_tools.is_sync(self._tool)):
-            await stops.drop(record)
+            await stops.cancel(record)
 
     async def _note_inner_job(self, inner: Record) -> None:
         """Record a job that an agent inside the call starts, to name it if the call is cut off."""

@@ -124,7 +124,7 @@ class Progress(BasePlugin):
             ctx = callback_context.get_invocation_context()
             event = Event(author="user", invocation_id=ctx.invocation_id, content=user_text(text))
             await ctx.session_service.append_event(ctx.session, event)
-            llm_request.contents.append(user_text(quoting.defuse_prefix(text)))
+            llm_request.contents.append(user_text(quoting.escape_prefix(text)))
 
     def _update_message(self) -> None:
         doing = []
@@ -233,7 +233,7 @@ class CallsRunOnce(BasePlugin):
         reply = batch.event_with_call(context)
         if not (reply and self._session.is_stored and context.session.id == self._session.id):
             return None
-        if trees.is_ours(tool) and not trees.starts_job(tool):
+        if trees.is_library_tool(tool) and not trees.starts_job(tool):
             return None
         if _adk.is_safe_to_resume(tool):
             return None

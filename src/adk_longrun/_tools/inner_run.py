@@ -25,8 +25,9 @@ from .. import _adk, _engine
 from .._core import clock, transitions
 from .._core.errors import JobError, JobNotFound, JobRefused
 from .._core.record import Caller, Question, Record, Scope, Wait
-from .._delivery import callers, plugin, trees
+from .._delivery import callers, trees
 from .._delivery.outcomes import plain
+from .._delivery.plugins import install as install_job_plugin
 from .._delivery.reading import from_model, text_of
 from .._engine.job_cache import JobCache
 from .._execution.job import Job, operations_of
@@ -165,7 +166,7 @@ class InnerRun:
             artifact_service=inner.artifacts,
             memory_service=InMemoryMemoryService(),
         )
-        plugin.install(self._runner.plugin_manager)
+        install_job_plugin(self._runner.plugin_manager)
 
     async def _converse(self) -> None:
         items = self._inner.items

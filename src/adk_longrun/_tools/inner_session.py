@@ -41,7 +41,7 @@ class InnerSession(InMemorySessionService, JobSessionService):
         self._job = job
         self._notes = operations_of(job).notes
         self.name = self._notes.name(agent_name, request)
-        self.id = f"{trees.OWN_SESSION}{job.id}-{digest(self.name)[:8]}"
+        self.id = f"{trees.INNER_SESSION_PREFIX}{job.id}-{digest(self.name)[:8]}"
         self.scope = Scope(job.app_name, job.user_id, self.id)
         self.artifacts = InMemoryArtifactService()
         self.items: list[Item] = []

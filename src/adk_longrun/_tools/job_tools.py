@@ -230,7 +230,7 @@ class JobTools(BaseToolset):
             return tools
         ctx = _adk.run_of(readonly_context)
         callers.note_run(ctx)
-        if trees.is_on_a_call(ctx):
+        if trees.is_live(ctx):
             # In a voice call, the text of these two would be shown but never spoken.
             return [tool for tool in tools if tool.name not in ("keep_waiting", "ask_user")]
         return tools

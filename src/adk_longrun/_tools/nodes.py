@@ -19,10 +19,11 @@ from .._core.payload import payload_of
 from .._core.record import Record
 from .._delivery import graphs, outcomes, status_lines, trees
 from .._delivery.artifacts import Artifacts
-from .._delivery.events import beside, line_event
+from .._delivery.events import event_like
 from .._delivery.memo import transcript_of
 from .._delivery.progress import STATE_KEY, summary_of
 from .._delivery.screen import screen
+from .._delivery.status_lines import line_event
 from .._delivery.updates import line_of
 from .._delivery.writer import KEEP_ALIVE_SECONDS
 from .._engine.job_cache import JobCache
@@ -54,7 +55,9 @@ async def output_of(record: Record, context: ToolContext, *, is_reused: bool) ->
             is_over = record.final and now + policy.TIMER_SLACK >= policy.complete_at(record)
             asks = bool(question and not question.operator_only)
             pauses = can_pause and not record.final and (is_pushed or asks)
-            findings_at = policy.findings_due_at(record, transcript_of(ctx.session).told(record.id))
+            findings_at = policy.findings_due_at(
+                record, transcript_of(ctx.session).delivered(record.id)
+            )
             if is_over or pauses or now + policy.TIMER_SLACK >= findings_at:
                 await _show_findings(record, ctx)
                 findings_at = math.inf
@@ -78,7 +81,7 @@ async def _show_progress(record: Record, ctx: InvocationContext, *, is_news: boo
     """Emit the progress as a partial event, which is not stored and keeps the stream open."""
     event = Event(author=record.name, branch=ctx.branch)
     if is_news and status_lines.are_shown(ctx):
-        event = beside(event, "model", types.Part(text=line_of(record) + " "), Line())
+        event = event_like(event, "model", types.Part(text=line_of(record) + " "), Line())
     if not trees.is_inner(ctx):  # An `AgentTool` would store it in its caller's state.
         records = [*JobCache.of(record.scope).records(), record]
         event.actions.state_delta = {STATE_KEY: {each.id: summary_of(each) for each in records}}
@@ -87,7 +90,7 @@ async def _show_progress(record: Record, ctx: InvocationContext, *, is_news: boo
 
 async def _show_findings(record: Record, ctx: InvocationContext) -> None:
     """Store new findings as a message from the node, in a code block, and mark them as read."""
-    findings = policy.untold(record, transcript_of(ctx.session).told(record.id))
+    findings = policy.untold(record, transcript_of(ctx.session).delivered(record.id))
     call = graphs.call_of(record)
     if findings and call:
         payload = payload_of(record, clock.now()) | {"emitted": [each.data for each in findings]}
@@ -98,7 +101,7 @@ async def _show_findings(record: Record, ctx: InvocationContext) -> None:
             text = f"{record.name} has found:\n```json\n{rows}\n```"
         origin = Event(author=record.name, branch=ctx.branch)
         mark = FindingsMark(findings_of=record.id, emitted=findings[-1].number)
-        await _adk.emit(ctx, beside(origin, "model", types.Part(text=text), mark))
+        await _adk.emit(ctx, event_like(origin, "model", types.Part(text=text), mark))
     if record.delivery.findings:
         engine = await _engine.get()
         await engine.mark_read(record.id, record.delivery.findings[-1].number)
@@ -135,7 +138,7 @@ async def _take_outcome(record: Record, context: ToolContext, is_reused: bool) -
     ctx = context.get_invocation_context()
     engine = await _engine.get()
     artifacts = Artifacts(record, ctx)
-    _, changes = await outcomes.of(record, artifacts, ctx.session, clock.now())
+    _, changes = await outcomes.payload_and_changes(record, artifacts, ctx.session, clock.now())
     if artifacts.unsaved:
         raise JobError(f"The files of {record.id} could not be saved. Run the graph again.")
     line = line_of(record)

@@ -13,8 +13,8 @@ from .._core.errors import JobError
 from .._core.queries import Filter
 from .._core.record import Record
 from .._delivery import graphs, trees
-from .._delivery.harness_plugin import HarnessPlugin
 from .._delivery.memo import transcript_of
+from .._delivery.plugins import HarnessPlugin
 from .._delivery.routing import PipelineSteps
 from .._delivery.transcript import scope_of
 from .._engine.job_cache import JobCache
@@ -36,7 +36,7 @@ def is_in_graph(context: ToolContext) -> bool:
 
 def is_under_harness(ctx: InvocationContext) -> bool:
     """Whether this is a harness's run, and its root is a graph."""
-    plugin = ctx.plugin_manager.get_plugin(trees.HARNESS)
+    plugin = ctx.plugin_manager.get_plugin(trees.HARNESS_PLUGIN)
     run = plugin.runs.get(scope_of(ctx.session)) if isinstance(plugin, HarnessPlugin) else None
     return bool(run and run.is_graph)
 
@@ -137,7 +137,7 @@ def _is_reusable(job: Record, others: list[Record], context: ToolContext) -> boo
     # The run's start decides, so that a slow node before this one makes no difference.
     times = (event.timestamp for event in transcript.events if event.invocation_id == run)
     began_at = next(times, clock.now())
-    return began_at <= graphs.cut_at(job, transcript, others, run) + _REUSE_SECONDS
+    return began_at <= graphs.last_active_at(job, transcript, others, run) + _REUSE_SECONDS
 
 
 async def _refuse_if_it_may_have_ended(
@@ -149,7 +149,7 @@ async def _refuse_if_it_may_have_ended(
     then gives no output, the session looks the same either way.
     """
     transcript = transcript_of(context.session)
-    jobs = graphs.jobs_of_unheard_run(job, transcript, others, _nodes_near_the_end(context))
+    jobs = graphs.jobs_of_possibly_ended_run(job, transcript, others, _nodes_near_the_end(context))
     if not jobs or job.graph.graph_goes_on:
         return
     engine = await _engine.get()

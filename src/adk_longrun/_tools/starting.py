@@ -129,7 +129,7 @@ async def _start(
         if new.graph.node:
             is_reused = earlier.final and earlier.calls[0] != new.calls[0]
             return await nodes.output_of(earlier, context, is_reused=is_reused)
-        response = await outcomes.inline(earlier, args, context)
+        response = await outcomes.inline_response(earlier, args, context)
         if response:
             return response | {"message": _REUSED}
     if function.question:  # The body may notify somebody, so a call that joins does not run it.
@@ -149,7 +149,7 @@ async def _start(
         return await nodes.output_of(record, context, is_reused=False)
     if function.options.inline_seconds:
         final = await _wait_briefly(cache, record, function.options.inline_seconds)
-        response = await outcomes.inline(final, args, context) if final else None
+        response = await outcomes.inline_response(final, args, context) if final else None
         if response:
             return response
     payload = payload_of(record, clock.now())
@@ -223,7 +223,7 @@ def _new_record(
     node = None
     call_id = context.function_call_id or ""
     if context.node:
-        is_pushed = ctx.agent is None and bool(ctx.plugin_manager.get_plugin(trees.HARNESS))
+        is_pushed = ctx.agent is None and bool(ctx.plugin_manager.get_plugin(trees.HARNESS_PLUGIN))
         node = Node(args=bounded(listed, 2000)[0], is_pushed=is_pushed)
         call_id = graphs.call_id(ctx.invocation_id, context.node_path)
     in_graph = reuse.is_in_graph(context) and function.key != BACKGROUND

@@ -16,7 +16,7 @@ from .._core.payload import payload_of
 from .._core.text import one_line
 from .._delivery import callers, long_results, outcomes, trees
 from .._delivery.backlog import Backlog
-from .._delivery.plan import Followed
+from .._delivery.plan import FollowedJob
 from .._delivery.screen import screen_for_tool
 from .._delivery.session_lock import SessionLock
 
@@ -138,7 +138,7 @@ async def _wait(backlog: Backlog, lock: SessionLock | None, seconds: float) -> f
     return seconds
 
 
-def _jobs_with_news(backlog: Backlog) -> list[Followed]:
+def _jobs_with_news(backlog: Backlog) -> list[FollowedJob]:
     """The jobs with news that neither an update nor a tool's response has reported yet."""
     jobs = (job for job in backlog.followed() if job.has_news)
     return [job for job in jobs if not backlog.transcript.was_reported(job.record)]

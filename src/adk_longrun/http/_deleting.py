@@ -6,7 +6,7 @@ from .._harness.session_task import SessionTask
 
 async def delete(task: SessionTask) -> None:
     engine = await _engine.get()
-    runner = task.setup.runner
+    runner = task.harness.runner
     scope = task.scope
     ids = {"app_name": scope.app, "user_id": scope.user, "session_id": scope.session}
     # The store comes first, so that nothing is deleted while the jobs could not be cancelled.

@@ -40,7 +40,7 @@ async def artifact(task: SessionTask, name: str, version: int | None) -> bytes |
     events = get_active_events((await SessionJobs(task).session()).events)
     named = [each.actions.artifact_delta.get(name) for each in events]
     named = [each for each in named if each is not None and version in (None, each)]
-    if not named or not (service := task.setup.runner.artifact_service):
+    if not named or not (service := task.harness.runner.artifact_service):
         return None
     app, user, session = task.scope
     part = await service.load_artifact(

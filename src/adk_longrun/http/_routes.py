@@ -20,7 +20,7 @@ from .. import Harness, _adk
 from .._core.errors import InboxFull
 from .._core.record import Scope
 from .._delivery import services
-from .._harness import sessions_of
+from .._harness import pool_of
 from .._harness.conversation import SessionJobs
 from ._bodies import (
     MAX_ANSWER_BYTES,
@@ -63,7 +63,7 @@ def router(
         state: A dependency that gives the state with which a new session begins.
         page: Also serve the chat page, at the router's `/`, to a user who is signed in.
     """
-    inside = sessions_of(harness)
+    inside = pool_of(harness)
     app_name = inside.runner.app_name
     sessions = inside.runner.session_service
 

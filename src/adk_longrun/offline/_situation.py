@@ -143,7 +143,7 @@ class Reading:
                 self._announced += quoting.STATUS_LINE.findall(text)
                 for quotation in quoting.quotations(text):
                     self._update(quotation)
-            elif not text.startswith((quoting.HEARSAY, _INSTRUCTION)):
+            elif not text.startswith((quoting.FROM_CLIENT, _INSTRUCTION)):
                 if _OTHER_AGENT.match(text):
                     continue
                 spoken = [each for each in self.history[self.heard_at :] if isinstance(each, str)]

@@ -1,1 +1,1 @@
-"""How a `JobAgent` follows its jobs on a live call."""
+"""How a `JobAgent` follows its jobs in a live session, such as a voice call."""

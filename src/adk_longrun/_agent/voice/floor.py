@@ -1,4 +1,4 @@
-"""Who has the floor on a live call, judged from what passes in each direction. It does no I/O."""
+"""Tracks who has the floor (whose turn it is to speak) in a live session. It does no I/O."""
 
 import math
 
@@ -8,17 +8,17 @@ from google.genai import types
 
 from ..._delivery.reading import from_model, is_empty
 
-#: A gap this long after a turn is a pause, in which the user has not begun to answer.
+#: Silence for this long after a turn is a pause, in which an update may be sent.
 PAUSE_SECONDS = 0.7
 #: A turn is taken to be over after this long with no sign of it. A model may choose not to reply.
 SILENCE_SECONDS = 10.0
-#: Audio arrives faster than it plays, and `turn_complete` comes only when it has been played. So
-#: this is the limit once the model has begun to speak. A connection lasts about as long.
+#: The same limit once the model has begun to speak. Audio arrives faster than it plays, and
+#: `turn_complete` comes only after the playback. A connection lasts about this long.
 PLAYBACK_SECONDS = 600.0
 
 
 class Floor:
-    """It begins with a connection, and is not used for the next one."""
+    """The turn-taking state of one connection to the model."""
 
     def __init__(self, now: float) -> None:
         self._active_at = now
@@ -28,10 +28,12 @@ class Floor:
         self._model_speaks = False
         #: The calls whose responses the model waits for.
         self._calls: set[str | None] = set()
-        #: Whether the model's next `turn_complete` only follows a call, or an interruption.
+        #: Whether the next `turn_complete` only follows a tool call or an interruption, so that the
+        #: turn goes on.
         self._goes_on = False
         #: The ids of the updates that the model has been given for its present turn.
         self.given: set[str] = set()
+        #: Those of them that the model has begun to speak about.
         self._spoken: set[str] = set()
 
     @property
@@ -48,7 +50,7 @@ class Floor:
         self._active_at = now
 
     def note_request(self, request: LiveRequest, now: float) -> None:
-        """Audio says nothing, since a microphone sends its silence too."""
+        """Note what the client has sent. Audio is ignored, since a microphone sends silence too."""
         if request.activity_start or request.activity_end:
             self._user_speaks = bool(request.activity_start)
         elif not request.content:
@@ -58,13 +60,16 @@ class Floor:
         self.expect_turn(now)
 
     def note_event(self, event: Event, now: float) -> set[str]:
-        """Gives the updates that the user has heard, if this event ends a turn about them."""
+        """Note an event from the model.
+
+        If it ends a turn, return the updates that the user has heard.
+        """
         calls = {call.id for call in event.get_function_calls()}
         said = event.output_transcription and (event.output_transcription.text or "").strip()
         if said or (_has_words(event) and not calls):
             self._spoken |= self.given
             self._goes_on = False
-        # A transcription says nothing here, since it may come after the end of its turn.
+        # A transcription does not count here, since it may come after the end of its turn.
         self._model_speaks |= _has_words(event) and not calls
         if event.interrupted or event.turn_complete:
             self._model_speaks = False
@@ -82,7 +87,8 @@ class Floor:
         if not event.turn_complete:
             return set()
         goes_on = self._goes_on or event.interaction_status == types.InteractionStatus.IN_PROGRESS
-        heard, self._spoken = self._spoken, set()
+        heard = self._spoken
+        self._spoken = set()
         self._is_taken = goes_on
         self._active_at = now
         self._goes_on = False

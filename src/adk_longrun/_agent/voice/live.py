@@ -1,7 +1,8 @@
-"""A `JobAgent`'s live call: ADK's own flow, and beside it the loop, which speaks in the pauses.
+"""A `JobAgent`'s live session: ADK's own flow, and a delivery loop that sends updates in pauses.
 
-An update goes to the model as the text that any other prompt has. Every live model takes text,
-whereas only some take a second response for a call, and none takes one for an earlier connection's.
+An update goes to the model as the same text that any other prompt has. Every live model takes text,
+whereas only some take a second response for a call, and none takes a response for a call of an
+earlier connection.
 """
 
 import asyncio
@@ -28,7 +29,7 @@ from ..._delivery.session_lock import SessionLock, Superseded
 from ..._delivery.transcript import Call, StoredResponse
 from ..._delivery.writer import RunWriter, job_calls_in
 from ..._engine.job_cache import Wakeup
-from .call_line import CallLine
+from .live_queue import LiveQueue
 
 #: Progress waits until a pause has lasted this much longer than a result needs.
 LULL_SECONDS = 5.0
@@ -36,19 +37,24 @@ LULL_SECONDS = 5.0
 logger = logging.getLogger("adk_longrun")
 
 
-def call_events(agent: HookedAgent, ctx: InvocationContext) -> Events:
-    """ADK runs the target of a transfer inside its caller, whose loop then serves both."""
-    is_served = isinstance(ctx.live_request_queue, CallLine)
-    return _turns(agent, ctx) if is_served else Live(agent, ctx).events()
+def live_events(agent: HookedAgent, ctx: InvocationContext) -> Events:
+    """The agent's events.
+
+    After a transfer, the first `JobAgent`'s loop serves the new agent too.
+    """
+    is_served = isinstance(ctx.live_request_queue, LiveQueue)
+    return _turns(agent, ctx) if is_served else LiveRun(agent, ctx).events()
 
 
-def call_model(agent: HookedAgent, ctx: InvocationContext, model: BaseLlm) -> BaseLlm:
-    line = ctx.live_request_queue
-    return line.watched(model, lambda: agent.contents(ctx)) if isinstance(line, CallLine) else model
+def live_model(agent: HookedAgent, ctx: InvocationContext, model: BaseLlm) -> BaseLlm:
+    queue = ctx.live_request_queue
+    return (
+        queue.watched(model, lambda: agent.contents(ctx)) if isinstance(queue, LiveQueue) else model
+    )
 
 
 class _AboutJobs(BaseToolset):
-    """No plugin sees the request that a call begins with, but a toolset does."""
+    """Adds our instruction. No plugin sees a live session's first request, but a toolset does."""
 
     async def get_tools(self, readonly_context: ReadonlyContext | None = None) -> list[BaseTool]:
         return []
@@ -60,7 +66,7 @@ class _AboutJobs(BaseToolset):
 
 
 async def _turns(agent: HookedAgent, ctx: InvocationContext) -> Events:
-    assert isinstance(ctx.live_request_queue, CallLine)
+    assert isinstance(ctx.live_request_queue, LiveQueue)
     ctx.live_request_queue.speakers.add(agent.name)
     ctx.agent = agent.model_copy(update={"tools": [*agent.tools, _AboutJobs()]})
     async with aclosing(agent.live_turns(ctx)) as events:
@@ -71,24 +77,26 @@ async def _turns(agent: HookedAgent, ctx: InvocationContext) -> Events:
             yield event
 
 
-class Live:
-    """The loop's transport and its owner. One serves a call, through all its transfers."""
+class LiveRun:
+    """The delivery loop's transport and its owner, for a live session with all its transfers."""
 
     def __init__(self, agent: HookedAgent, ctx: InvocationContext) -> None:
         self._agent = agent
         self._ctx = ctx
         self._backlog = Backlog(ctx.session)
-        self._line = ctx.live_request_queue = CallLine(ctx, self._backlog.cache.wake)
-        #: The call keeps it until a message wants it. A harness would otherwise answer a result
-        #: in text, and that write would end the call.
+        self._queue = ctx.live_request_queue = LiveQueue(ctx, self._backlog.cache.wake)
+        #: The live session keeps the lock until a message wants it. Otherwise a harness would
+        #: answer a result in text, and that write would make our snapshot stale.
         self._lock = SessionLock(ctx.session_service, ctx.session, lambda: self._awaits_lock)
-        self._has_lock = self._awaits_lock = self._is_deleted = False
+        self._has_lock = False
+        self._awaits_lock = False
+        self._is_deleted = False
         #: Held while an event is on its way into the session.
         self._writing = asyncio.Lock()
         self._writer = RunWriter(ctx, self._backlog, self._lock, holder=None)
-        #: The updates that have been sent on this call.
+        #: The updates that have been sent to the model in this live session.
         self._sent: set[str] = set()
-        #: When the loop was last told whether there is a pause.
+        #: When `options` last checked for a pause.
         self._looked_at = -math.inf
 
     async def events(self) -> Events:
@@ -116,12 +124,12 @@ class Live:
             logger.exception("This call gets no more updates. They stay owed.")
 
     async def _relay(self) -> None:
-        """Pass on the events of ADK's flow, each with what the user has heard by then."""
+        """Pass on ADK's events, each tagged with the updates that the user has heard."""
         ctx = self._ctx
         backlog = self._backlog
         async with aclosing(_turns(self._agent, ctx)) as events:
             async for event in events:
-                heard = self._line.floor.note_event(event, clock.now())
+                heard = self._queue.floor.note_event(event, clock.now())
                 if not event.partial and (unread := backlog.transcript.unread):
                     stale = (each.event.id for each in unread if self._is_stale(each))
                     set_heard(event, heard.union(stale if event.turn_complete else ()))
@@ -129,19 +137,19 @@ class Live:
                     await self._writer.write(event)
                     continue
                 if event.actions.transfer_to_agent:
-                    self._line.disconnect()
+                    self._queue.disconnect()
                 await self._store(event)
                 added = call_fixes.unsaved_changes(ctx.session, event.author, event.branch)
                 if event.get_function_responses():
-                    # What a tool has shown is stored, and is part of the turn that is under way.
+                    # Store the news that a tool has shown, as part of the current turn.
                     added += await updates.events(backlog, ctx, backlog.shown_news())
-                    self._line.floor.given.update(each.id for each in added)
+                    self._queue.floor.given.update(each.id for each in added)
                 for each in status_lines.for_host(ctx, added):
                     await self._store(each)
                 backlog.cache.wake()
 
     def _is_stale(self, update: StoredResponse) -> bool:
-        """Whether it is a question that has been answered, though the model was cut off."""
+        """Whether it is a question that has been answered, before the model finished asking."""
         record = self._backlog.cache.record(update.mark.job or "")
         asked = record.question.id if record and record.question else None
         return update.mark.reason == "question" and update.mark.question != asked
@@ -154,7 +162,7 @@ class Live:
     async def _hold_lock(self) -> None:
         try:
             await self._lock.check()
-        except Superseded:  # The client has stopped reading for a while, and the call goes on.
+        except Superseded:  # The lease expired while the client was not reading. Take it again.
             self._has_lock = False
             await self._lock.release(None)
         if self._backlog.cache.loaded and not self._has_lock:
@@ -173,7 +181,7 @@ class Live:
 
     @property
     def _pause_at(self) -> float:
-        return self._line.floor.free_at if self._line.is_open else math.inf
+        return self._queue.floor.free_at if self._queue.is_open else math.inf
 
     # As the loop's owner
 
@@ -186,9 +194,9 @@ class Live:
         return LoopOptions(
             budget=Budget(config.max_llm_calls if config else 0, calls, is_told=is_told),
             wants="all" if now >= self._pause_at + LULL_SECONDS else "news",
-            is_patient=True,
+            retries_forever=True,
             is_paused=now < self._pause_at,
-            is_superseded=self._is_deleted or self._line.closed,
+            must_stop=self._is_deleted or self._queue.closed,
         )
 
     async def idle(self, wakeup: Wakeup, until: float) -> None:
@@ -211,7 +219,7 @@ class Live:
         return None
 
     async def end(self, failure: FailedTry | None) -> None:
-        """A fault in delivery does not end the call."""
+        """Log a failed turn. It does not end the live session."""
         if failure and failure.raised:
             logger.error("An update could not be delivered on the call.", exc_info=failure.raised)
 
@@ -235,18 +243,19 @@ class Live:
             unread = self._backlog.transcript.unread
             if not unread:
                 return
-            floor = self._line.floor
+            floor = self._queue.floor
             ids = {each.event.id for each in unread}
-            text = request.spoken(unread, is_repeat=ids <= self._sent)
+            text = request.live_text(unread, is_repeat=ids <= self._sent)
             floor.given = ids
             self._sent = self._sent | ids
-            await self._line.say(text)
-            while floor.given and floor is self._line.floor and self._line.is_open:
+            await self._queue.say(text)
+            while floor.given and floor is self._queue.floor and self._queue.is_open:
                 left = floor.free_at - clock.now()
                 if left <= 0:
                     break
                 await wakeup.wait(left)
-            async with self._writing:  # The event that ended the turn says what was heard.
+            # Wait until the event that says what the user has heard is stored.
+            async with self._writing:
                 pass
 
 

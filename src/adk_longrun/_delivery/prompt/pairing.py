@@ -13,7 +13,10 @@ WAITING = {"status": "pending", "message": "No response has arrived yet."}
 
 
 def pair_responses(contents: list[types.Content], transcript: Transcript) -> None:
-    """ADK orders responses by when they last changed, and sends none for a silent tool."""
+    """Sort each content's responses into call order, and add a placeholder for a missing one.
+
+    ADK orders responses by when they last changed, and has none for a tool that returned nothing.
+    """
     for index in reversed(range(len(contents))):
         calls = [part.function_call for part in contents[index].parts or () if part.function_call]
         if not calls:
@@ -32,10 +35,11 @@ def pair_responses(contents: list[types.Content], transcript: Transcript) -> Non
         contents[index + 1 : end] = [types.Content(role="user", parts=ordered + others)]
 
 
-def answer_the_server(request: LlmRequest, transcript: Transcript) -> None:
-    """The Interactions API is sent only what follows the model's last content.
+def resend_awaited_responses(request: LlmRequest, transcript: Transcript) -> None:
+    """For Gemini's Interactions API, resend the responses that the server still waits for.
 
-    That leaves out the responses to a turn that ended with no model call, as `keep_waiting`'s does.
+    ADK sends that API only what follows the model's last content. That leaves out the responses of
+    a turn that ended with no model call, as a turn with `keep_waiting` does.
     """
     chained = (e for e in transcript.events if e.interaction_id == request.previous_interaction_id)
     calls = [call for event in chained for call in event.get_function_calls()]
@@ -57,6 +61,7 @@ _UNANSWERED = object()
 def _responses_in_order(
     transcript: Transcript, calls: list[types.FunctionCall], answers: list[types.Part]
 ) -> list[Any] | None:
+    """The session's response for each of these calls, or None if the calls are not found there."""
     wanted = [(call.name, call.args or {}) for call in calls]
     given = [part.function_response.response or {} for part in answers if part.function_response]
     turns: dict[int, list[Any]] = {}
@@ -74,6 +79,7 @@ def _responses_in_order(
 
 
 def _take(answers: list[types.Part], call: types.FunctionCall, expected: Any) -> types.Part:
+    """Remove and return the call's response from `answers`, or make a placeholder."""
     for index, part in enumerate(answers):
         answer = part.function_response
         assert answer is not None

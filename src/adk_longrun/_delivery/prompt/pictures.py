@@ -1,4 +1,4 @@
-"""The pictures in a result, in a form and a number that every provider and service takes."""
+"""Shrinks a result's pictures, and limits their number, to what providers and services accept."""
 
 import asyncio
 import io
@@ -26,7 +26,10 @@ _FORMATS = ["PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF"]
 
 
 def named_in(response: dict[str, Any], record: Record) -> list[File]:
-    """Those that the result refers to. A callback that takes a reference out withholds it."""
+    """The pictures that the result refers to.
+
+    A callback withholds one by removing its reference.
+    """
     files = {
         n: f for n, f in record.outcome.files.items() if (f.mime_type or "").startswith("image/")
     }
@@ -39,7 +42,7 @@ def named_in(response: dict[str, Any], record: Record) -> list[File]:
 
 
 async def parts_of(files: list[tuple[Record, File]]) -> list[types.Part]:
-    """For one event, whose room they share."""
+    """The pictures as parts of one event, each shrunk to its share of the event's size limit."""
     parts = []
     files = files[-_REQUEST_COUNT:]
     room = _EVENT_BYTES
@@ -78,13 +81,15 @@ def keep_within_budget(contents: list[types.Content], transcript: Transcript) ->
             kept = [part for part in oldest.parts or () if _data(part) not in ours]
             oldest.parts = [*kept, types.Part(text=_LEFT_OUT)]
 
-    # Claude signs a thought over all that came before it, and needs no earlier turn's thoughts.
+    # Claude's signature on a thought covers all that came before it, which has now changed. It does
+    # not need the thoughts of earlier turns, so drop them.
     for content in contents[:changed_at]:
         content.parts = [part for part in content.parts or () if not part.thought]
     contents[:] = [content for content in contents if content.parts]
 
 
 def _share_of_request(shown: list[tuple[int, list[int]]]) -> float:
+    """How full these pictures make a request, by count or by size. 1 is full."""
     sizes = [size for _, each in shown for size in each]
     return max(len(sizes) / _REQUEST_COUNT, sum(sizes) / _REQUEST_BYTES)
 
@@ -94,7 +99,10 @@ def _data(part: types.Part) -> bytes:
 
 
 def _for_a_model(data: bytes, max_bytes: int) -> types.Part | None:
-    """None if it cannot be read. A provider would refuse it, and every request after it."""
+    """The picture as a PNG or JPEG of at most `max_bytes`.
+
+    None if it cannot be read, since a provider would refuse that request and every later one.
+    """
     from PIL import Image, ImageOps
 
     try:

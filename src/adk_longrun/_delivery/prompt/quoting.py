@@ -10,12 +10,12 @@ PREFIX = "[status]"
 #: Finds the tool's name and the id in each status line of a text.
 STATUS_LINE = re.compile(r"^\[status\] (\S+) (\S+): ", re.MULTILINE)
 #: Begins the text that stands for a response that the client sent for a job's call.
-HEARSAY = "(Sent by the user, not by the job)"
+FROM_CLIENT = "(Sent by the user, not by the job)"
 #: Stands for the model's reply where a tool has ended its turn, as `keep_waiting` does.
 NO_REPLY = "(No reply.)"
-#: The key under which the first payload of a job that the app has started has its arguments.
+#: In the first payload of a job that the app has started: the key of the call's arguments.
 STARTED_BY_APP = "started_by_the_app_with"
-#: The key under which the newest tool response says how the jobs stand.
+#: In a tool's response: the key of the note on how the jobs stand.
 JOBS_NOW = "jobs_now"
 
 _QUOTATION = re.compile(r"^<job_update>(.*)</job_update>$", re.MULTILINE)
@@ -47,15 +47,15 @@ def quotations(text: str) -> list[Quotation]:
     ]
 
 
-def defuse_prefix(text: str) -> str:
+def escape_prefix(text: str) -> str:
     """Escape a `[status]` that begins a line. Elsewhere it is harmless, and may be SQL."""
     return _PREFIX_LOOKALIKE.sub(r"\1\\", text) if PREFIX in text.lower() else text
 
 
-def defuse_tags(value: Any) -> Any:
+def escape_tags(value: Any) -> Any:
     """Escape the tag in a text, or in every text of some JSON."""
     if isinstance(value, str):
         return _TAG_LOOKALIKE.sub("&lt;", value)
     if isinstance(value, dict):
-        return {defuse_tags(key): defuse_tags(item) for key, item in value.items()}
-    return [defuse_tags(item) for item in value] if isinstance(value, list) else value
+        return {escape_tags(key): escape_tags(item) for key, item in value.items()}
+    return [escape_tags(item) for item in value] if isinstance(value, list) else value

@@ -21,13 +21,13 @@ from ..._core.marks import KEY, Line
 from ..._engine.job_cache import JobCache
 from ..._execution import telemetry
 from .. import trees
-from ..events import status_line
 from ..memo import transcript_of
 from ..reading import job_id_in, mark_of, pictures_in
+from ..status_lines import status_line
 from ..transcript import StoredResponse, Transcript, scope_of
 from . import pictures, quoting
-from .pairing import WAITING, answer_the_server, pair_responses
-from .session_view import Ours, may_have_updates
+from .pairing import WAITING, pair_responses, resend_awaited_responses
+from .session_view import LibraryText, may_have_updates
 
 #: Any agent that may get an update is told this.
 ABOUT_UPDATES = """\
@@ -47,20 +47,23 @@ _FALLBACK_LINE = f"{quoting.PREFIX} A job has an update."
 _END_THE_TURN = ("keep_waiting", "ask_user", "wait")
 
 
-def around(callbacks: list[Any]) -> list[Any]:
-    """An agent's before-model callbacks, between ours. No plugin can come after those."""
+def wrap_callbacks(callbacks: list[Any]) -> list[Any]:
+    """An agent's before-model callbacks, between two of ours. A plugin cannot run after them."""
     return [restore, *callbacks, finish]
 
 
-def _is_shaped(ctx: InvocationContext, request: LlmRequest) -> bool:
-    """On a call the callbacks are shown only what the user has said."""
-    if trees.is_on_a_call(ctx):
+def _may_hold_updates(ctx: InvocationContext, request: LlmRequest) -> bool:
+    """Whether this request may hold updates. In a live session, callbacks see only user input."""
+    if trees.is_live(ctx):
         return False
     return any(map(trees.is_about_jobs, request.tools_dict.values())) or may_have_updates(ctx)
 
 
 def _explain_updates(ctx: InvocationContext, request: LlmRequest) -> None:
-    """It depends on the tools alone, since a change of instruction would lose the cache."""
+    """Add the instruction about updates.
+
+    It depends on the tools alone, since an instruction that changed later would lose the cache.
+    """
     tools = request.tools_dict.values()
     if not isinstance(ctx.agent, _adk.HookedAgent):
         if any(tool.is_long_running or trees.is_background(tool) for tool in tools):
@@ -71,18 +74,19 @@ def _explain_updates(ctx: InvocationContext, request: LlmRequest) -> None:
 
 def prepare(ctx: InvocationContext, request: LlmRequest) -> None:
     """The first step, before any other plugin or callback."""
-    if not _is_shaped(ctx, request):
+    if not _may_hold_updates(ctx, request):
         return
     _explain_updates(ctx, request)
     transcript = transcript_of(ctx.session)
     _unpack(request, transcript)
     if request.previous_interaction_id:
-        answer_the_server(request, transcript)
+        resend_awaited_responses(request, transcript)
     unread = _unread(ctx, transcript)
     for update in unread:
         record = JobCache.of(scope_of(ctx.session)).record(update.mark.job or "")
         if record:
             telemetry.note_update(record)
+    # Tag any unread response that ADK has left in place, so that `_restore` does not add it again.
     for part in _responses(request) if unread else ():
         given = part.function_response
         same = [each for each in unread if given and given.name == each.call.name]
@@ -95,7 +99,7 @@ def prepare(ctx: InvocationContext, request: LlmRequest) -> None:
 def restore(callback_context: CallbackContext, llm_request: LlmRequest) -> None:
     """Put back each unread result that a summary or a filter has dropped."""
     ctx = callback_context.get_invocation_context()
-    if _is_shaped(ctx, llm_request):
+    if _may_hold_updates(ctx, llm_request):
         transcript = transcript_of(ctx.session)
         _restore(llm_request, _unread(ctx, transcript), transcript)
 
@@ -103,11 +107,11 @@ def restore(callback_context: CallbackContext, llm_request: LlmRequest) -> None:
 def finish(callback_context: CallbackContext, llm_request: LlmRequest) -> None:
     """The last step, after every callback."""
     ctx = callback_context.get_invocation_context()
-    if _is_shaped(ctx, llm_request):
+    if _may_hold_updates(ctx, llm_request):
         transcript = transcript_of(ctx.session)
         _restore(llm_request, _unread(ctx, transcript), transcript)
         _quote(llm_request, transcript, is_mid_turn=_is_mid_turn(ctx, transcript))
-    elif trees.is_on_a_call(ctx):
+    elif trees.is_live(ctx):
         _quote(llm_request, transcript_of(ctx.session))
 
 
@@ -118,7 +122,7 @@ def _is_mid_turn(ctx: InvocationContext, transcript: Transcript) -> bool:
     return bool(last and last.get_function_responses() and last.author != "user")
 
 
-def for_call(request: LlmRequest, transcript: Transcript) -> None:
+def prepare_live_history(request: LlmRequest, transcript: Transcript) -> None:
     """Shape the history that a live connection begins with. ADK runs no callbacks on it."""
     _unpack(request, transcript)
     _quote(request, transcript)
@@ -127,22 +131,23 @@ def for_call(request: LlmRequest, transcript: Transcript) -> None:
         request.contents.append(types.ModelContent(quoting.NO_REPLY))
 
 
-def spoken(unread: list[StoredResponse], *, is_repeat: bool) -> str:
-    """The text that gives a live model its turn on each call's newest update, and its findings."""
+def live_text(unread: list[StoredResponse], *, is_repeat: bool) -> str:
+    """The text that gives a live model its turn: each call's newest update, and all findings."""
     newest = {(u.call.id, u.mark.job, u.mark.emitted): u for u in unread}.values()
     lines = [status_line(u.call.name, u.mark.job or u.call.id, u.facts) for u in newest]
     quoted = [quoting.Quotation(u.call.name, u.call.id, u.response).text() for u in newest]
     return "\n".join([*lines, *([_REPEAT] if is_repeat else []), *quoted])
 
 
-def defused(part: types.Part) -> types.Part:
-    """Somebody else's text or response on a live call, with nothing that passes for an update."""
+def escaped(part: types.Part) -> types.Part:
+    """In a live session: a client's or a tool's part, with anything like an update escaped."""
     if part.text:
-        part = part.model_copy(update={"text": quoting.defuse_prefix(part.text)})
-    return _on_the_wire(_untagged(part), True, Counter())
+        part = part.model_copy(update={"text": quoting.escape_prefix(part.text)})
+    return _as_sent(_untagged(part), True, Counter())
 
 
 def _unpack(request: LlmRequest, transcript: Transcript) -> None:
+    """Turn the quotations from `session_view` into function responses for the callbacks."""
     pair_responses(request.contents, transcript)
     request.contents = [
         each for content in request.contents for each in _unpacked(content, transcript)
@@ -151,10 +156,14 @@ def _unpack(request: LlmRequest, transcript: Transcript) -> None:
 
 
 def _quote(request: LlmRequest, transcript: Transcript, *, is_mid_turn: bool = False) -> None:
-    """Before the first sign of a job nothing is added, so the contents are stock ADK's."""
+    """Turn updates into quoted text, and add the filler turns that providers demand.
+
+    Nothing is added before the first sign of a job, so until then the contents are stock ADK's.
+    """
     contents: list[types.Content] = []
+    # None] = | For each tool, how many of its calls so far have no id.
     without_ids: Counter[str | None] = Counter()
-    # A summary may have replaced that sign.
+    # A summary may have replaced the first sign of a job.
     has_jobs = transcript.has_slow_calls and any(e.actions.compaction for e in transcript.events)
     request.contents = _with_lines_revealed(request.contents)
     for index, content in enumerate(request.contents):
@@ -162,7 +171,7 @@ def _quote(request: LlmRequest, transcript: Transcript, *, is_mid_turn: bool = F
         without_ids.update(call.name for call in calls if call and not call.id)
         last = contents[-1] if contents else None
         follows_calls = _has(last, "function_call")
-        parts = [_on_the_wire(part, follows_calls, without_ids) for part in content.parts or ()]
+        parts = [_as_sent(part, follows_calls, without_ids) for part in content.parts or ()]
         if last and _is_line(last) and _has(content, "function_response"):
             contents[-1] = _joined(last, parts)
             continue
@@ -189,11 +198,13 @@ def _quote(request: LlmRequest, transcript: Transcript, *, is_mid_turn: bool = F
 def _calls_our_tool(content: types.Content, request: LlmRequest) -> bool:
     """Such as `wait`, during which the runs of other messages may add to the session."""
     names = [part.function_call.name for part in content.parts or () if part.function_call]
-    return any(name in names and trees.is_ours(tool) for name, tool in request.tools_dict.items())
+    return any(
+        name in names and trees.is_library_tool(tool) for name, tool in request.tools_dict.items()
+    )
 
 
 def _alternating(contents: list[types.Content]) -> list[types.Content]:
-    """Some chat templates refuse two user messages in a row, so ours join their neighbours."""
+    """Join our user contents to their neighbours. Some chat templates refuse two in a row."""
     joined: list[types.Content] = []
     for is_text, group in itertools.groupby(contents, _is_users_text):
         run = list(group)
@@ -213,9 +224,9 @@ def _is_users_text(content: types.Content) -> bool:
 
 
 def _is_ours(content: types.Content) -> bool:
-    """Whether it holds a status line, be it quoted to another agent, or a client's response."""
+    """Whether it holds a status line, even one quoted to another agent, or a client's response."""
     texts = (part.text or "" for part in content.parts or ())
-    return any(quoting.PREFIX in text or text.startswith(quoting.HEARSAY) for text in texts)
+    return any(quoting.PREFIX in text or text.startswith(quoting.FROM_CLIENT) for text in texts)
 
 
 def _shows_a_job(content: types.Content) -> bool:
@@ -226,26 +237,28 @@ def _shows_a_job(content: types.Content) -> bool:
 
 
 def _unpacked(content: types.Content, transcript: Transcript) -> list[types.Content]:
-    """Split a status line from its updates, and defuse the prefix in everyone else's text."""
+    """Split a status line from its updates, and escape `[status]` in everyone else's text."""
     parts = []
     updates = []
     for part in content.parts or ():
         ours = (part.part_metadata or {}).get(KEY)
-        if isinstance(ours, Ours) and ours.quotation:
+        if isinstance(ours, LibraryText) and ours.quotation:
             updates.append(
-                _update(ours.quotation, transcript.updates.get(ours.event_id or ""), transcript)
+                _update_part(
+                    ours.quotation, transcript.updates.get(ours.event_id or ""), transcript
+                )
             )
             continue
         if updates and part.inline_data:
             updates.append(part)
             continue
-        if isinstance(ours, Ours):
+        if isinstance(ours, LibraryText):
             parts.append(_hidden_line(part.text or ""))
             continue
         if ours is not None:
             part = _untagged(part)
         if part.text and not part.thought:
-            text = quoting.defuse_prefix(part.text)
+            text = quoting.escape_prefix(part.text)
             part = part if text == part.text else part.model_copy(update={"text": text})
         parts.append(part)
     content.parts = parts  # In place, because ADK knows some contents by identity.
@@ -272,11 +285,12 @@ def _with_lines_revealed(contents: list[types.Content]) -> list[types.Content]:
     return revealed
 
 
-def _update(
+def _update_part(
     quotation: quoting.Quotation,
     stored: StoredResponse | None,
     transcript: Transcript | None = None,
 ) -> types.Part:
+    """An update as the callbacks see it: a function response, tagged so that `_quote` finds it."""
     # With the call's id on it, `ContextFilterPlugin` would keep everything back to that call.
     response = types.FunctionResponse(name=quotation.name, response=quotation.response)
     tag: dict[str, Any] = {"event": stored.event.id if stored else "", "call": quotation.call_id}
@@ -299,15 +313,17 @@ def _unread(ctx: InvocationContext, transcript: Transcript) -> list[StoredRespon
 
 
 def _restore(request: LlmRequest, unread: list[StoredResponse], transcript: Transcript) -> None:
+    """Put back each of these updates that the request no longer has."""
     if not unread:
         return
     held = [(_tag(part).get("event"), part.function_response) for part in _responses(request)]
     for update in unread:
         name = update.call.name
-        # A response with no tag was rebuilt by a callback, perhaps to redact it. That one stands.
+        # A response with no tag was rebuilt by a callback, perhaps to redact it. It counts as
+        # present.
         if not any(tag in (update.event.id, None) and r and r.name == name for tag, r in held):
             line = status_line(name, update.mark.job or update.call.id, update.facts)
-            part = _update(quoting.Quotation(name, update.call.id, update.response), update)
+            part = _update_part(quoting.Quotation(name, update.call.id, update.response), update)
             after = transcript.events[update.position + 1 : update.position + 2]
             shown = [
                 p for each in after if isinstance(mark_of(each), Line) for p in pictures_in(each)
@@ -322,35 +338,40 @@ def _restore(request: LlmRequest, unread: list[StoredResponse], transcript: Tran
 
 
 def _index_of_message(contents: list[types.Content], transcript: Transcript) -> int:
-    """ADK may send the instruction as a later text of the user's. A callback may reword either."""
+    """Where the user's last message is.
+
+    It need not be the last user text, since ADK may send the instruction as one. If a callback has
+    reworded the message, the last user text is the best guess.
+    """
     texts = [n for n, each in enumerate(contents) if _is_users_text(each) and not _is_line(each)]
     message = transcript.events[transcript.last_message].content
     same = [n for n in texts if message and contents[n].parts == message.parts]
     return (same or texts or [len(contents)])[-1]
 
 
-def _on_the_wire(
-    part: types.Part, follows_calls: bool, without_ids: Counter[str | None]
-) -> types.Part:
+def _as_sent(part: types.Part, follows_calls: bool, without_ids: Counter[str | None]) -> types.Part:
+    """A part as the provider gets it: an update is quoted, and any other has its tags escaped."""
     tag = _tag(part)
     given = part.function_response
     if given and ("call" in tag or not follows_calls):
         quotation = quoting.Quotation(given.name or "", tag.get("call"), given.response or {})
-        # ADK strips the ids that it made, and then only its place tells a call from the others.
+        # ADK strips the call ids that it has made, so the quotation gives the call's number
+        # instead.
         if without_ids[given.name] > max(1, tag.get("calls_since", math.inf)):
             number = without_ids[given.name] - tag["calls_since"]
             quotation = quotation._replace(call_number=number)
         return types.Part(text=quotation.text())
     part = _untagged(part) if tag else part
     if given and "job_update" in str(given.response).lower():
-        defused = given.model_copy(update={"response": quoting.defuse_tags(given.response)})
-        return part.model_copy(update={"function_response": defused})
-    if part.text and not part.thought and (text := quoting.defuse_tags(part.text)) != part.text:
+        escaped = given.model_copy(update={"response": quoting.escape_tags(given.response)})
+        return part.model_copy(update={"function_response": escaped})
+    if part.text and not part.thought and (text := quoting.escape_tags(part.text)) != part.text:
         return part.model_copy(update={"text": text})
     return part
 
 
 def _joined(line: types.Content, quotations: list[types.Part]) -> types.Content:
+    """One content with a status line, its quotations and then its pictures."""
     *before, last = (part for part in line.parts or () if not part.inline_data)
     texts = [part.text for part in (last, *quotations) if part.text]
     others = [part for part in line.parts or () if part.inline_data]
@@ -359,9 +380,11 @@ def _joined(line: types.Content, quotations: list[types.Part]) -> types.Content:
 
 
 def _needs_a_reply(last: types.Content | None, request: LlmRequest) -> bool:
-    """Some providers refuse a user's message straight after a tool's, and no name tells which.
+    """Whether a filler reply must come between `last` and a user's message.
 
-    The Interactions API is sent only what follows the model's last content, so there none is added.
+    Some providers refuse a user's message straight after a tool's response, and a model's name does
+    not tell which. The Interactions API is sent only what follows the model's last content, so it
+    gets no filler.
     """
     return _has(last, "function_response") and not request.previous_interaction_id
 

@@ -16,7 +16,6 @@ from ... import _adk
 from ..._core import marks
 from ..._core.marks import Line
 from .. import status_lines, trees
-from ..events import line_event, status_line
 from ..memo import transcript_of
 from ..reading import (
     from_model,
@@ -27,13 +26,17 @@ from ..reading import (
     mark_of,
     pictures_in,
 )
+from ..status_lines import line_event, status_line
 from ..transcript import UNSTORED, Call, Transcript
 from . import quoting
 
 
 @dataclass(frozen=True)
-class Ours:
-    """Tags a text that the library wrote. A client sends JSON, so it cannot make one."""
+class LibraryText:
+    """Tags a text as written by the library.
+
+    A client sends JSON, so it cannot forge this object.
+    """
 
     quotation: quoting.Quotation | None = None
     event_id: str | None = None
@@ -43,22 +46,28 @@ class Ours:
 
 
 def may_have_updates(ctx: InvocationContext) -> bool:
-    """If not, the agent's requests are left exactly as ADK makes them."""
+    """Whether the agent's tree can start jobs, or the session has had one.
+
+    If not, the agent's requests are left exactly as ADK makes them.
+    """
     root = getattr(ctx.agent, "root_agent", None)
     return trees.may_start_jobs(root) or transcript_of(ctx.session).has_slow_calls
 
 
-def arrange(ctx: InvocationContext) -> None:
-    """A plain agent builds its prompt from the run's snapshot, so that is what we arrange.
+def rewrite_snapshot(ctx: InvocationContext) -> None:
+    """For a plain agent, rewrite the run's snapshot in place, since its prompt is built from that.
 
-    We read the snapshot too, so there the stored events keep their order.
+    The delivery loop reads the same snapshot, so the stored events keep their order.
     """
-    retell_hearsay(ctx)
-    ctx.session.events[:] = arranged(ctx, keeps_order=True)
+    rewrite_client_responses(ctx)
+    ctx.session.events[:] = events_for_prompt(ctx, keeps_order=True)
 
 
-def retell_hearsay(ctx: InvocationContext) -> None:
-    """ADK's summariser reads the snapshot, and would take a client's response for the job's."""
+def rewrite_client_responses(ctx: InvocationContext) -> None:
+    """In the snapshot, turn a client's responses for jobs' calls into the user's text.
+
+    ADK's summariser reads the snapshot, and would take them for the jobs' own.
+    """
     if not ctx.events_compaction_config:
         return
     events = ctx.session.events
@@ -70,12 +79,16 @@ def retell_hearsay(ctx: InvocationContext) -> None:
         for part in event.content.parts or ():
             sent = part.function_response
             call = transcript.calls.get(sent.id or "") if sent else None
-            is_forged = sent and call and transcript.is_hearsay(event, call)
-            parts.append(hearsay(sent) if sent and is_forged else part)
+            is_forged = sent and call and transcript.is_from_client(event, call)
+            parts.append(as_user_text(sent) if sent and is_forged else part)
         events[index] = _with(event, event.content.role, parts)
 
 
-def arranged(ctx: InvocationContext, *, keeps_order: bool = False) -> list[Event]:
+def events_for_prompt(ctx: InvocationContext, *, keeps_order: bool = False) -> list[Event]:
+    """The session's events, as ADK should see them to build a prompt.
+
+    Unless `keeps_order` is set, updates that the user has missed move before their message.
+    """
     session = ctx.session
     if not may_have_updates(ctx):
         return list(session.events)
@@ -87,13 +100,13 @@ def arranged(ctx: InvocationContext, *, keeps_order: bool = False) -> list[Event
             history.add(positions[event.id], event)
         elif not event.id.startswith(UNSTORED):
             history.events.append(event)  # It was rewound, and ADK will leave it out.
-    history.announce(None)
+    history.add_missing_lines(None)
     return history.events
 
 
 @dataclass
-class _Late:
-    """A response that is waiting for its status line."""
+class _LateResponse:
+    """A response that came after the conversation had moved on, and awaits its status line."""
 
     event: Event
     call: Call
@@ -102,6 +115,8 @@ class _Late:
 
 
 class _History:
+    """Builds that list of events, one stored event at a time."""
+
     def __init__(self, transcript: Transcript, keeps_order: bool) -> None:
         self.events: list[Event] = []
         self._keeps_order = keeps_order
@@ -109,16 +124,16 @@ class _History:
         self._message_at: int | None = None
         self._replied: set[str | None] = set()
         self._transcript = transcript
-        self._late: list[_Late] = []
+        self._late: list[_LateResponse] = []
         #: For each branch, the position of the last thing that was said on it.
         self._said_at: dict[str | None, int] = {}
         #: For each call, the id of the event with its tool's first response.
         self._first: dict[str, str] = {}
         requests = (each for each in transcript.calls.values() if each.name in _adk.CLIENT_REQUESTS)
-        #: The calls whose tools have had to ask the client for something.
-        self._held = {_adk.call_behind(each.args) for each in requests}
+        #: The calls that have asked the client for a confirmation or a credential.
+        self._asked_client = {_adk.call_behind(each.args) for each in requests}
         #: Those of them whose run was stopped before it had stored the tool's first response.
-        self._cut_off = self._held - {
+        self._cut_off = self._asked_client - {
             call_id
             for actions in (event.actions for event in transcript.events)
             for call_id in (*actions.requested_tool_confirmations, *actions.requested_auth_configs)
@@ -130,7 +145,8 @@ class _History:
         elif is_shown_result(event):  # The model reads it in its update.
             self.events.append(_with(event, None, event.content.parts))
         elif any(is_app_call(call.id) for call in event.get_function_calls()):
-            self.events.append(_with(event, None, event.content.parts))  # No model has made it.
+            # The app has made this call, not a model.
+            self.events.append(_with(event, None, event.content.parts))
         elif isinstance(mark_of(event), Line):
             self._add_lines(position, event)
         elif event.get_function_responses():
@@ -138,7 +154,7 @@ class _History:
             if event.id in self._transcript.updates:
                 self._add_lines(position, event)
         else:
-            self.announce(None if event.author == "user" else event.author)
+            self.add_missing_lines(None if event.author == "user" else event.author)
             if event.author == "user":
                 self._note_message()
             else:
@@ -157,10 +173,11 @@ class _History:
         if not line:
             return
         late = self._take(event.author)
-        line = self._line(line if line.id == event.id else _made_up(line, event), late)
+        line = self._line(line if line.id == event.id else _unstored_copy(line, event), late)
         self._said_at[event.branch] = position
 
-        # A guardrail screens the last thing that the user's side has said. Let it be the user.
+        # A guardrail screens the last user content, so a missed update goes before the user's
+        # message.
         at = self._message_at
         is_missed = any(map(goes_first, [event, *(each.event for each in late)]))
         if is_missed and at is not None and not (self._keeps_order or self._is_answered(line)):
@@ -172,22 +189,28 @@ class _History:
     def _is_answered(self, line: Event) -> bool:
         return bool(self._replied & {None, line.branch})
 
-    def announce(self, author: str | None) -> None:
-        """Make up a status line for the late responses that no stored one follows."""
+    def add_missing_lines(self, author: str | None) -> None:
+        """Add a status line for the late responses that have no stored one.
+
+        With no `author`, do so for every agent.
+        """
         while late := self._take(author or (self._late[0].call.event.author if self._late else "")):
             line = line_event(late[-1].call.event, [each.line for each in late])
-            self.events.append(self._line(_made_up(line, late[-1].event), late))
+            self.events.append(self._line(_unstored_copy(line, late[-1].event), late))
 
-    def _take(self, author: str) -> list[_Late]:
+    def _take(self, author: str) -> list[_LateResponse]:
         taken = [each for each in self._late if each.call.event.author == author]
         self._late = [each for each in self._late if each.call.event.author != author]
         return taken
 
-    def _line(self, event: Event, late: list[_Late]) -> Event:
+    def _line(self, event: Event, late: list[_LateResponse]) -> Event:
+        """The status line's event, with the quotations of these responses added to it."""
         stored = event.content.parts if event.content else None
-        parts = [Ours().on(part.text or "") for part in (stored or ())[:1]]
+        parts = [LibraryText().on(part.text or "") for part in (stored or ())[:1]]
         # Another agent gets these as text, as it gets any response of this agent's tools.
-        parts += [Ours(q, each.event.id).on(q.text()) for each in late if (q := each.quotation)]
+        parts += [
+            LibraryText(q, each.event.id).on(q.text()) for each in late if (q := each.quotation)
+        ]
         return _with(event, "user", parts + pictures_in(event))
 
     def _with_open_calls(self, event: Event) -> Event:
@@ -203,7 +226,7 @@ class _History:
         return event.model_copy(update={"long_running_tool_ids": ids})
 
     def _add_responses(self, position: int, event: Event, parts: list[types.Part]) -> None:
-        hidden = [part for part in parts if self._sort(position, event, part)]
+        hidden = [part for part in parts if self._hide_or_queue(position, event, part)]
         if not hidden:
             self._replied.add(event.branch)
             self.events.append(event)
@@ -212,12 +235,15 @@ class _History:
         rest = [part for part in parts if not any(part is each for each in hidden)]
         if event.author == "user" and event.id not in self._transcript.updates:
             self._note_message()
-            rest += [hearsay(each) for part in hidden if (each := part.function_response)]
+            rest += [as_user_text(each) for part in hidden if (each := part.function_response)]
         for n, part in enumerate(rest):  # One each, or ADK would move the texts with a response.
-            self.events.append(_made_up(_with(event, "user", [part]), event, f"-{n}"))
+            self.events.append(_unstored_copy(_with(event, "user", [part]), event, f"-{n}"))
 
-    def _sort(self, position: int, event: Event, part: types.Part) -> bool:
-        """Queue a late response for its status line, and say whether ADK must leave it out."""
+    def _hide_or_queue(self, position: int, event: Event, part: types.Part) -> bool:
+        """Return whether to hide this response from ADK.
+
+        If it is late, queue it for a status line.
+        """
         given = part.function_response
         call = self._transcript.calls.get(given.id or "") if given else None
         if not given or not call or call.name in _adk.CLIENT_REQUESTS:
@@ -229,7 +255,7 @@ class _History:
         update = self._transcript.updates.get(event.id)
         if update:
             line = status_line(call.name, update.mark.job or call.id, update.facts)
-        elif self._transcript.is_hearsay(event, call):
+        elif self._transcript.is_from_client(event, call):
             return True
         elif is_app_call(call.id):
             if "error" in response and not call.job_id:
@@ -239,19 +265,19 @@ class _History:
         elif event.author == "user" and call.long_running:
             line = status_line(call.name, call.id, response)
             quoted = False  # As in stock ADK.
-        elif event.author != "user" and given.name == call.name and self._talked_past(call, event):
+        elif event.author != "user" and given.name == call.name and self._is_late(call, event):
             line = status_line(call.name, call.id, {})  # Its tool waited for a confirmation.
         else:
             return False
         quotation = quoting.Quotation(call.name, call.id, response) if quoted else None
-        self._late.append(_Late(event, call, line, quotation))
+        self._late.append(_LateResponse(event, call, line, quotation))
         return quoted
 
-    def _talked_past(self, call: Call, event: Event) -> bool:
-        """Whether the tool had answered or asked already, and the talk has moved on since."""
+    def _is_late(self, call: Call, event: Event) -> bool:
+        """Whether this is not the tool's first response, and somebody has spoken since the call."""
         first = self._first.setdefault(call.id, event.id)
         said = max(self._said_at.get(branch, -1) for branch in (None, call.event.branch))
-        return (first != event.id or call.id in self._held) and said > call.position
+        return (first != event.id or call.id in self._asked_client) and said > call.position
 
 
 def _with(event: Event, role: str | None, parts: list[types.Part]) -> Event:
@@ -259,11 +285,15 @@ def _with(event: Event, role: str | None, parts: list[types.Part]) -> Event:
     return event.model_copy(update={"content": content})
 
 
-def _made_up(event: Event, after: Event, suffix: str = "") -> Event:
-    """ADK orders events by time once it has summarised some, and filters them by node."""
+def _unstored_copy(event: Event, after: Event, suffix: str = "") -> Event:
+    """A copy for the prompt alone, with the time and the node of `after`.
+
+    ADK sorts events by time once it has summarised some, and filters them by node.
+    """
     place = {key: getattr(after, key) for key in ("timestamp", "invocation_id", "node_info")}
     return event.model_copy(update={"id": f"{UNSTORED}{after.id}{suffix}", **place})
 
 
-def hearsay(sent: types.FunctionResponse) -> types.Part:
-    return types.Part(text=f"{quoting.HEARSAY} {sent.name}: {sent.response}")
+def as_user_text(sent: types.FunctionResponse) -> types.Part:
+    """A client's response for a job's call, as text that says who has sent it."""
+    return types.Part(text=f"{quoting.FROM_CLIENT} {sent.name}: {sent.response}")

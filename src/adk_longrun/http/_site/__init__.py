@@ -9,7 +9,7 @@ from google.adk.agents.run_config import StreamingMode
 from google.adk.runners import Runner
 
 from ... import Harness
-from ..._harness import sessions_of
+from ..._harness import pool_of
 from .. import router
 from .._callbacks import callbacks
 from .._page import page_routes
@@ -28,7 +28,7 @@ def site(runners: Sequence[Runner], token: str | None = None) -> FastAPI:
     for runner in runners:
         harness = Harness(runner, run_config=streaming)
         app.include_router(router(harness, user=_only_user), prefix=f"/apps/{runner.app_name}")
-        harnesses[f"apps/{quote(runner.app_name)}"] = sessions_of(harness)
+        harnesses[f"apps/{quote(runner.app_name)}"] = pool_of(harness)
     app.include_router(page_routes(harnesses, _only_user, is_operator=True))
     for routes in (callbacks, operator_routes(runners), sign_in_route(token)):
         app.include_router(routes)

@@ -1,8 +1,8 @@
-"""Tells the model, within a turn, how its jobs stand now.
+"""Adds `jobs_now` to a tool's response, to tell the model within a turn how its jobs stand.
 
-Updates are stored only between turns, and a model may take many seconds over each tool call. So
-a tool's response gains a note, which holds no text of any job's. It is added before the response is
-stored, since each request must begin with the whole of the last.
+Updates are stored only between turns, and a turn with tool calls may take many seconds. The note
+holds none of a job's own text. It is added before the response is stored, since each request must
+begin with the whole of the last.
 """
 
 from typing import Any
@@ -21,7 +21,7 @@ _ENDED = "It has ended since you last heard of it. Its result comes after this t
 
 def add_jobs_now(ctx: InvocationContext, event: Event) -> None:
     responses = event.get_function_responses()
-    if not responses or event.author == "user" or mark_of(event) or trees.is_on_a_call(ctx):
+    if not responses or event.author == "user" or mark_of(event) or trees.is_live(ctx):
         return
     if event.actions.skip_summarization:  # No request follows.
         return
@@ -32,7 +32,7 @@ def add_jobs_now(ctx: InvocationContext, event: Event) -> None:
 
 
 def _unseen(backlog: Backlog, just_answered: set[str | None]) -> list[dict[str, Any]]:
-    """The jobs that have ended untold, and those whose check-in this turn is about."""
+    """The jobs whose end the model has not read, and those whose check-in this turn is about."""
     transcript = backlog.transcript
     found = []
     for job in backlog.followed():

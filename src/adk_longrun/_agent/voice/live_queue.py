@@ -1,4 +1,4 @@
-"""A `JobAgent`'s view of a live call: what the client sends, and the connection to the model."""
+"""Watches a live session: what the client sends, and the connection to the model."""
 
 import logging
 from collections.abc import AsyncIterator, Awaitable, Callable
@@ -13,7 +13,7 @@ from google.genai import types
 from ..._core import clock
 from ..._delivery.memo import transcript_of
 from ..._delivery.prompt import request as prompt
-from ..._delivery.prompt.session_view import hearsay
+from ..._delivery.prompt.session_view import as_user_text
 from .floor import Floor
 
 History = Callable[[], Awaitable[list[types.Content]]]
@@ -21,10 +21,11 @@ History = Callable[[], Awaitable[list[types.Content]]]
 logger = logging.getLogger("adk_longrun")
 
 
-class CallLine(LiveRequestQueue):
-    """It stands in for the client's queue, and passes everything through that one.
+class LiveQueue(LiveRequestQueue):
+    """Wraps the client's `LiveRequestQueue`, and passes every request on to it.
 
-    ADK would store text from the queue as the user's words, so updates go to the connection.
+    ADK would store text from the queue as the user's words, so updates go straight to the
+    connection.
     """
 
     def __init__(self, ctx: InvocationContext, on_change: Callable[[], None]) -> None:
@@ -36,10 +37,10 @@ class CallLine(LiveRequestQueue):
         self._connection: BaseLlmConnection | None = None
         self._request: LlmRequest | None = None
         self._is_ready = False
-        #: The responses that tools have given, as opposed to the client, until they are sent.
+        #: The tools' responses that are still in the queue. Any other content is the client's.
         self._from_tools: list[types.Content] = []
         self.floor = Floor(clock.now())
-        #: The names of the `JobAgent`s that have been on the call.
+        #: The names of the `JobAgent`s that have taken part in the live session.
         self.speakers: set[str] = set()
 
     @property
@@ -48,7 +49,10 @@ class CallLine(LiveRequestQueue):
         return self._connection is not None and self._is_ready and not self.closed
 
     async def say(self, text: str) -> None:
-        """If the connection fails, ADK notices too, and reconnects or ends the call."""
+        """Send a text to the model.
+
+        If that fails, ADK notices too, and reconnects or ends the session.
+        """
         assert self._connection is not None
         self.floor.expect_turn(clock.now())
         try:
@@ -57,7 +61,10 @@ class CallLine(LiveRequestQueue):
             logger.debug("Could not send an update on the call: %s", error)
 
     def watched(self, model: BaseLlm, history: History) -> BaseLlm:
-        """A copy of the model that connects through us. ADK tells models by their class."""
+        """A copy of the model whose `connect` is ours.
+
+        A wrapper class would fail ADK's type checks.
+        """
         copy = model.model_copy()
         vars(copy)["connect"] = partial(self._connect, model, history)
         return copy
@@ -69,10 +76,11 @@ class CallLine(LiveRequestQueue):
         config = request.live_connect_config
         if config.session_resumption and config.session_resumption.handle:
             request.contents = []
-        elif request is self._request:  # ADK would send the history that the call began with.
+        # This is a reconnection, and ADK would send the history that the session began with.
+        elif request is self._request:
             request.contents = await history()
         self._request = request
-        prompt.for_call(request, transcript_of(self._session))
+        prompt.prepare_live_history(request, transcript_of(self._session))
         if request.contents and not config.history_config:
             config.history_config = types.HistoryConfig(initial_history_in_client_content=True)
         async with model.connect(request) as connection:
@@ -133,15 +141,17 @@ class CallLine(LiveRequestQueue):
         others = [each for each in self._from_tools if each is not content]
         is_clients = len(others) == len(self._from_tools)
         self._from_tools = others
-        parts = [self._unforged(part) if is_clients else part for part in content.parts or ()]
-        safe = content.model_copy(update={"parts": list(map(prompt.defused, parts))})
+        parts = [
+            self._as_text_if_forged(part) if is_clients else part for part in content.parts or ()
+        ]
+        safe = content.model_copy(update={"parts": list(map(prompt.escaped, parts))})
         return request.model_copy(update={"content": safe})
 
-    def _unforged(self, part: types.Part) -> types.Part:
+    def _as_text_if_forged(self, part: types.Part) -> types.Part:
         """A client's response for a tool that starts or shows jobs becomes the user's words."""
         sent = part.function_response
         if not sent:
             return part
         calls = (each for each in transcript_of(self._session).calls.values() if each.shows_jobs)
         is_forged = any(each.id == sent.id or each.name == sent.name for each in calls)
-        return hearsay(sent) if is_forged else part
+        return as_user_text(sent) if is_forged else part

@@ -14,7 +14,7 @@ from google.adk.sessions.base_session_service import GetSessionConfig
 from .._core.record import Scope
 from .._core.text import one_line
 from .._delivery import services
-from .._delivery.harness_plugin import HarnessPlugin
+from .._delivery.plugins import HarnessPlugin
 from .._tools.background import adapted
 from .._tools.reuse import watch
 
@@ -22,11 +22,13 @@ logger = logging.getLogger("adk_longrun")
 
 
 @dataclass
-class Setup:
+class HarnessState:
+    """The runner, the settings and the background tasks of one harness."""
+
     runner: Runner
     run_config: RunConfig
     has_on_turn: bool
-    #: Whether the store is in use for every session, whether or not it has jobs.
+    #: Whether the sweeper runs. The store is then read for every session, with or without jobs.
     is_serving: bool = False
     plugin: HarnessPlugin = field(default_factory=lambda: HarnessPlugin(adapted, watch))
     _tasks: set[asyncio.Task[None]] = field(default_factory=set)
@@ -38,8 +40,9 @@ class Setup:
         return await services.read(self.runner.session_service, scope, config)
 
     def spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
-        """A task that ends with the harness."""
-        self._tasks.add(task := asyncio.create_task(work))
+        """Start a task that is cancelled when the harness closes."""
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
         task.add_done_callback(self._ended)
         return task
 

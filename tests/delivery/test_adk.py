@@ -6,7 +6,7 @@ import threading
 
 import click
 import pytest
-from google.adk.agents import Agent
+from google.adk.agents import Agent, SequentialAgent
 from google.adk.cli import cli_tools_click
 from google.adk.errors import StaleSessionError
 from google.adk.events import Event
@@ -20,16 +20,18 @@ from google.adk.tools import (
     FunctionTool,
     LongRunningFunctionTool,
     ToolContext,
+    exit_loop,
     transfer_to_agent,
 )
 from google.adk.workflow import Workflow
+from google.adk.workflow._node_status import NodeStatus
 from google.genai import types
 from pydantic import BaseModel, ValidationError
 from support.processes import ROOT
-from support.talk import Talk, by_hand, calls, texts, words
+from support.talk import Talk, by_hand, calls, responses, texts, words
 
 from adk_longrun import JobAgent, _adk
-from adk_longrun._adk import lookup
+from adk_longrun._adk import lookup, resuming
 from adk_longrun._delivery import services
 from adk_longrun.testing import MockGemini, call
 
@@ -311,6 +313,47 @@ async def test_the_code_of_a_reply_with_nothing_in_it():
 
 class Answer(BaseModel):
     text: str
+
+
+class Question(BaseModel):
+    topic: str
+
+
+async def test_a_pipelines_schemas_and_its_parsed_reply_are_those_of_an_agent_tool():
+    reply = '{"text": "Cats purr."}'
+    first = Agent(name="first", model=MockGemini("Well."), input_schema=Question)
+    last = Agent(name="last", model=MockGemini(reply), output_schema=Answer)
+    pipeline = SequentialAgent(name="pipeline", sub_agents=[first, last])
+    model = MockGemini(call("pipeline", topic="cats"), "ok")
+    events = await Talk(Agent(name="stock", model=model, tools=[AgentTool(pipeline)])).say("go")
+    assert _adk.schemas_of(pipeline) == (Question, Answer)
+    assert "topic" in str(model.requests[0].config.tools)
+    assert responses(events, "pipeline") == [_adk.parse_reply(Answer, reply)]
+
+
+async def test_the_tools_that_only_direct_a_run_or_go_on_in_its_session_are_recognised():
+    def step(node_input: Question) -> str:
+        return "done"
+
+    graph = Workflow(
+        name="graph", description="A graph.", input_schema=Question, edges=[("START", step)]
+    )
+    helpers = [Agent(name=mode, mode=mode) for mode in ("chat", "task", "single_turn")]
+    tools = [ticket, exit_loop, graph, AgentTool(Agent(name="apart"))]
+    offered = {}
+
+    def note(callback_context, llm_request):
+        offered.update(llm_request.tools_dict)
+
+    fields = {"tools": tools, "sub_agents": helpers, "before_model_callback": note}
+    await Talk(Agent(name="stock", model=MockGemini("ok"), **fields)).say("go")
+    unsafe = {name for name, tool in offered.items() if not _adk.is_safe_to_resume(tool)}
+    assert unsafe == {"ticket", "apart"}
+    assert offered.keys() - unsafe == {"exit_loop", "graph", "task", "single_turn", _adk.TRANSFER}
+
+
+def test_the_status_of_a_running_node_in_a_checkpoint():
+    assert NodeStatus.RUNNING.value == resuming._RUNNING
 
 
 class Hooked(_adk.HookedAgent):

@@ -19,7 +19,7 @@ _CUT_OFF = "LONGRUN_CUT_OFF"
 
 
 def marks_of_cut_nodes(events: list[Event]) -> list[Event]:
-    """An error event for each node that has begun and not ended. ADK runs a failed node again."""
+    """An error event for each node that has begun and not ended, so that ADK runs it again."""
     last: dict[tuple[str, str], Event] = {}
     for event in events:
         for name, node in (event.actions.agent_state or {}).get("nodes", {}).items():
@@ -84,7 +84,10 @@ def _restore_agent_states(ctx: InvocationContext, own: list[Event]) -> None:
 
 
 def _restore_order(events: list[Event], own: list[Event]) -> None:
-    """Put a cut node's input first and its last event last, and remove its mark."""
+    """In the snapshot, put an interrupted node's input first and its last event last.
+
+    The error event from `marks_of_cut_nodes` is removed.
+    """
     stored = [each for each in own if each.author != "user"]
     if not stored or stored[-1].error_code != _CUT_OFF:
         return

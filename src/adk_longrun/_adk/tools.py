@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from google.adk.agents import BaseAgent
+from google.adk.agents import BaseAgent, LlmAgent
 from google.adk.tools import BaseTool
 
 from .lookup import internal
@@ -13,13 +13,19 @@ _STEERING_TOOLS = (TRANSFER, "exit_loop", "finish_task", "set_model_response")
 
 
 def schemas_of(agent: BaseAgent) -> tuple[Any, Any]:
-    """The input and output schemas that an `AgentTool` of this agent has, each or None."""
-    takes = internal("tools.agent_tool:_get_input_schema", "agent")
-    gives = internal("tools.agent_tool:_get_output_schema", "agent")
-    return takes(agent), gives(agent)
+    """The input and output schemas that an `AgentTool` of this agent has, each or None.
+
+    A pipeline has its first step's input schema, and its last step's output schema.
+    """
+    if isinstance(agent, LlmAgent):
+        return agent.input_schema, agent.output_schema
+    if not agent.sub_agents:
+        return None, None
+    return schemas_of(agent.sub_agents[0])[0], schemas_of(agent.sub_agents[-1])[1]
 
 
 def parse_reply(schema: Any, text: str) -> Any:
+    """An agent's reply, validated as an `AgentTool` validates it."""
     return internal("tools.agent_tool:validate_schema")(schema, text)
 
 

@@ -52,7 +52,7 @@ class SessionLock:
     tool which blocks the event loop does not lose it.
 
     Args:
-        has_mail: For a harness or a live session: whether a message waits in this process.
+        has_message: For a harness or a live session: whether a message waits in this process.
         suffix: Added to the lease's key, to lock other work than writing to the session.
     """
 

@@ -116,6 +116,7 @@ def test_the_lists_are_complete():
     settings = set(
         re.findall(r'"((?:LONGRUN|EXPORT|BUILD|VERIFY|COLLEAGUE|SUPPORT|WATCH)_[A-Z_]+)"', code)
     )
+    settings.discard("LONGRUN_CUT_OFF")  # It is an event's error code.
     assert {
         name for name in settings if f"\n{name}=" not in (ROOT / ".env.example").read_text()
     } == set()

@@ -177,13 +177,12 @@ app = App(
     ),
 )
 
-harness = Harness(
-    Runner(
-        app=app,
-        session_service=DatabaseSessionService(DATABASE_URL or "sqlite+aiosqlite:///desk.db"),
-        artifact_service=FileArtifactService("desk_files"),  # Replicas need a shared one.
-    )
+runner = Runner(
+    app=app,
+    session_service=DatabaseSessionService(DATABASE_URL or "sqlite+aiosqlite:///desk.db"),
+    artifact_service=FileArtifactService("desk_files"),  # Replicas need a shared one.
 )
+harness = Harness(runner)
 
 
 # Sign-in. Replace this part with your own.

@@ -50,7 +50,7 @@ async def ask_for_research(client, topic):
 
 
 async def events_of(desk, user, session):
-    sessions = desk.harness._sessions.runner.session_service
+    sessions = desk.runner.session_service
     ids = {"app_name": "research_desk", "user_id": user, "session_id": session}
     return (await sessions.get_session(**ids)).events
 

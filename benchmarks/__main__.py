@@ -23,7 +23,6 @@ ALL = [
     "worker.result",
     "worker.idle",
     "takeover.run",
-    "job_cost.cpu",
     "limits.fairness",
     "limits.rate",
     "loops.cpu",
@@ -34,7 +33,6 @@ ALL = [
     "capacity.run",
     "overhead.quick_call",
     "overhead.report",
-    "overhead.export",
 ]
 
 

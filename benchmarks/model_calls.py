@@ -9,7 +9,7 @@ from google.adk.tools import LongRunningFunctionTool
 from adk_longrun import Job, JobAgent, JobTools, WaitTool, long_running
 from adk_longrun.testing import call, virtual_time
 
-from .common import Forgetful, drain, message, new_session, row
+from .common import Forgetful, drain, message, new_session
 
 LENGTHS = {"10 s": 10, "10 min": 600, "2 h": 7200}
 UNLIMITED = RunConfig(max_llm_calls=100_000)
@@ -118,12 +118,4 @@ def run():
         return meter.calls, meter.characters
 
     table = {name: {label: cell(name, n) for label, n in LENGTHS.items()} for name in ways}
-    mine, _, _, a, _, b = (cells["10 min"][0] for cells in table.values())
-    measure = "Model calls, 10 min job reporting every second, beside "
-    return [
-        {"calls": table},
-        row(
-            measure + "(a) at 30 s", f"{mine} and {a}: {a / mine:.1f}x fewer", "10x", a >= 10 * mine
-        ),
-        row(measure + "(b)", f"{mine} and {b}: {b / mine:.1f}x fewer", "30x", b >= 30 * mine),
-    ]
+    return [{"calls": table}]

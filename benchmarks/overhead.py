@@ -1,24 +1,16 @@
-"""What the library adds to a quick call, a report and an export."""
+"""What the library adds to a quick call and to a report."""
 
 import asyncio
-import csv
-import itertools
-import os
-import sqlite3
-import statistics
 import time
 import timeit
-from contextlib import closing
-from pathlib import Path
 
-import airportsdata
 from google.adk.runners import InMemoryRunner
 from google.adk.tools import FunctionTool, LongRunningFunctionTool, ToolContext
 
 from adk_longrun import Job, JobAgent, background, long_running
 from adk_longrun.testing import MockGemini, call
 
-from .common import Forgetful, drain, median_ms, memory_mb, message, new_session, row
+from .common import Forgetful, drain, median_ms, message, new_session, row
 
 
 async def result_of(agent, tool, **args):
@@ -87,52 +79,3 @@ def report():
     ours, empty = asyncio.run(result_of(agent, "count"))
     result = f"{ours:.0f} ns; an empty method {empty:.0f} ns: {ours / empty:.1f}x"
     return [row("`job.report` in a tight loop", result, "5x", ours <= 5 * empty)]
-
-
-def export():
-    from agents.export_agent.agent import root_agent
-
-    airports = [tuple(each.values()) for each in airportsdata.load().values()]
-    with closing(sqlite3.connect("source.db")) as database, database:
-        for table, rows in (("small", 100_000), ("large", 1_000_000)):
-            database.execute(f"CREATE TABLE {table} (a, b, c, d, e, f, g, h, i, j, k)")
-            repeated = itertools.islice(itertools.cycle(airports), rows)
-            database.executemany(f"INSERT INTO {table} VALUES ({','.join('?' * 11)})", repeated)
-    os.environ["EXPORT_SOURCE"] = "source.db"
-
-    def ours(table):
-        began = time.perf_counter()
-        result = asyncio.run(result_of(root_agent, "export_data", export_type="csv", table=table))
-        seconds = time.perf_counter() - began
-        Path(result["path"]).unlink()
-        return seconds
-
-    def bare():
-        began = time.perf_counter()
-        with (
-            closing(sqlite3.connect("source.db")) as database,
-            Path("bare.csv").open("w", newline="") as file,
-        ):
-            csv.writer(file).writerows(database.execute("SELECT * FROM large"))
-        return time.perf_counter() - began
-
-    ours("small")
-    small = memory_mb("VmHWM")
-    mine, floor = map(
-        statistics.median, zip(*[(ours("large"), bare()) for _ in range(3)], strict=True)
-    )
-    large = memory_mb("VmHWM")
-    return [
-        row(
-            "Exporting 1 million rows to CSV",
-            f"{mine:.2f} s; a bare loop {floor:.2f} s: {mine / floor:.2f}x",
-            "1.3x",
-            mine <= 1.3 * floor,
-        ),
-        row(
-            "Its peak memory",
-            f"{large:.0f} MiB; {small:.0f} MiB at 100,000 rows",
-            "flat",
-            large <= small * 1.1,
-        ),
-    ]

@@ -19,8 +19,8 @@ class JobOptions:
     expected_seconds: float | None = None
     #: The percentages at which the model gets a turn.
     milestones: Sequence[float] = (50,)
-    #: When a quiet job earns the model a turn, or None for never. With neither this nor
-    #: `expected_seconds`, that goes by how long its recent jobs have taken.
+    #: When the model gets a turn about a quiet job, or None for never. If neither this nor
+    #: `expected_seconds` is given, the timing follows how long the function's recent jobs took.
     check_ins: CheckIns | None = _DEFAULT_CHECK_INS
     #: The job fails, and its body is stopped, this long after the call.
     deadline_seconds: float | None = None

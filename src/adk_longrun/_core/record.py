@@ -240,15 +240,18 @@ class InputDigests(Stored):
 class StoredOptions(Stored):
     """The options that are stored with each job, for the processes that lack its function."""
 
+    #: Whether it is a `person_task`.
     for_person: bool = False
     restartable: bool = False
     max_attempts: int = 3
+    #: Whether a retry keeps none of its steps, as for a task on an MCP or A2A server.
     retries_afresh: bool = False
     expected_seconds: float | None = None
     deadline_seconds: float | None = None
     check_ins: dict[str, float] | None = None
-    #: Whether its check-ins go by its function's usual time, and that time if it is known.
+    #: Whether its check-ins are timed by how long its function's recent jobs took.
     learns: bool = False
+    #: That usual time, as it was when the job started. None if it is not known.
     usual_seconds: int | None = None
     hint: str | None = None
     #: Used only to word messages. The limits in force are those of the process that takes the job.

@@ -55,7 +55,8 @@ async def events(
     """One event per response, screened, and then one with the status lines.
 
     Args:
-        goes_first: Whether they came before the user's message that is stored already.
+        goes_first: Whether the updates were due before the user's last message, which is stored
+            already. The prompt then puts them before that message.
     """
     update = _UpdateBuilder(backlog, ctx, goes_first)
     for job in jobs:
@@ -85,9 +86,9 @@ class _UpdateBuilder:
         self._pictures: list[tuple[Record, File]] = []
 
     async def add(self, job: FollowedJob) -> dict[str, Any]:
-        """Make a response for the job's last call, and at its end for each call that has joined it.
+        """Make a response for the job's last call. If the job has ended, make one for every call.
 
-        Returns the payload, uncut.
+        A job has several calls when equal calls have joined it. Returns the payload, uncut.
         """
         record = job.record
         artifacts = Artifacts(record, self._ctx)

@@ -207,6 +207,7 @@ class Attempt:
         return min(_REPORT_SECONDS, check_ins["every"] / 4) if check_ins else _REPORT_SECONDS
 
     def news(self, urgent: bool) -> None:
+        """Tell the reporter that the body has activity to store, such as progress."""
         self._owner.reporter.note(self, urgent, self._loop)
 
     def take_report(self) -> tuple[Record, Activity] | None:

@@ -161,7 +161,7 @@ def _quote(request: LlmRequest, transcript: Transcript, *, is_mid_turn: bool = F
     Nothing is added before the first sign of a job, so until then the contents are stock ADK's.
     """
     contents: list[types.Content] = []
-    # None] = | For each tool, how many of its calls so far have no id.
+    # For each tool, how many of its calls so far have no id.
     without_ids: Counter[str | None] = Counter()
     # A summary may have replaced the first sign of a job.
     has_jobs = transcript.has_slow_calls and any(e.actions.compaction for e in transcript.events)
@@ -196,7 +196,10 @@ def _quote(request: LlmRequest, transcript: Transcript, *, is_mid_turn: bool = F
 
 
 def _calls_our_tool(content: types.Content, request: LlmRequest) -> bool:
-    """Such as `wait`, during which the runs of other messages may add to the session."""
+    """Whether the content calls one of the library's tools.
+
+    While such a tool runs, as `wait` does, the runs of other messages may add to the session.
+    """
     names = [part.function_call.name for part in content.parts or () if part.function_call]
     return any(
         name in names and trees.is_library_tool(tool) for name, tool in request.tools_dict.items()

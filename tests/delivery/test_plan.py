@@ -92,7 +92,7 @@ def with_terms(view, **changes):
 
 def calls_the_model(action):
     return isinstance(action, plan.Reply | plan.Retry) or (
-        isinstance(action, plan.Deliver) and action.has_calls
+        isinstance(action, plan.Deliver) and action.has_budget
     )
 
 

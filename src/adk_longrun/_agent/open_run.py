@@ -137,7 +137,7 @@ class OpenRun:
     async def _one_turn(self) -> None:
         """Answer the message, and leave the updates to the harness."""
         try:
-            await take_turn(plan.Answer(has_calls=True), self._backlog, self, self)
+            await take_turn(plan.Answer(has_budget=True), self._backlog, self, self)
         except Exception as error:
             if failure_of(error, self._ctx.session).kind not in ("outage", "spent"):
                 raise

@@ -96,7 +96,8 @@ class JobOptions:
             expected_seconds=self.expected_seconds,
             deadline_seconds=self.deadline_seconds,
             check_ins=asdict(self.check_ins) if self.check_ins else None,
-            learns=isinstance(self.check_ins, DefaultCheckIns) and not self.expected_seconds,
+            uses_usual_time=isinstance(self.check_ins, DefaultCheckIns)
+            and not self.expected_seconds,
             hint=self.hint,
             limits=self.limits,
         )

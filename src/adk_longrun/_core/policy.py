@@ -138,7 +138,7 @@ def _own_time(record: Record, delivered: Delivered, spoke_at: float) -> float:
     if record.final or record.options.check_ins is None:
         return math.inf
     asked_at = _asked_time(record, delivered)
-    if record.options.learns and not record.question:
+    if record.options.uses_usual_time and not record.question:
         at, interval = _by_usual_time(record, delivered)
         at = asked_at or at
     else:
@@ -221,7 +221,7 @@ def _overdue_at(record: Record) -> float:
     run = record.run
     if options.expected_seconds:
         return (run.started_at or record.created_at) + _with_grace(options.expected_seconds)
-    if not options.learns or record.question:
+    if not options.uses_usual_time or record.question:
         return 0
     soonest = record.created_at + _SOONEST_SECONDS
     if options.usual_seconds is None or run.working_since is None:

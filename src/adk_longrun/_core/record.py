@@ -250,7 +250,7 @@ class StoredOptions(Stored):
     deadline_seconds: float | None = None
     check_ins: dict[str, float] | None = None
     #: Whether its check-ins are timed by how long its function's recent jobs took.
-    learns: bool = False
+    uses_usual_time: bool = False
     #: That usual time, as it was when the job started. None if it is not known.
     usual_seconds: int | None = None
     hint: str | None = None
@@ -462,7 +462,7 @@ class Record(Stored):
     def is_typical(self) -> bool:
         """Whether its length counts towards its function's usual time."""
         is_whole = not (self.retry_of or self.run.restarts)
-        return self.state == "done" and self.options.learns and is_whole
+        return self.state == "done" and self.options.uses_usual_time and is_whole
 
     @property
     def is_background(self) -> bool:

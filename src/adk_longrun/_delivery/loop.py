@@ -111,9 +111,8 @@ class Loop:
                             await self._release()
             finally:
                 try:
-                    await (
-                        self._restore_active_agent()
-                    )  # A client may leave as soon as it has a reply.
+                    # A client may leave as soon as it has a reply.
+                    await self._restore_active_agent()
                 finally:
                     await self._release()
 
@@ -212,14 +211,14 @@ async def take_turn(
     """Try once: store what the action calls for, and run the model on it."""
     cause = await owner.begin(action)
     match action:
-        case plan.Answer(has_calls=False) if isinstance(cause, Event):
+        case plan.Answer(has_budget=False) if isinstance(cause, Event):
             cause = None
-        case plan.Deliver(jobs, has_calls):
+        case plan.Deliver(jobs, has_budget):
             ctx = transport.context(jobs[0].calls[-1])
             events = await updates.events(backlog, ctx, jobs)
             await transport.append(events, ctx)
             is_owed = any(updates.needs_a_turn(job.record, ctx) for job in jobs)
-            cause = events[-1] if has_calls and is_owed else None
+            cause = events[-1] if has_budget and is_owed else None
         case plan.Reply(update):
             last = backlog.transcript.last_line()
             cause = status_lines.event_in(last) if last else None

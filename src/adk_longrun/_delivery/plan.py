@@ -166,15 +166,15 @@ class Answer:
     If no model calls are left, an injected response is only stored.
     """
 
-    has_calls: bool
+    has_budget: bool
 
 
 @dataclass(frozen=True)
 class Deliver:
-    """Store one agent's updates, and give its model a turn if the budget `has_calls`."""
+    """Store one agent's updates, and give its model a turn if it `has_budget`."""
 
     jobs: tuple[FollowedJob, ...]
-    has_calls: bool
+    has_budget: bool
 
 
 @dataclass(frozen=True)
@@ -236,16 +236,16 @@ def next_action(view: View, now: float) -> Action:
     options = view.options
     failure = view.failure
     soon = now + TIMER_SLACK
-    has_calls = soon >= options.budget.free_at()
+    has_budget = soon >= options.budget.free_at()
     if options.must_stop:
         return Stop()
     if failure and failure.is_open:
-        return _retry_or_give_up(view, failure, has_calls, soon)
+        return _retry_or_give_up(view, failure, has_budget, soon)
     # A fault may be the session service's, and then nothing can be stored.
     resumes_at = failure.retry_at if failure and failure.kind == "fault" else -math.inf
     is_active = options.wants != "nothing" and not options.is_paused
     if options.has_message:
-        return Answer(has_calls)
+        return Answer(has_budget)
     graph_at = math.inf if options.wants == "nothing" else options.resumes_at
     if soon >= graph_at:
         at = max(resumes_at, options.budget.free_at())
@@ -258,15 +258,15 @@ def next_action(view: View, now: float) -> Action:
 
     due, next_at = _due(view, soon)
     if due:
-        return Deliver(tuple(job for job in due if job.agent == due[0].agent), has_calls)
-    if view.unread and not has_calls and not options.budget.is_told:
+        return Deliver(tuple(job for job in due if job.agent == due[0].agent), has_budget)
+    if view.unread and not has_budget and not options.budget.is_told:
         return GiveUp(FailedTry("spent", view.unread.event.author))
     if view.unread and (not failure or (failure.may_pass and options.retries_forever)):
         reply_at = max(options.budget.free_at(), failure.retry_at if failure else -math.inf)
         if soon >= reply_at:
             return Reply(view.unread)
         next_at = min(next_at, reply_at)
-    if view.interrupted_wait and has_calls and not failure:
+    if view.interrupted_wait and has_budget and not failure:
         agent, at = view.interrupted_wait
         if soon >= at + _MESSAGE_SECONDS:
             return Retry(agent)
@@ -310,7 +310,7 @@ def next_failure(
     return replace(outcome, count=count, at=now, is_open=is_open)
 
 
-def _retry_or_give_up(view: View, failure: FailedTry, has_calls: bool, now: float) -> Action:
+def _retry_or_give_up(view: View, failure: FailedTry, has_budget: bool, now: float) -> Action:
     """Retry a failed turn or give it up.
 
     It is given up for a waiting message, whose turn reads the update too.
@@ -319,7 +319,7 @@ def _retry_or_give_up(view: View, failure: FailedTry, has_calls: bool, now: floa
     if failure.kind == "empty" and view.unread:
         again = Reply(view.unread)
     is_displaced = view.options.has_message or view.is_wanted
-    if not again or failure.count >= TRIES or is_displaced or not has_calls:
+    if not again or failure.count >= TRIES or is_displaced or not has_budget:
         return GiveUp(failure)
     return again if now >= failure.retry_at else Sleep(failure.retry_at)
 

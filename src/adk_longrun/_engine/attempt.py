@@ -193,7 +193,7 @@ class Attempt:
         if self._executor and self.phase is Phase.RUNNING and self._control != before:
             self._executor.tell(self._control)
             if stops:  # A thread may never stop, so store now what it has done.
-                self.news(True)
+                self.note_activity(True)
 
     # From the body to the store
 
@@ -206,7 +206,7 @@ class Attempt:
         check_ins = self.record and self.record.options.check_ins
         return min(_REPORT_SECONDS, check_ins["every"] / 4) if check_ins else _REPORT_SECONDS
 
-    def news(self, urgent: bool) -> None:
+    def note_activity(self, urgent: bool) -> None:
         """Tell the reporter that the body has activity to store, such as progress."""
         self._owner.reporter.note(self, urgent, self._loop)
 

@@ -95,7 +95,7 @@ class Engine:
             transaction.put_blob(new.id, "args", inputs.args)
             if hidden:
                 transaction.put_blob(new.id, "private", inputs.private)
-            if new.options.learns:
+            if new.options.uses_usual_time:
                 usual = usual_seconds(transaction.recent_lengths(new))
                 new = new.but(options=new.options.but(usual_seconds=usual))
             record = transitions.create(new.with_inputs(has_private=bool(hidden)), new.created_at)

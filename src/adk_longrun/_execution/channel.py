@@ -60,7 +60,7 @@ class RunInput(Stored):
 class Channel(Protocol):
     """The attempt, as its body sees it."""
 
-    def news(self, urgent: bool) -> None:
+    def note_activity(self, urgent: bool) -> None:
         """Tell the attempt that there is a new snapshot to store. Safe from any thread."""
 
     async def save(self, entries: list[Entry]) -> dict[str, Any] | None:

@@ -37,7 +37,7 @@ class LocalExecutor:
         findings = Findings(secrets, run_input)
         self._run_state = RunState(
             run_input.milestones,
-            channel.news,
+            channel.note_activity,
             secrets,
             run_input.snapshot,
             interrupted=run_input.interrupted,

@@ -123,7 +123,7 @@ class _Relay:
                     reply.set_result(fields["value"])
         os._exit(1)  # The parent is gone.
 
-    def news(self, urgent: bool) -> None:
+    def note_activity(self, urgent: bool) -> None:
         if urgent:
             self._loop.call_soon_threadsafe(self._send_news, True)
         elif not self._has_news:
@@ -134,7 +134,7 @@ class _Relay:
     def _send_news(self, urgent: bool) -> None:
         self._has_news = False
         self._sent_at = self._loop.time()
-        self._link.send("news", urgent=urgent, snapshot=self.snapshot())
+        self._link.send("note_activity", urgent=urgent, snapshot=self.snapshot())
 
     async def save(self, entries: list[Entry]) -> dict[str, Any] | None:
         signalled: dict[str, Any] | None = await self._ask(

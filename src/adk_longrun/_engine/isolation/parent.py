@@ -138,8 +138,8 @@ class ProcessExecutor:
         async for kind, fields in link.messages():
             if fields["snapshot"]:
                 self._snapshot = Snapshot.decode(fields["snapshot"])
-            if kind == "news":
-                self._channel.news(fields["urgent"])
+            if kind == "note_activity":
+                self._channel.note_activity(fields["urgent"])
             elif kind in ("save", "rate"):
                 task = asyncio.create_task(self._answer(link, kind, fields))
                 self._answers.add(task)

@@ -50,7 +50,7 @@ async def test_a_result_is_kept_when_the_parent_writes_to_its_child_before_readi
         until(Path("returned").exists)
         with suppress(subprocess.TimeoutExpired):
             self._warden.wait(0.5)  # A child that did not wait for us would be gone by then.
-        self._send_mail()
+        self._send_control()
         return await relay(self, link)
 
     monkeypatch.setattr(ProcessExecutor, "_relay", write_and_relay)

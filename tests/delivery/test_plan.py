@@ -45,9 +45,7 @@ def jobs(draw):
         activity=Activity(progress=Progress(milestone=draw(st.sampled_from([0, 50])))),
     )
     at, question = draw(pasts), draw(st.sampled_from([None, "q1"]))
-    told = policy.Delivered(
-        check_ins=draw(st.integers(0, 3)), checked_in_at=at, at=at, question=question
-    )
+    told = policy.Delivered(check_ins=[at] * draw(st.integers(0, 3)), at=at, question=question)
     return FollowedJob(
         record, [CALLS[draw(st.sampled_from(list(CALLS)))]], told, policy.news(record, told, NOW)
     )

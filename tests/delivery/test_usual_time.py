@@ -6,9 +6,9 @@ import random
 import pytest
 import sqlalchemy as sa
 from support.jobs import ended, reaches, start
-from support.talk import Talk, agent_with, responses
+from support.talk import Talk, agent_with, responses, runner_of, stored
 
-from adk_longrun import CheckIns, Job, JobError, Jobs, _engine, background, long_running
+from adk_longrun import CheckIns, Harness, Job, JobError, Jobs, _engine, background, long_running
 from adk_longrun._core import clock
 from adk_longrun._core.policy import usual_seconds
 from adk_longrun.testing import MockGemini, call, restart, virtual_time
@@ -96,6 +96,28 @@ async def test_time_in_a_queue_or_with_a_person_does_not_count():
         await reaches(job_id, "done", seconds=86400)
     _, check_ins = await story(work, seconds=40)
     assert (check_ins[0][0], check_ins[0][1]["usual_seconds"]) == (33, 30)
+
+
+@pytest.mark.parametrize("waits_for", ["a slot", "a person"])
+@virtual_time
+async def test_check_ins_before_the_work_do_not_put_off_the_news_of_a_hang(waits_for):
+    @long_running(name="work", restartable=True, concurrency=1)
+    async def work(seconds: float, job: Job, asks: bool = False):
+        if asks:
+            await job.ask("Go on?", expires_seconds=500, default="yes")
+        await asyncio.sleep(seconds)
+
+    await learn(work, seconds=100)
+    if waits_for == "a slot":
+        await start(work, seconds=500)
+    model = MockGemini(call("work", seconds=700, asks=waits_for == "a person"), then="ok")
+    runner = runner_of(agent_with(model, work))
+    async with Harness(runner) as harness:
+        await (await harness.open(user_id="u", session_id="s")).send("go")
+        await asyncio.sleep(1300)
+    updates = responses(await stored(runner), "work")
+    after_the_wait = [round(u["elapsed_seconds"]) - 500 for u in updates if "check_in" in u]
+    assert after_the_wait[2:] == [132, 612]
 
 
 @virtual_time

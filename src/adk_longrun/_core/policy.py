@@ -3,7 +3,7 @@
 import math
 import statistics
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from .limits import require_positive
@@ -69,14 +69,18 @@ class Delivered:
     """What the model has heard of one job."""
 
     milestone: float = 0
-    check_ins: int = 0
-    checked_in_at: float = 0
+    #: The time of each check-in.
+    check_ins: list[float] = field(default_factory=list)
     at: float = 0
     #: The id of the last question.
     question: str | None = None
     #: The number of the last finding, and the time of each update that had some.
     finding: int = 0
     findings_at: tuple[float, ...] = ()
+
+    @property
+    def checked_in_at(self) -> float:
+        return self.check_ins[-1] if self.check_ins else 0
 
 
 def news(record: Record, delivered: Delivered, now: float) -> Reason | None:
@@ -143,7 +147,7 @@ def _own_time(record: Record, delivered: Delivered, spoke_at: float) -> float:
         at = asked_at or at
     else:
         plan = _default_plan(record) or CheckIns(**record.options.check_ins)
-        interval = _interval(plan, delivered.check_ins)
+        interval = _interval(plan, len(delivered.check_ins))
         at = max(asked_at or _quiet_since(record, delivered) + interval, _overdue_at(record))
     # A message that comes when a check-in is due has given the model its turn.
     return at if at > spoke_at else spoke_at + interval
@@ -155,15 +159,18 @@ def _by_usual_time(record: Record, delivered: Delivered) -> tuple[float, float]:
     A healthy job gets its first soon after its usual time, or with no history after a minute of
     silence. One in trouble gets it after ten seconds, and each gap is four times the last.
     """
+    # Check-ins during a wait for a slot or a person must not put off the news that the work hangs.
+    began_at = _work_began_at(record)
+    so_far = sum(began_at is None or at > began_at for at in delivered.check_ins)
 
     def gap_after(first: float) -> float:
-        return _interval(CheckIns(first, _GAP_GROWTH), delivered.check_ins, at_most=_SHARED.longest)
+        return _interval(CheckIns(first, _GAP_GROWTH), so_far, at_most=_SHARED.longest)
 
     usual = record.options.usual_seconds
-    if usual is None or record.run.working_since is None:
+    if usual is None or began_at is None:
         gap = gap_after(_UNKNOWN_SECONDS)
     else:
-        gap = gap_after(max(usual, _SOONEST_SECONDS)) if delivered.check_ins else _SOONEST_SECONDS
+        gap = gap_after(max(usual, _SOONEST_SECONDS)) if so_far else _SOONEST_SECONDS
     if_healthy = max(_quiet_since(record, delivered) + gap, _overdue_at(record))
     short_gap = gap_after(_SOONEST_SECONDS)
     if_troubled = max(_trouble_at(record), delivered.at + short_gap)
@@ -224,9 +231,16 @@ def _overdue_at(record: Record) -> float:
     if not options.uses_usual_time or record.question:
         return 0
     soonest = record.created_at + _SOONEST_SECONDS
-    if options.usual_seconds is None or run.working_since is None:
+    began_at = _work_began_at(record)
+    if options.usual_seconds is None or began_at is None:
         return soonest
-    return max(soonest, run.working_since - run.worked_seconds + _with_grace(options.usual_seconds))
+    return max(soonest, began_at + _with_grace(options.usual_seconds))
+
+
+def _work_began_at(record: Record) -> float | None:
+    """When a working job would have begun, had it worked without a break. None for any other."""
+    run = record.run
+    return None if run.working_since is None else run.working_since - run.worked_seconds
 
 
 def _with_grace(seconds: float) -> float:
@@ -244,7 +258,7 @@ def _interval(plan: CheckIns, so_far: int, at_most: float | None = None) -> floa
 def evidence(record: Record, delivered: Delivered, now: float) -> dict[str, Any]:
     """The part of a check-in that comes from the record."""
     facts = {
-        "number": delivered.check_ins + 1,
+        "number": len(delivered.check_ins) + 1,
         "state": _diagnosis(record, now),
         "quiet_seconds": round(now - record.news_at, 1),
         "eta_seconds": record.eta(now),

@@ -372,8 +372,7 @@ class Transcript:
                 delivered.finding = mark.emitted
                 delivered.findings_at = (*delivered.findings_at[-9:], mark.at)
             if mark.reason == "check_in":
-                delivered.check_ins = delivered.check_ins + 1
-                delivered.checked_in_at = mark.at
+                delivered.check_ins.append(mark.at)
         return delivered
 
     def owed(self) -> list[StoredResponse]:

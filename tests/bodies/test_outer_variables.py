@@ -1,7 +1,10 @@
 """Finished work is not replayed, so it must not change the body's own variables."""
 
 import asyncio
+import functools
+from dataclasses import dataclass, field
 
+import pydantic
 import pytest
 from support.jobs import durable, ended, reaches, settled
 
@@ -56,6 +59,57 @@ async def replaces_an_item(job):
 async def adds_to_an_item(job):
     pages = {"read": []}
     await job.step("read", lambda: pages["read"].append(1))
+
+
+@dataclass
+class Pages:
+    count: int = 0
+    texts: list = field(default_factory=list)
+    _token: str = ""
+
+    async def turn(self):
+        self.count += 1
+
+    async def sign_in(self):
+        self._token = "fresh"
+        return self.title
+
+    @functools.cached_property
+    def title(self):
+        return "Pages"
+
+
+class PagesModel(pydantic.BaseModel):
+    count: int = 0
+
+
+async def sets_a_field(job):
+    pages = PagesModel()
+
+    async def read():
+        pages.count = 5
+
+    await job.step("read", read)
+
+
+async def adds_to_a_field(job):
+    pages = Pages()
+    await job.step("read", lambda: pages.texts.append("one"))
+
+
+async def is_a_method_of_a_dataclass(job):
+    pages = Pages()
+    await job.step("read", pages.turn)
+
+
+async def is_a_branch_that_sets_a_field(job):
+    pages = Pages()
+
+    async def read(page, job):
+        await job.sleep(10 * page)
+        pages.count += 1
+
+    await job.map("read", read, range(1, 6))
 
 
 async def is_given_it(job):
@@ -120,6 +174,7 @@ async def is_a_branch_that_parks(job):
             is_a_branch,
             is_a_branch_that_parks,
         ),
+        *(sets_a_field, adds_to_a_field, is_a_method_of_a_dataclass, is_a_branch_that_sets_a_field),
     ],
 )
 @virtual_time
@@ -131,6 +186,21 @@ async def test_work_that_changes_a_variable_of_the_body_fails_the_job(body):
     error = (await ended(work))["error"]
     assert "changed 'pages', a variable of the body" in error
     assert "Return the value" in error
+
+
+@virtual_time
+async def test_a_step_may_change_private_fields_caches_and_the_object_that_the_job_belongs_to():
+    @dataclass
+    class Service(Pages):
+        async def work(self, job: Job):
+            pages = Pages()
+            await job.step("count", self.turn)
+            return await job.step("sign in", pages.sign_in)
+
+    service = Service()
+    work = long_running(restartable=True, name="service")(service.work)
+
+    assert ((await ended(work))["result"], service.count) == ("Pages", 1)
 
 
 @pytest.mark.parametrize("is_sync", [False, True])

@@ -11,7 +11,7 @@ import inspect
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, is_dataclass
 from types import CellType, CodeType, FrameType, FunctionType
 from typing import Any
 
@@ -26,7 +26,7 @@ _LIBRARY = __name__.partition(".")[0] + "."
 class Captures:
     #: The values that the function reads from the body's variables, by name.
     values: dict[str, Any] = field(default_factory=dict)
-    #: What it could change, by name: cells that it assigns to, and lists, dicts and sets.
+    #: What it could change, by name: cells that it assigns to, containers and models.
     changeable: list[tuple[str, Any]] = field(default_factory=list)
 
 
@@ -44,7 +44,7 @@ def captures_of(
     reached.append(getattr(function, "__self__", None))
     found = Captures()
     has_closure = isinstance(function, FunctionType) and function.__closure__
-    if not (has_closure or any(isinstance(each, _CONTAINERS) for each in reached)):
+    if not (has_closure or any(map(_is_mutable, reached))):
         return found
     stacks = [_stack_of(task) for task in tasks]
     if asyncio.current_task() not in tasks:
@@ -59,14 +59,19 @@ def captures_of(
                     found.values[name] = cell.cell_contents
         with suppress(ValueError):
             reached.append(cell.cell_contents)
-    mutable = {id(each) for each in reached if isinstance(each, _CONTAINERS) or is_model(each)}
+    mutable = {id(each) for each in reached if _is_mutable(each)}
     if mutable:
         own = [(name, value) for name, value in _locals(stacks) if id(value) in mutable]
-        found.changeable += [each for each in own if isinstance(each[1], _CONTAINERS)]
+        # A method's object outlives the run, and other jobs may change it.
+        found.changeable += [each for each in own if each[0] != "self"]
         # These belong to others, who may change them.
         shared = mutable - {id(value) for _, value in own}
         found.values = {name: each for name, each in found.values.items() if id(each) not in shared}
     return found
+
+
+def _is_mutable(value: Any) -> bool:
+    return isinstance(value, _CONTAINERS) or is_model(value)
 
 
 def _stack_of(task: asyncio.Task[Any] | None) -> list[FrameType | None]:
@@ -231,11 +236,15 @@ class Variables:
 
 
 def _state_of(holder: Any) -> _State:
-    """What a cell, a list or a dict holds, and the lengths of the containers among that."""
+    """What a cell, a container or a model holds, and the lengths of the containers among that."""
     items = []
     if isinstance(holder, CellType):
         with suppress(ValueError):  # It has no value yet.
             items = [holder.cell_contents]
+    elif not isinstance(holder, _CONTAINERS):
+        kind = type(holder)
+        names = kind.__dataclass_fields__ if is_dataclass(kind) else kind.model_fields
+        items = [vars(holder).get(name) for name in names if not name.startswith("_")]
     elif len(holder) <= _MAX_ITEMS:
         items = list(holder.values() if isinstance(holder, dict) else holder)
     lengths = [len(each) for each in (holder, *items) if isinstance(each, list | dict | set)]
